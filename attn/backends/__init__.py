@@ -1,0 +1,1 @@
+"""One folder a backend. `base` says what each must offer."""

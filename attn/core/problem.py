@@ -1,0 +1,72 @@
+"""One validated attention call, in the layout that backends see, and the tensors that they fill."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attn.core.dropout import Dropout
+from attn.core.mask import MaskSpec
+
+
+class Problem(NamedTuple):
+    """Views of the caller's tensors: any strides, any alignment, no dimension empty.
+
+    Query head (g, h) reads KV head (g, h // (H // Hk)). With a paged mask the first two dimensions of
+    `key` and `value` are [pages, page_size].
+
+    score = softcap * tanh(scale * q.k / softcap) + bias - slope * |i + o - j|, and then the mask.
+    """
+
+    query: Tensor  # [B, Mq, G, H, K]
+    key: Tensor  # [B, Mk, G, Hk, K]
+    value: Tensor  # [B, Mk, G, Hk, Kv]
+    mask: MaskSpec
+    scale: float
+    softcap: float | None = None
+    sinks: Tensor | None = None  # contiguous [G * H] in the LSE's dtype: one more logit in each row's denominator
+    dropout: Dropout | None = None
+    spare_sms: int = 0  # multiprocessors that a persistent kernel leaves to others
+
+    @property
+    def sequences(self) -> int:
+        starts = self.mask.q_starts
+        return self.query.shape[0] if starts is None else starts.shape[0] - 1
+
+    @property
+    def key_capacity(self) -> int:
+        """The number of columns, to which key ranges are clamped."""
+        mask = self.mask
+        if mask.block_tables is None:
+            return self.key.shape[1]
+        widths = [dense.shape[-1] for dense in (mask.bias, mask.keep) if dense is not None and dense.shape[-1] != 1]
+        return min([mask.block_tables.shape[1] * mask.page_size, *widths])
+
+
+class Outputs(NamedTuple):
+    """What a forward pass fills, every element of it, and what a backward pass reads.
+
+    A row that sees no key gets 0, and an LSE of -inf or its sink.
+    """
+
+    out: Tensor  # [B, Mq, G, H, Kv], any strides; its float dtype may differ from the query's
+    lse: Tensor | None = None  # contiguous [B, G, H, Mq], natural log, float32 (float64 for float64 inputs)
+    # What rounding took from `lse`: (row maximum - lse) + log(sum), or 0 for an empty row. A probability is
+    # exp((score - lse) - lse_residual). Asked for under a tensor bias, where finfo.min swallows log(sum).
+    lse_residual: Tensor | None = None
+
+
+class Upstream(NamedTuple):
+    """The gradients that reach a backward pass."""
+
+    dout: Tensor  # like `out`, in the query's dtype, any strides
+    dlse: Tensor | None = None  # like `lse`
+
+
+class Gradients(NamedTuple):
+    """What a backward pass fills, every element of it: keys that no query sees get 0."""
+
+    dq: Tensor  # each contiguous, with the shape and dtype of its tensor in the Problem
+    dk: Tensor
+    dv: Tensor
+    delta: Tensor  # like `lse`: sum(dout * out) - dlse of each row, from which the sinks' gradient follows
+    dbias: Tensor | None = None  # summed over the dimensions in which `mask.bias` is broadcast

@@ -1,0 +1,40 @@
+"""The machine that a call runs on, or that `explain` asks about."""
+
+import functools
+import re
+from typing import NamedTuple
+
+import torch
+
+
+class Target(NamedTuple):
+    platform: str  # "cuda", "rocm", or torch's name for another device type
+    arch: str = ""  # "sm_90", "gfx942"
+    here: bool = True  # False for another machine, which is taken to have its packages installed
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.platform in ("cuda", "rocm")
+
+    def __str__(self) -> str:
+        return self.arch or self.platform
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target(device.type)
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Target("rocm", properties.gcnArchName.split(":")[0])
+    return Target("cuda", f"sm_{properties.major}{properties.minor}")
+
+
+def target_named(name: str) -> Target:
+    if re.fullmatch(r"sm_\d{2,3}", name):
+        return Target("cuda", name, here=False)
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", name):
+        return Target("rocm", name, here=False)
+    if name in ("cpu", "mps"):
+        return Target(name, here=False)
+    raise ValueError(f"target must look like 'sm_90', 'gfx942', 'cpu' or 'mps', not {name!r}")
