@@ -1,0 +1,56 @@
+"""Set-up for the whole suite: markers, the Triton interpreter, threads and Hypothesis profiles."""
+
+import importlib.util
+import os
+
+import hypothesis
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("tests.harness")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--campaign",
+        type=int,
+        default=int(os.environ.get("ATTN_CAMPAIGN", "0")),
+        metavar="EXAMPLES",
+        help="run each property test on this many fresh examples; --hypothesis-seed repeats a run",
+    )
+
+
+def pytest_configure(config):
+    shared = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+    # Shrinking launches hundreds of kernels, and compiles some.
+    phases = [phase for phase in hypothesis.Phase if phase.name in ("explicit", "generate") or not HAS_GPU]
+    examples = config.getoption("campaign")
+    hypothesis.settings.register_profile("quick", max_examples=40, derandomize=True, phases=phases, **shared)
+    hypothesis.settings.register_profile("campaign", max_examples=examples or 2000, derandomize=False, **shared)
+    chosen = config.getoption("hypothesis_profile", None)
+    hypothesis.settings.load_profile(chosen or ("campaign" if examples else "quick"))
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers():
+        if reason := _missing_for(marker.name):
+            pytest.skip(reason)
+
+
+def _missing_for(marker):
+    if marker in ("gpu", "hopper") and not HAS_GPU:
+        return "needs a GPU, and torch sees none"
+    if marker == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
+        return f"needs an sm_90 GPU, not {torch.cuda.get_device_name()}"
+    if marker == "hopper" and importlib.util.find_spec("cupy") is None:
+        return "needs CuPy, which is not installed"
+    if marker == "download" and os.environ.get("ATTN_TEST_DOWNLOADS") != "1":
+        return "downloads a model; set ATTN_TEST_DOWNLOADS=1 to allow that"
+    return None
