@@ -1,0 +1,61 @@
+# Each target sets up what it needs in $(VENV), and does so again when pyproject.toml or this file changes.
+#
+#   make demo [FILES="book.txt src/"]   train a small GPT on attn and on PyTorch's SDPA
+#   make test [ARGS="-k dropout"]       run the tests
+#   make lint                           ruff and mypy
+#   make bench [ARGS="grid features"]   run the benchmarks
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+NVIDIA_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 ^GPU)
+AMD_GPU := $(if $(NVIDIA_GPU),,$(wildcard /dev/kfd))
+LINUX := $(filter Linux,$(shell uname))
+
+# pip's arguments for torch, unless $(VENV) has one already. With no GPU it is the release that CI tests.
+TORCH ?= $(if $(NVIDIA_GPU)$(AMD_GPU),torch,torch==2.13.0)
+
+installed = $(BIN)/python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("$(1)"))'
+# The extra whose CuPy matches torch's CUDA, followed by a comma; nothing if torch has no CUDA.
+CUPY_EXTRA = $$($(BIN)/python -c 'import torch; v = torch.version.cuda; print(f"cuda{v[:2]}," if v else "")')
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.base
+	@$(BIN)/python -m examples.demo $(ARGS) $(FILES)
+
+bench: $(VENV)/.base
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+test: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(VENV)/.base: pyproject.toml Makefile
+	@echo "Setting up $(VENV). The first time takes a few minutes."
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(call installed,torch) || $(INSTALL) $(TORCH)
+	$(INSTALL) --editable ".[$(if $(NVIDIA_GPU),$(CUPY_EXTRA))benchmarks,demo]"
+ifneq ($(AMD_GPU),)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.version.hip)' || \
+		echo "This torch cannot use your AMD GPU. Remove $(VENV), and pass TORCH='torch --index-url <a ROCm index>'."
+endif
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(INSTALL) --editable ".[dev]"
+ifneq ($(LINUX),)
+# A GPU build of torch brings its own Triton, which must stay. Any other gets the oldest that attn supports.
+	$(call installed,triton) || $(INSTALL) "triton==3.6.*"
+ifeq ($(NVIDIA_GPU)$(AMD_GPU),)
+# The tests compile the CUDA kernels, which takes no GPU.
+	$(INSTALL) --editable ".[cuda13]" "nvidia-cuda-nvrtc==13.0.*"
+endif
+endif
+	@touch $@
