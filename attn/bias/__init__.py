@@ -1,0 +1,83 @@
+"""Masks and biases for `attn_bias=`: xformers' classes, `SequenceMask` from device tensors, and `ALiBi`."""
+
+import torch as _torch
+
+from attn.bias import _pytree
+from attn.bias._base import ALiBi, AttentionBias, _CombinedBias
+from attn.bias._block_diagonal import (
+    BlockDiagonalCausalFromBottomRightMask,
+    BlockDiagonalCausalLocalAttentionFromBottomRightMask,
+    BlockDiagonalCausalLocalAttentionMask,
+    BlockDiagonalCausalMask,
+    BlockDiagonalMask,
+)
+from attn.bias._gappy import BlockDiagonalCausalWithOffsetGappyKeysMask, BlockDiagonalGappyKeysMask
+from attn.bias._padded import (
+    BlockDiagonalCausalLocalAttentionPaddedKeysMask,
+    BlockDiagonalCausalWithOffsetPaddedKeysMask,
+    BlockDiagonalLocalAttentionPaddedKeysMask,
+    BlockDiagonalPaddedKeysMask,
+)
+from attn.bias._paged import (
+    PagedBlockDiagonalCausalWithOffsetGappyKeysMask,
+    PagedBlockDiagonalCausalWithOffsetPaddedKeysMask,
+    PagedBlockDiagonalGappyKeysMask,
+    PagedBlockDiagonalPaddedKeysMask,
+)
+from attn.bias._plot import plot
+from attn.bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
+from attn.bias._sequence_mask import SequenceMask
+from attn.bias._triangular import (
+    LocalAttentionFromBottomRightMask,
+    LowerTriangularFromBottomRightLocalAttentionMask,
+    LowerTriangularFromBottomRightMask,
+    LowerTriangularMask,
+    LowerTriangularMaskWithTensorBias,
+)
+
+__all__ = [
+    "VARLEN_BIASES",
+    "ALiBi",
+    "AttentionBias",
+    "BlockDiagonalCausalFromBottomRightMask",
+    "BlockDiagonalCausalLocalAttentionFromBottomRightMask",
+    "BlockDiagonalCausalLocalAttentionMask",
+    "BlockDiagonalCausalLocalAttentionPaddedKeysMask",
+    "BlockDiagonalCausalMask",
+    "BlockDiagonalCausalWithOffsetGappyKeysMask",
+    "BlockDiagonalCausalWithOffsetPaddedKeysMask",
+    "BlockDiagonalGappyKeysMask",
+    "BlockDiagonalLocalAttentionPaddedKeysMask",
+    "BlockDiagonalMask",
+    "BlockDiagonalPaddedKeysMask",
+    "LocalAttentionFromBottomRightMask",
+    "LowerTriangularFromBottomRightLocalAttentionMask",
+    "LowerTriangularFromBottomRightMask",
+    "LowerTriangularMask",
+    "LowerTriangularMaskWithTensorBias",
+    "PagedBlockDiagonalCausalWithOffsetGappyKeysMask",
+    "PagedBlockDiagonalCausalWithOffsetPaddedKeysMask",
+    "PagedBlockDiagonalGappyKeysMask",
+    "PagedBlockDiagonalPaddedKeysMask",
+    "SequenceMask",
+    "plot",
+]
+
+VARLEN_BIASES = (
+    BlockDiagonalMask,
+    BlockDiagonalPaddedKeysMask,
+    BlockDiagonalGappyKeysMask,
+    PagedBlockDiagonalPaddedKeysMask,
+    PagedBlockDiagonalGappyKeysMask,
+)
+
+
+def _publish() -> None:
+    public = [value for name in __all__ if isinstance(value := globals()[name], type)]
+    for cls in (*public, _CombinedBias, _SeqLenInfo, _PaddedSeqLenInfo, _GappySeqInfo):
+        cls.__module__ = __name__  # Pickles name this module, so the private files are free to move.
+        _torch.serialization.add_safe_globals([cls])
+        _pytree.register(cls)
+
+
+_publish()

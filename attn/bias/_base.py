@@ -1,0 +1,202 @@
+"""`AttentionBias`, and what `+` and `&` make of biases and tensors."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from attn.bias._checks import MaskError
+from attn.bias._render import render
+from attn.bias._seqinfo import Device, _SeqLenInfo
+from attn.core.mask import MaskSpec
+
+NO_MASK = MaskSpec()
+Shape = tuple[int, ...]
+_Bias = TypeVar("_Bias", bound="AttentionBias")
+
+_ADD = (Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add)
+_AND = (Tensor.bitwise_and, Tensor.__and__, Tensor.__rand__, torch.bitwise_and)
+
+
+class AttentionBias:
+    """The base of every mask and bias.
+
+    A subclass of your own needs only `materialize`. Attention then evaluates it at each call and adds the result
+    to the scores, which takes memory quadratic in the length.
+    """
+
+    # Whether the class decides which keys a query sees. A combined bias has at most one such part.
+    _is_mask: ClassVar[bool] = True
+
+    def materialize(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+    ) -> Tensor:
+        """The bias as a tensor of `shape` = (..., queries, keys): -inf where a key is hidden. Slow; for checking."""
+        sizes = tuple(shape)
+        if len(sizes) < 2:
+            raise MaskError(f"shape must end in (queries, keys), got {sizes}")
+        if not dtype.is_floating_point:
+            raise MaskError(f"dtype must be a float dtype, got {dtype}")
+        spec, sizes = self._dense_spec(sizes, dtype, device)
+        return render(spec, sizes, dtype, device)
+
+    def to(self: _Bias, device: Device) -> _Bias:
+        """The same bias with its tensors on `device`."""
+        moved = copy.copy(self)
+        done: dict[int, Any] = {}  # What was shared stays shared.
+
+        def move(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(move(item) for item in value)
+            if not isinstance(value, Tensor | _SeqLenInfo | AttentionBias):
+                return value
+            if id(value) not in done:
+                done[id(value)] = value.to(device)
+            return done[id(value)]
+
+        vars(moved).update({name: move(value) for name, value in vars(self).items()})
+        return moved
+
+    def __add__(self, other: "AttentionBias | Tensor") -> "AttentionBias":
+        if isinstance(other, Tensor) and not other.is_floating_point():
+            raise MaskError(f"+ takes a float tensor, got {other.dtype}; use & for a bool tensor")
+        return _combine(self, other) if isinstance(other, AttentionBias | Tensor) else NotImplemented
+
+    def __and__(self, other: Tensor) -> "AttentionBias":
+        if isinstance(other, Tensor) and other.dtype != torch.bool:
+            raise MaskError(f"& takes a bool tensor, got {other.dtype}; use + for a float tensor")
+        return _combine(self, other) if isinstance(other, Tensor) else NotImplemented
+
+    __radd__ = __add__
+    __rand__ = __and__
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # torch.compile sends any operator with a tensor operand here, whichever side the tensor is on.
+        if len(args) == 2 and not kwargs:
+            bias, other = args if isinstance(args[0], AttentionBias) else args[::-1]
+            if func in _ADD:
+                return bias.__add__(other)
+            if func in _AND:
+                return bias.__and__(other)
+        return NotImplemented
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        """This bias for one call, checked against it. With no `device`, tables may lie anywhere."""
+        raise NotImplementedError(f"{type(self).__name__} must define materialize")
+
+    def _dense_spec(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[MaskSpec, Shape]:
+        """What `materialize` draws, and the shape of its result."""
+        return self._spec(1, shape[-2], shape[-1], None), shape
+
+    def _evaluate(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> Tensor:
+        """A user's `materialize`, with one column per row of K."""
+        return self.materialize(shape, dtype=dtype, device=device)
+
+
+def is_user_defined(bias: AttentionBias) -> bool:
+    """Whether only its own `materialize` knows what `bias` means, whatever it inherits."""
+    return type(bias).materialize is not AttentionBias.materialize
+
+
+def tensor_spec(tensor: Tensor) -> MaskSpec:
+    if tensor.dtype == torch.bool:
+        return MaskSpec(keep=tensor)
+    if not tensor.is_floating_point():
+        raise MaskError(f"a tensor given as attn_bias must be float or bool, got {tensor.dtype}")
+    return MaskSpec(bias=tensor)
+
+
+@dataclass(eq=False)
+class ALiBi(AttentionBias):
+    """Subtracts `slope * distance` from each score, with no dense tensor.
+
+    `slopes` is [heads] or [sequences, heads]. The distance is from the diagonal of the mask that this is added to,
+    or from the bottom-right diagonal if there is none.
+    """
+
+    slopes: Tensor
+
+    _is_mask: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        slopes = self.slopes
+        if not isinstance(slopes, Tensor):
+            raise MaskError(f"slopes must be a float tensor, got {type(slopes).__name__}")
+        if not slopes.is_floating_point() or slopes.ndim not in (1, 2):
+            raise MaskError(
+                f"slopes must be float, [heads] or [sequences, heads], got {slopes.dtype} {list(slopes.shape)}"
+            )
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        return MaskSpec(slopes=self.slopes)
+
+
+@dataclass(eq=False)
+class _CombinedBias(AttentionBias):
+    """A mask and the terms laid over it. They are summed at each call, so changes in place are seen."""
+
+    mask: AttentionBias | None
+    terms: tuple[AttentionBias | Tensor, ...]
+
+    def _dense_spec(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[MaskSpec, Shape]:
+        spec, shape = (NO_MASK, shape) if self.mask is None else self.mask._dense_spec(shape, dtype, device)
+        for term in self.terms:
+            if isinstance(term, Tensor):
+                layer = tensor_spec(term)
+            elif is_user_defined(term):
+                layer = tensor_spec(term._evaluate((*shape[:-1], term_columns(spec, shape[-1])), dtype, device))
+            else:
+                layer = term._dense_spec(shape, dtype, device)[0]
+            spec = overlay(spec, layer)
+        return spec, shape
+
+
+def term_columns(spec: MaskSpec, k_len: int) -> int:
+    """Under a paged mask a term's columns are positions in the sequence, not rows of the cache."""
+    return k_len if spec.block_tables is None else spec.block_tables.shape[1] * spec.page_size
+
+
+def overlay(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
+    """`spec` with the dense terms and slopes of `layer` as well."""
+    return spec._replace(
+        bias=_join(torch.add, spec.bias, layer.bias),
+        keep=_join(torch.logical_and, spec.keep, layer.keep),
+        slopes=_join(torch.add, spec.slopes, layer.slopes),
+    )
+
+
+def _join(operation: Callable[[Tensor, Tensor], Tensor], first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    sizes = zip(reversed(first.shape), reversed(second.shape), strict=False)
+    if first.device != second.device or any(a != b and a != 1 and b != 1 for a, b in sizes):
+        raise MaskError(
+            f"attn_bias has terms that do not combine: {list(first.shape)} on {first.device} "
+            f"and {list(second.shape)} on {second.device}"
+        )
+    return operation(first, second)
+
+
+def _combine(first: AttentionBias, second: AttentionBias | Tensor) -> _CombinedBias:
+    masks: list[AttentionBias] = []
+    terms: list[AttentionBias | Tensor] = []
+    for operand in (first, second):
+        if isinstance(operand, _CombinedBias):
+            masks += [] if operand.mask is None else [operand.mask]
+            terms += operand.terms
+        elif isinstance(operand, AttentionBias) and operand._is_mask and not is_user_defined(operand):
+            masks.append(operand)
+        else:
+            terms.append(operand)
+    if len(masks) > 1:
+        raise MaskError(
+            f"cannot combine two masks, {type(masks[0]).__name__} and {type(masks[1]).__name__}; "
+            "SequenceMask takes lengths and a window together"
+        )
+    return _CombinedBias(masks[0] if masks else None, tuple(terms))

@@ -1,0 +1,177 @@
+"""Masks for sequences whose queries and keys are both packed end to end."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from attn.bias import _checks as checks
+from attn.bias import _varlen as varlen
+from attn.bias._base import AttentionBias
+from attn.bias._checks import MaskError
+from attn.bias._seqinfo import Device, _SeqLenInfo
+from attn.core.mask import MaskSpec
+
+_Mask = TypeVar("_Mask", bound="BlockDiagonalMask")
+
+
+@dataclass(eq=False)
+class BlockDiagonalMask(AttentionBias):
+    """Sequences packed into a batch of 1. Each query sees all the keys of its own sequence."""
+
+    q_seqinfo: _SeqLenInfo
+    k_seqinfo: _SeqLenInfo
+    _batch_sizes: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        varlen.check_fields(self, _SeqLenInfo)
+
+    @classmethod
+    def from_seqlens(
+        cls: type[_Mask],
+        q_seqlen: Sequence[int],
+        kv_seqlen: Sequence[int] | None = None,
+        *,
+        device: Device | None = None,
+        **window: int,
+    ) -> _Mask:
+        """`kv_seqlen` defaults to `q_seqlen`. The two local classes also need `window_size`."""
+        q_seqinfo = k_seqinfo = varlen.queries(q_seqlen, device)
+        if kv_seqlen is not None:
+            k_seqinfo = _SeqLenInfo.from_seqlens(checks.lengths("kv_seqlen", kv_seqlen), device=device)
+        return cls(q_seqinfo, k_seqinfo, **varlen.window_fields(cls, window))
+
+    @classmethod
+    def from_tensor_list(cls: type[_Mask], tensors: Sequence[Tensor], **window: int) -> tuple[_Mask, Tensor]:
+        """Packs [batch, length, ...] tensors into one [1, total, ...]. `split` undoes it."""
+        packed, seqlens = _pack("tensors", tensors)
+        mask = cls.from_seqlens(seqlens, device=packed.device, **window)
+        mask._batch_sizes = [tensor.shape[0] for tensor in tensors]
+        return mask, packed
+
+    @classmethod
+    def from_tensor_lists_qkv(
+        cls: type[_Mask],
+        tensors_q: Sequence[Tensor],
+        tensors_k: Sequence[Tensor],
+        tensors_v: Sequence[Tensor] | None = None,
+        **window: int,
+    ) -> tuple[_Mask, Tensor, Tensor, Tensor | None]:
+        """`from_tensor_list` for queries and keys of different lengths."""
+        query, q_seqlen = _pack("tensors_q", tensors_q)
+        key, kv_seqlen = _pack("tensors_k", tensors_k)
+        _check_alike("batch sizes", "tensors_q", tensors_q, tensors_k, dims=1)
+        value = None
+        if tensors_v is not None:
+            value, _ = _pack("tensors_v", tensors_v)
+            _check_alike("batch sizes and lengths", "tensors_v", tensors_v, tensors_k, dims=2)
+        mask = cls.from_seqlens(q_seqlen, kv_seqlen, device=query.device, **window)
+        mask._batch_sizes = [tensor.shape[0] for tensor in tensors_q]
+        return mask, query, key, value
+
+    def split_queries(self, tensor: Tensor) -> list[Tensor]:
+        return self.q_seqinfo.split(tensor, self._batch_sizes)
+
+    def split_kv(self, tensor: Tensor) -> list[Tensor]:
+        return self.k_seqinfo.split(tensor, self._batch_sizes)
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        """Cuts [1, total, ...] back into its sequences, or into the batches given to `from_tensor_list`."""
+        if self.q_seqinfo.seqstart_py != self.k_seqinfo.seqstart_py:
+            raise MaskError("queries and keys have different lengths; use split_queries or split_kv")
+        return self.split_queries(tensor)
+
+    def make_causal(self) -> "BlockDiagonalCausalMask":
+        return BlockDiagonalCausalMask(*self._layout())
+
+    def make_causal_from_bottomright(self) -> "BlockDiagonalCausalFromBottomRightMask":
+        return BlockDiagonalCausalFromBottomRightMask(*self._layout())
+
+    def make_local_attention(self, window_size: int) -> "BlockDiagonalCausalLocalAttentionMask":
+        return BlockDiagonalCausalLocalAttentionMask(*self._layout(), window_size)
+
+    def make_local_attention_from_bottomright(
+        self, window_size: int
+    ) -> "BlockDiagonalCausalLocalAttentionFromBottomRightMask":
+        return BlockDiagonalCausalLocalAttentionFromBottomRightMask(*self._layout(), window_size)
+
+    def _layout(self) -> tuple[_SeqLenInfo, _SeqLenInfo, Sequence[int] | None]:
+        return self.q_seqinfo, self.k_seqinfo, self._batch_sizes
+
+    def _lengths(self) -> Iterator[tuple[int, int]]:
+        spans = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=False)
+        return ((q_end - q_start, k_end - k_start) for (q_start, q_end), (k_start, k_end) in spans)
+
+    def _band(self) -> varlen.Band:
+        return varlen.FULL
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        q_starts = varlen.query_starts(self, batch, q_len, device)
+        keys = self.k_seqinfo
+        keys._check_rows("key", k_len)
+        k_starts = q_starts if keys is self.q_seqinfo else keys._table("seqstart", device, q_starts.numel())
+        return varlen.build_spec(self, q_starts, k_starts, keys._ends(k_starts), None)
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalMask(BlockDiagonalMask):
+    """Packed sequences, each causal from the top left."""
+
+    def _band(self) -> varlen.Band:
+        return varlen.CAUSAL_FROM_TOP_LEFT
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
+    """Packed sequences, each causal from the top left, seeing `_window_size` keys that end on the diagonal."""
+
+    _window_size: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for nq, nk in self._lengths():
+            if nq - self._window_size >= nk:
+                raise MaskError(f"window_size {self._window_size} leaves the last of {nq} queries none of {nk} keys")
+
+    def _band(self) -> varlen.Band:
+        return checks.causal_reach(self._window_size), 0, False
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
+    """Packed sequences, each causal from the bottom right. None may have fewer keys than queries."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for nq, nk in self._lengths():
+            if nk < nq:
+                raise MaskError(f"kv_seqlen must be at least q_seqlen, got a sequence of {nk} keys and {nq} queries")
+
+    def _band(self) -> varlen.Band:
+        return varlen.CAUSAL_FROM_BOTTOM_RIGHT
+
+
+@dataclass(eq=False)
+class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFromBottomRightMask):
+    """Packed sequences, each causal from the bottom right, seeing `_window_size` keys that end on the diagonal."""
+
+    _window_size: int = 0
+
+    def _band(self) -> varlen.Band:
+        return checks.causal_reach(self._window_size), 0, True
+
+
+def _pack(name: str, tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
+    shapes = [list(tensor.shape) for tensor in tensors]
+    if not shapes or any(len(shape) < 2 or shape[2:] != shapes[0][2:] for shape in shapes):
+        raise MaskError(f"{name} must be one or more [batch, length, ...] tensors that end alike, got {shapes}")
+    seqlens = [shape[1] for shape in shapes for _ in range(shape[0])]
+    return torch.cat([tensor.flatten(0, 1) for tensor in tensors])[None], seqlens
+
+
+def _check_alike(what: str, name: str, tensors: Sequence[Tensor], keys: Sequence[Tensor], dims: int) -> None:
+    given, expected = ([list(tensor.shape[:dims]) for tensor in group] for group in (tensors, keys))
+    if given != expected:
+        raise MaskError(f"{name} and tensors_k must have the same {what}, got {given} and {expected}")

@@ -1,0 +1,62 @@
+"""`lower`: any `attn_bias` argument as one `MaskSpec`."""
+
+import torch
+from torch import Tensor
+from torch.compiler import is_exporting
+
+from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defined, overlay, tensor_spec, term_columns
+from attn.bias._checks import MaskError
+from attn.core.mask import MAX_LENGTH, MaskSpec
+
+
+def lower(
+    attn_bias: AttentionBias | Tensor | None,
+    batch: int,
+    q_len: int,
+    k_len: int,
+    device: torch.device,
+    query: Tensor | None = None,
+) -> MaskSpec:
+    """Checks all that the host knows about the mask; never waits for the device.
+
+    `k_len` is the rows of K; under a paged mask any multiple of the page size will do. Dense terms and slopes are
+    returned as the user gave them. `query` tells a user's own `materialize` the heads and the precision.
+    """
+    if attn_bias is None:
+        spec = NO_MASK
+    elif not isinstance(attn_bias, AttentionBias):
+        if not isinstance(attn_bias, Tensor):
+            raise MaskError(f"attn_bias must be None, a tensor or an AttentionBias, got {type(attn_bias).__name__}")
+        spec = tensor_spec(attn_bias)
+    elif is_user_defined(attn_bias):
+        spec = _evaluated(attn_bias, batch, q_len, k_len, device, query)
+    elif isinstance(attn_bias, _CombinedBias):
+        spec = lower(attn_bias.mask, batch, q_len, k_len, device, query)
+        for term in attn_bias.terms:
+            spec = overlay(spec, lower(term, batch, q_len, term_columns(spec, k_len), device, query))
+    else:
+        spec = attn_bias._spec(batch, q_len, k_len, device)
+
+    # An exported program may not narrow its dynamic sizes.
+    if not is_exporting() and (q_len > MAX_LENGTH or (k_len > MAX_LENGTH and spec.block_tables is None)):
+        raise MaskError(f"query and key may have at most {MAX_LENGTH} rows, got {q_len} and {k_len}")
+    return spec
+
+
+def is_paged(attn_bias: object) -> bool:
+    """Whether `lower` will return block tables."""
+    mask = attn_bias.mask if isinstance(attn_bias, _CombinedBias) else attn_bias
+    if not isinstance(mask, AttentionBias) or is_user_defined(mask):
+        return False
+    return getattr(mask, "block_tables", None) is not None
+
+
+def _evaluated(
+    bias: AttentionBias, batch: int, q_len: int, k_len: int, device: torch.device, query: Tensor | None
+) -> MaskSpec:
+    leading = () if query is None else (batch, *query.shape[2:-1])
+    dtype = torch.float64 if query is not None and query.dtype == torch.float64 else torch.float32
+    dense = bias._evaluate((*leading, q_len, k_len), dtype, device)
+    if not isinstance(dense, Tensor):
+        raise MaskError(f"{type(bias).__name__}.materialize must return a tensor, got {type(dense).__name__}")
+    return tensor_spec(dense.to(device))

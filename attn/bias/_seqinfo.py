@@ -1,0 +1,229 @@
+"""Where the sequences of a packed tensor lie: tables on the device, and the host's copies of them."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_exporting
+
+from attn.bias import _checks as checks
+from attn.bias._checks import MaskError
+from attn.core.mask import MAX_LENGTH
+
+Device = torch.device | str | int
+_Info = TypeVar("_Info", bound="_SeqLenInfo")
+
+
+@dataclass(eq=False)
+class _SeqLenInfo:
+    """Sequences laid end to end: sequence s owns rows `seqstart[s]` to `seqstart[s + 1]`.
+
+    Kernels read the tensors, which callers may overwrite or replace. The host's copies then go stale, so they
+    are used to reject a call only while `_is_current()`.
+    """
+
+    seqstart: Tensor
+    max_seqlen: int
+    min_seqlen: int
+    seqstart_py: list[int]
+
+    _TABLES: ClassVar[tuple[str, ...]] = ("seqstart",)
+
+    def __post_init__(self) -> None:
+        self._exact = True  # Until an update in place: static buffers then keep their spare rows.
+        self._follows_inputs = False
+        self._remember(current=True)
+
+    @classmethod
+    def from_seqlens(cls, seqlens: Sequence[int], *, device: Device | None = None) -> "_SeqLenInfo":
+        seqlens = checks.lengths("seqlens", seqlens)
+        return _SeqLenInfo._build(seqlens, device, seqstart=_starts(seqlens))
+
+    def from_seqlens_inplace(self, seqlens: Sequence[int]) -> None:
+        """Writes as many new lengths, none above `max_seqlen`, into the same tensor."""
+        if len(self._TABLES) > 1:
+            raise MaskError(f"from_seqlens_inplace is for sequences laid end to end, not for {type(self).__name__}")
+        seqlens = checks.lengths("seqlens", seqlens, len(self.seqstart) - 1, self.max_seqlen)
+        self._write("seqstart", _starts(seqlens), seqlens)
+        self._exact = False
+        self._remember(current=True)
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        """Each sequence's first row and the row after its last."""
+        return pairwise(self.seqstart_py)
+
+    def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
+        """Cuts [1, total, ...] into one [batch, length, ...] tensor for each of `batch_sizes` (default: all 1)."""
+        if is_exporting() and not self._is_current():
+            raise MaskError("split would freeze the lengths of a mask that is an input of the exported program")
+        if x.ndim < 2 or x.shape[0] != 1 or x.shape[1] != self.seqstart_py[-1]:
+            raise MaskError(f"the tensor to split must be [1, {self.seqstart_py[-1]}, ...], got {list(x.shape)}")
+        spans = list(self.intervals())
+        sizes = [1] * len(spans) if batch_sizes is None else checks.lengths("batch_sizes", batch_sizes)
+        if sum(sizes) != len(spans):
+            raise MaskError(f"batch_sizes must add up to the {len(spans)} sequences, got {sizes}")
+        groups = [spans[first:last] for first, last in pairwise(_starts(sizes))]
+        if any(len({end - start for start, end in group}) > 1 for group in groups):
+            raise MaskError(f"batch_sizes {sizes} groups sequences of different lengths")
+        return self._cut(x, groups)
+
+    def to(self: _Info, device: Device) -> _Info:
+        with torch.inference_mode(False):
+            tables = {name: getattr(self, name).to(device) for name in self._TABLES}
+        if all(table is getattr(self, name) for name, table in tables.items()):
+            return self
+        moved = copy.copy(self)
+        vars(moved).update(tables, _follows_inputs=False)
+        moved._remember(self._is_current())
+        return moved
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {**state, "exact": self._exact, "follows_inputs": self._follows_inputs, "current": self._is_current()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({field.name: state[field.name] for field in fields(self)})
+        self._exact, self._follows_inputs = state["exact"], state["follows_inputs"]
+        self._remember(state["current"])
+
+    @classmethod
+    def _build(cls: type[_Info], seqlens: list[int], device: Device | None, **values: Any) -> _Info:
+        """Takes each table as a list, and any other field as it is."""
+        home = device if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
+        for name in cls._TABLES:
+            values[f"{name}_py"] = values[name]
+            # An inference tensor neither counts its writes nor can be saved for a backward pass.
+            with torch.inference_mode(False):
+                values[name] = torch.tensor(values[name], dtype=torch.int32, device=home)
+        info = cls(max_seqlen=max(seqlens, default=0), min_seqlen=min(seqlens, default=0), **values)
+        info._follows_inputs = device is None
+        return info
+
+    def _cut(self, x: Tensor, groups: list[list[tuple[int, int]]]) -> list[Tensor]:
+        shapes = [(len(group), group[0][1] - group[0][0] if group else 0) for group in groups]
+        pieces = x[0].split([batch * length for batch, length in shapes]) if shapes else ()
+        return [piece.unflatten(0, shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+    def _write(self, name: str, values: list[int], seqlens: list[int]) -> None:
+        getattr(self, name).copy_(torch.tensor(values, dtype=torch.int32, device="cpu"), non_blocking=True)
+        setattr(self, f"{name}_py", values)
+        self.min_seqlen = min(seqlens, default=0)
+
+    def _remember(self, current: bool) -> None:
+        """Notes which tensors the host's copies describe, and how often each has been written."""
+        tables = [checks.table(name, getattr(self, name), None) for name in self._TABLES]
+        # An int of its own: to read the list, compiled code would guard on its length.
+        self._rows = self.seqstart_py[-1]
+        self._stamps: list[tuple[Tensor, int]] | None = None
+        self._view: tuple[Tensor, Tensor] | None = None
+        if is_compiling():
+            self._stamps = [(table, 0) for table in tables] if current else None
+        elif current and not any(table.is_inference() for table in tables):
+            self._stamps = [(table, table._version) for table in tables]
+
+    def _is_current(self) -> bool:
+        return self._stamps is not None and all(
+            getattr(self, name) is table and (is_compiling() or table._version == version)
+            for name, (table, version) in zip(self._TABLES, self._stamps, strict=True)
+        )
+
+    def _check_rows(self, name: str, rows: int, spare_allowed: bool = False) -> None:
+        if is_exporting() or (rows >= self._rows if spare_allowed or not self._exact else rows == self._rows):
+            return
+        if self._is_current():
+            raise MaskError(f"attn_bias covers {self._rows} rows of {name}, but {name} has {rows}")
+
+    def _table(self, name: str, device: torch.device | None, entries: int | None = None) -> Tensor:
+        """The named tensor, checked for a call on `device`."""
+        table = getattr(self, name)
+        if self._follows_inputs and device is not None and isinstance(table, Tensor) and table.device != device:
+            # No copy is kept, so none goes stale. Only a copy to the CPU waits for the GPU, and the list spares it.
+            if device.type == "cpu" and not is_compiling() and self._is_current():
+                table = torch.tensor(getattr(self, f"{name}_py"), dtype=torch.int32, device=device)
+            else:
+                table = table.to(device, non_blocking=device.type == "cuda")
+        return checks.table(name, table, device, entries)
+
+    def _ends(self, starts: Tensor) -> Tensor:
+        """`starts[1:]`. Slicing costs as much as the rest of lowering, and a view cannot go stale."""
+        if is_compiling():
+            return starts[1:]
+        view = self._view
+        if view is None or view[0] is not starts:
+            view = self._view = (starts, starts[1:])
+        return view[1]
+
+
+@dataclass(eq=False)
+class _SpacedSeqInfo(_SeqLenInfo):
+    """Sequences with unused rows between them, each with a length of its own."""
+
+    seqlen: Tensor
+    seqlen_py: list[int]
+
+    _TABLES: ClassVar[tuple[str, ...]] = ("seqstart", "seqlen")
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
+
+    def _cut(self, x: Tensor, groups: list[list[tuple[int, int]]]) -> list[Tensor]:
+        return [torch.cat([x[:, start:end] for start, end in group]) if group else x[:0, :0] for group in groups]
+
+
+@dataclass(eq=False)
+class _PaddedSeqLenInfo(_SpacedSeqInfo):
+    """Sequence s owns the first `seqlen[s]` of `padding` rows."""
+
+    padding: int
+
+    @classmethod
+    def from_seqlens_padded(
+        cls, seqlens: Sequence[int], padding: int, *, device: Device | None = None
+    ) -> "_PaddedSeqLenInfo":
+        padding = checks.integer("kv_padding", padding, 0, MAX_LENGTH)
+        seqlens = checks.lengths(f"kv_seqlen (with room for {padding} keys)", seqlens, most=padding)
+        return cls._build(seqlens, device, seqstart=_starts([padding] * len(seqlens)), seqlen=seqlens, padding=padding)
+
+    def from_seqlens_padded_inplace(self, seqlens: Sequence[int]) -> None:
+        """Writes as many new lengths, none above `max_seqlen`, into the same tensor."""
+        seqlens = checks.lengths("seqlens", seqlens, len(self.seqlen), min(self.max_seqlen, self.padding))
+        current = self._is_current()
+        self._write("seqlen", seqlens, seqlens)
+        self._remember(current)
+
+
+@dataclass(eq=False)
+class _GappySeqInfo(_SpacedSeqInfo):
+    """Sequence s owns `seqlen[s]` rows from `seqstart[s]`. If `paged`, `seqlen[s]` is its end instead."""
+
+    paged: bool = False
+
+    @classmethod
+    def from_seqlens_gappy(
+        cls, seqstarts: Sequence[int], seqlens: Sequence[int], paged: bool, *, device: Device | None = None
+    ) -> "_GappySeqInfo":
+        """Takes one start per sequence and then, unless `paged`, the number of rows."""
+        seqlens, starts = checks.lengths("kv_seqlen", seqlens), checks.lengths("kv_seqstarts", seqstarts)
+        expected = len(seqlens) + (not paged)
+        if len(starts) != expected:
+            raise MaskError(
+                f"kv_seqstarts must have {expected} entries for {len(seqlens)} sequences, got {len(starts)}"
+            )
+        ends = [start + length for start, length in zip(starts, seqlens, strict=False)]
+        if paged:
+            return cls._build(seqlens, device, seqstart=[*starts, -1], seqlen=ends, paged=True)
+        checks.lengths("kv_seqstarts + kv_seqlen (the last start is the number of keys)", ends, most=starts[-1])
+        return cls._build(seqlens, device, seqstart=starts, seqlen=seqlens)
+
+    def intervals(self) -> Iterator[tuple[int, int]]:
+        return zip(self.seqstart_py, self.seqlen_py, strict=False) if self.paged else super().intervals()
+
+
+def _starts(seqlens: list[int]) -> list[int]:
+    starts = [0, *accumulate(seqlens)]
+    checks.integer("the total length", starts[-1], 0, 2**31 - 1)
+    return starts

@@ -1,0 +1,80 @@
+"""Causal masks and windows in which each batch element is one sequence."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attn.bias import _checks as checks
+from attn.bias._base import AttentionBias
+from attn.bias._checks import MaskError
+from attn.bias._seqinfo import Device
+from attn.core.mask import MaskSpec
+
+_CAUSAL_FROM_TOP_LEFT = MaskSpec(right=0, bottom_right=False)
+_CAUSAL_FROM_BOTTOM_RIGHT = MaskSpec(right=0)
+
+
+class LowerTriangularMask(AttentionBias):
+    """Causal, from the top left: query i sees key j when j <= i. It holds no tensor, so `device` is unused."""
+
+    def __init__(self, device: Device | None = None) -> None:
+        pass
+
+    def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
+        return LowerTriangularMaskWithTensorBias(bias)
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        return _CAUSAL_FROM_TOP_LEFT
+
+
+class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
+    """`LowerTriangularMask`, with `bias` added to the scores."""
+
+    def __init__(self, bias: Tensor) -> None:
+        if not isinstance(bias, Tensor) or not bias.is_floating_point():
+            raise MaskError(f"bias must be a float tensor, got {getattr(bias, 'dtype', type(bias).__name__)}")
+        self._bias = bias
+
+    def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
+        return LowerTriangularMaskWithTensorBias(self._bias + super().add_bias(bias)._bias)
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        return MaskSpec(right=0, bottom_right=False, bias=self._bias)
+
+
+class LowerTriangularFromBottomRightMask(AttentionBias):
+    """Causal, from the bottom right: the last query sees every key, as when decoding with a cache."""
+
+    def make_local_attention(self, window_size: int) -> "LowerTriangularFromBottomRightLocalAttentionMask":
+        return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        return _CAUSAL_FROM_BOTTOM_RIGHT
+
+
+@dataclass(eq=False)
+class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottomRightMask):
+    """Causal from the bottom right, seeing `_window_size` keys that end on the diagonal."""
+
+    _window_size: int
+
+    def __post_init__(self) -> None:
+        checks.causal_reach(self._window_size)
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        return MaskSpec(checks.causal_reach(self._window_size), 0)
+
+
+@dataclass(eq=False)
+class LocalAttentionFromBottomRightMask(AttentionBias):
+    """Sees the bottom-right diagonal, `window_left` keys before it and `window_right` after it."""
+
+    window_left: int
+    window_right: int
+
+    def __post_init__(self) -> None:
+        checks.window(self.window_left, self.window_right)
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        return MaskSpec(*checks.window(self.window_left, self.window_right))
