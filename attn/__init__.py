@@ -1,1 +1,30 @@
 """Memory-efficient attention for PyTorch."""
+
+from attn import bias
+from attn.api.attention import (
+    attention_backward,
+    memory_efficient_attention,
+    memory_efficient_attention_backward,
+    memory_efficient_attention_forward,
+    memory_efficient_attention_forward_requires_grad,
+    memory_efficient_attention_partial,
+)
+from attn.api.explanation import Explanation, explain
+from attn.api.merge import merge_attentions
+from attn.ops import AttentionGradients
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AttentionGradients",
+    "Explanation",
+    "attention_backward",
+    "bias",
+    "explain",
+    "memory_efficient_attention",
+    "memory_efficient_attention_backward",
+    "memory_efficient_attention_forward",
+    "memory_efficient_attention_forward_requires_grad",
+    "memory_efficient_attention_partial",
+    "merge_attentions",
+]

@@ -1,0 +1,59 @@
+"""`python -m attn`: the devices, the versions, and each backend's state."""
+
+import argparse
+import importlib.metadata
+import platform
+
+import torch
+
+import attn
+from attn import dispatch
+from attn.core.target import Target, target_named, target_of
+
+
+def _versions() -> str:
+    toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else torch.version.cuda and f"CUDA {torch.version.cuda}"
+    lines = [
+        f"attn {attn.__version__}",
+        f"Python {platform.python_version()}",
+        f"torch {torch.__version__} ({toolkit or 'no CUDA or ROCm'})",
+    ]
+    # Each goes by several names: triton-rocm, cupy-cuda13x.
+    distributions = importlib.metadata.packages_distributions()
+    for module in ("triton", "cupy"):
+        found = [f"{name} {importlib.metadata.version(name)}" for name in sorted(set(distributions.get(module, ())))]
+        lines += found or [f"{module} is not installed"]
+    return "\n".join(lines)
+
+
+def _devices() -> dict[str, Target]:
+    devices = {}
+    for index in range(torch.cuda.device_count()):
+        target = target_of(torch.device("cuda", index))
+        devices[f"cuda:{index}, {torch.cuda.get_device_name(index)} ({target})"] = target
+    if torch.backends.mps.is_available():
+        devices["mps"] = target_of(torch.device("mps"))
+    return devices or {f"cpu ({platform.machine()})": target_of(torch.device("cpu"))}
+
+
+def _backend_states(title: str, target: Target) -> str:
+    lines = [title]
+    for backend in dispatch.PRIORITY:
+        reasons = list(backend.machine_refusals(target))
+        lines.append(f"  {backend.NAME:<14}{f'off: {dispatch.describe(reasons)}' if reasons else 'ready'}")
+    return "\n".join(lines)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m attn", description="Show devices, versions and backends.")
+    parser.add_argument("--target", help="ask about another machine, such as sm_90 or gfx942")
+    name = parser.parse_args(argv).target
+    try:
+        devices = _devices() if name is None else {name: target_named(name)}
+    except ValueError as error:
+        parser.error(str(error))
+    print(_versions(), *(_backend_states(title, target) for title, target in devices.items()), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

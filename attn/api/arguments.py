@@ -1,0 +1,149 @@
+"""From a public function's arguments to a `Call`: autocast, checks, the lowered mask and the choice of `op`."""
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from attn import dispatch
+from attn.api import checks
+from attn.bias import AttentionBias
+from attn.bias._lower import lower
+from attn.core.mask import MaskSpec
+from attn.ops import Call
+
+
+class AnyBackend:
+    """As `op`, a subclass means "choose for me". xformers' op classes name kernels that we don't have."""
+
+
+Bias: TypeAlias = Tensor | AttentionBias | None
+OneOp: TypeAlias = str | type[AnyBackend] | None
+Op: TypeAlias = OneOp | tuple[OneOp, OneOp]
+
+
+def make_call(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias,
+    p: float,
+    scale: float | None,
+    op: Op,
+    output_dtype: torch.dtype | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    needs_lse: bool,
+    out: Tensor | None = None,
+) -> Call:
+    """The call has no dropout seed yet: bad input must leave the random generator as it was."""
+    checks.check_dense("query", query)
+    checks.check_dense("key", key)
+    checks.check_dense("value", value)
+    autocast_dtype = _autocast_dtype(query)
+    if autocast_dtype is not None:
+        query, key, value = _cast(query, autocast_dtype), _cast(key, autocast_dtype), _cast(value, autocast_dtype)
+    checks.check_qkv(query, key, value)
+
+    mask = _mask_of(attn_bias, query, key)
+    bias = mask.bias
+    # Casting an expanded bias would fill it out to the size of the scores.
+    if autocast_dtype is not None and bias is not None and 0 not in bias.stride():
+        mask = mask._replace(bias=_cast(bias, autocast_dtype))
+
+    p = _checked_probability(p)
+    if scale is not None:
+        scale = checks.checked_number("scale", scale)
+    if softcap is not None and (softcap := checks.checked_number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive or None, not {softcap}")
+    if sinks is not None:
+        checks.check_sinks(sinks, query.shape[2:-1], query.device)
+    if out is not None:
+        checks.check_out(out, (*query.shape[:-1], value.shape[-1]), query.device, output_dtype)
+        output_dtype = out.dtype
+    elif output_dtype is not None:
+        checks.check_float_dtype("output_dtype", output_dtype)
+    else:
+        output_dtype = query.dtype
+    forward_op, backward_op = (None, None) if op is None else _backend_names(op)
+
+    needs_gradient = needs_bias_gradient = False
+    if torch.is_grad_enabled():
+        # Under vmap a tensor does not show whether the one that it wraps requires grad.
+        hidden = out is None and torch._C._are_functorch_transforms_active()
+        needs_bias_gradient = bias is not None and (bias.requires_grad or (hidden and _is_wrapped(bias)))
+        needs_gradient = (
+            query.requires_grad or key.requires_grad or value.requires_grad or needs_bias_gradient or hidden
+        )
+        needs_gradient = needs_gradient or (sinks is not None and sinks.requires_grad)
+        if out is not None and (needs_gradient or out.requires_grad):
+            raise ValueError("out cannot be used when a tensor has requires_grad=True: call under torch.no_grad()")
+
+    return Call(
+        query,
+        key,
+        value,
+        sinks,
+        scale,
+        softcap,
+        p,
+        None,
+        output_dtype,
+        forward_op,
+        backward_op,
+        needs_lse or needs_gradient,
+        needs_gradient,
+        needs_bias_gradient,
+        mask,
+    )
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_batchedtensor(tensor)
+
+
+def _autocast_dtype(query: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Autocast's own rule: float64 and non-floats stay as they are."""
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+
+
+def _mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
+    query_shape, key_shape = query.shape, key.shape
+    mask = lower(attn_bias, query_shape[0], query_shape[1], key_shape[1], query.device, query)
+    if mask.block_tables is not None:
+        checks.check_cache(key, mask)
+    elif query_shape[0] != key_shape[0]:
+        raise ValueError(f"query and key must have one batch size: query is {list(query_shape)}, key {list(key_shape)}")
+    if mask.bias is not None or mask.keep is not None or mask.slopes is not None:
+        checks.check_score_terms(mask, query, key)
+    return mask
+
+
+def _checked_probability(p: Any) -> float:
+    if type(p) is not float:
+        p = checks.checked_number("p", p)
+    if not 0 <= p <= 1:
+        raise ValueError(f"p must be between 0 and 1, not {p}")
+    return p
+
+
+def _backend_names(op: Op) -> tuple[str | None, str | None]:
+    if not isinstance(op, tuple | list):
+        name = _backend_name(op)
+        return name, name
+    if len(op) != 2:
+        raise ValueError(f"op must be a backend's name or a (forward, backward) pair, not {op!r}")
+    return _backend_name(op[0]), _backend_name(op[1])
+
+
+def _backend_name(op: Any) -> str | None:
+    if op is None or (isinstance(op, type) and issubclass(op, AnyBackend)):
+        return None
+    return dispatch.backend_named(op).NAME

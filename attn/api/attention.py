@@ -1,0 +1,251 @@
+"""`memory_efficient_attention` and its siblings."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from attn import ops
+from attn.api import checks
+from attn.api.arguments import Bias, Op, make_call
+from attn.core.problem import Outputs
+from attn.ops import AttentionGradients, Call
+
+
+@overload
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[False] = False,
+    out: Tensor | None = None,
+) -> Tensor: ...
+
+
+@overload
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: Literal[True],
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Computes dropout(softmax(scale * query @ key.T + bias)) @ value in memory linear in the lengths.
+
+    Args:
+        query: [B, Mq, K], [B, Mq, H, K] or [B, Mq, G, H, K], with any strides.
+        key: The same layout with Mk rows. Its heads may be any divisor of H.
+        value: Like `key`, with its own head dim Kv.
+        attn_bias: A mask from `attn.bias`, or a tensor that broadcasts to [B, (G,) (H,) Mq, Mk]:
+            a float one is added to the scores, and a bool one keeps the keys where it is True.
+        p: The dropout probability. It applies whenever it is above 0.
+        scale: K ** -0.5 if None.
+        op: A backend's name, or a (forward, backward) pair. None chooses the fastest that fits.
+        output_dtype: The query's if None.
+        softcap: Replaces each scaled score s by softcap * tanh(s / softcap), before the bias.
+        sinks: One logit for each head, added to the denominator of its rows.
+        return_lse: Also return each row's log-sum-exp, [B, (G,) H, Mq]. It is differentiable.
+        out: A tensor to write the result into, when no gradient is needed.
+
+    Returns:
+        The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
+    """
+    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out)
+    if call.p > 0:
+        # Drawn outside the op, so that checkpointing and CUDA graphs treat it like any other random tensor.
+        call = call._replace(seed=torch.randint(1 << 62, (1,), dtype=torch.int64, device=query.device))
+    outputs = ops.forward(call, out)
+    return _with_lse(outputs) if return_lse else outputs.out
+
+
+def memory_efficient_attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`memory_efficient_attention` for inference: the result never requires grad."""
+    # Cheaper by half than entering torch.no_grad(), and decoding calls this once a layer.
+    with torch.set_grad_enabled(False):
+        return memory_efficient_attention(
+            query,
+            key,
+            value,
+            attn_bias,
+            p,
+            scale,
+            op=op,
+            output_dtype=output_dtype,
+            softcap=softcap,
+            sinks=sinks,
+            out=out,
+        )
+
+
+def memory_efficient_attention_forward_requires_grad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the (output, lse) that a backward pass run by hand needs. Autograd records nothing.
+
+    Dropout needs `seed`, one int64 on the query's device, which `attention_backward` must be given too.
+    """
+    with torch.no_grad():
+        call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, True)
+        return _with_lse(ops.forward(_with_seed(call, seed)))
+
+
+def memory_efficient_attention_partial(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    output_dtype: torch.dtype | None = None,
+    softcap: float | None = None,
+    sinks: None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys: a differentiable (output, lse) for `merge_attentions`."""
+    if sinks is not None:
+        raise ValueError("sinks must be None, or every part would count them: pass them to merge_attentions")
+    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, None, True, out)
+    if call.p > 0:
+        raise NotImplementedError(f"partial attention has no dropout, but p is {p}")
+    return _with_lse(ops.forward(call, out))
+
+
+def memory_efficient_attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns (dq, dk, dv). `attention_backward` also gives the other gradients, and takes dropout."""
+    dq, dk, dv, _, _ = attention_backward(
+        grad, output, lse, query, key, value, attn_bias, p, scale, op=op, softcap=softcap
+    )
+    return dq, dk, dv
+
+
+def attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Bias = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Op = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    grad_lse: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> AttentionGradients:
+    """The backward pass, run by hand. Autograd records nothing.
+
+    `output` and `lse` may cover more keys than `key` does, as in ring attention. Then dk and dv are exact for
+    these keys, and dq is their share of the sum.
+
+    Args:
+        grad: The gradient of the output.
+        grad_lse: The gradient of the LSE, if the loss uses it.
+        seed: The forward pass's, if `p` is above 0.
+
+    Returns:
+        dq, dk and dv; dbias if `attn_bias` holds a float tensor that requires grad; dsinks if there are sinks.
+    """
+    # With grad mode on, the call notes whether the bias requires grad.
+    with torch.enable_grad():
+        call = make_call(query, key, value, attn_bias, p, scale, op, None, softcap, sinks, True)
+    checks.check_float_tensor("grad", grad, call.out_shape, query.device)
+    checks.check_float_tensor("output", output, call.out_shape, query.device)
+    checks.check_float_tensor("lse", lse, call.lse_shape, query.device)
+    if grad_lse is not None:
+        checks.check_float_tensor("grad_lse", grad_lse, call.lse_shape, query.device)
+    call = _with_seed(call, seed)._replace(out_dtype=output.dtype, needs_gradient=True)
+    with torch.no_grad():
+        dlse = None if grad_lse is None else grad_lse.to(call.lse_dtype)
+        return ops.backward(call, Outputs(output, lse.to(call.lse_dtype)), grad, dlse)
+
+
+def _with_seed(call: Call, seed: Tensor | None) -> Call:
+    if call.p == 0:
+        return call
+    if seed is None:
+        raise NotImplementedError(
+            f"dropout (p={call.p}) in a pass run by hand needs seed=, the same for "
+            "memory_efficient_attention_forward_requires_grad and attention_backward"
+        )
+    checks.check_seed(seed, call.query.device)
+    return call._replace(seed=seed.reshape(1))
+
+
+def _with_lse(outputs: Outputs) -> tuple[Tensor, Tensor]:
+    assert outputs.lse is not None
+    return outputs.out, outputs.lse

@@ -1,0 +1,108 @@
+"""`merge_attentions`: one softmax out of several, each over its own keys."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.api import checks
+
+
+def merge_attentions(
+    attn_split: Tensor | Sequence[Tensor],
+    lse_split: Tensor | Sequence[Tensor],
+    write_lse: bool = True,
+    output_dtype: torch.dtype | None = None,
+    *,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Combines results of `memory_efficient_attention_partial` into attention over all their keys.
+
+    It is differentiable, and sums in float32 at least. A part whose LSE is -inf weighs nothing, whatever it holds.
+
+    Args:
+        attn_split: The parts' outputs, [B, M, (G,) (H,) K] each: a list, or stacked along a first dimension.
+        lse_split: Their LSEs, [B, (G,) H, M] each, likewise.
+        write_lse: Whether to return the merged LSE.
+        output_dtype: The parts' if None.
+        sinks: One logit for each head, added once to the denominator of its rows.
+
+    Returns:
+        (output, lse or None).
+    """
+    outs, lses = _stacked("attn_split", attn_split), _stacked("lse_split", lse_split)
+    if not 4 <= outs.ndim <= 6 or outs.shape[0] == 0:
+        raise ValueError(f"attn_split must hold one or more parts [B, M, (G,) (H,) K], not shape {list(outs.shape)}")
+    parts, batch, rows, *heads, _ = outs.shape
+    checks.check_float_dtype("the dtype of attn_split", outs.dtype)
+    checks.check_float_tensor("lse_split", lses, (parts, batch, *(heads or [1]), rows), outs.device)
+    if output_dtype is not None:
+        checks.check_float_dtype("output_dtype", output_dtype)
+
+    wide = torch.float64 if torch.float64 in (outs.dtype, lses.dtype) else torch.float32
+    logits = lses.to(wide).movedim(-1, 2).reshape(outs.shape[:-1])
+    if sinks is not None:
+        checks.check_sinks(sinks, heads, outs.device)
+        logits = torch.cat([logits, sinks.to(wide).reshape(heads).expand(1, batch, rows, *heads)])
+
+    out, lse = _Merge.apply(outs, logits) if torch.is_grad_enabled() else _Merge.forward(outs, logits)
+    out = out.to(output_dtype or outs.dtype)
+    return out, lse.movedim(1, -1).reshape(lses.shape[1:]).to(lses.dtype).contiguous() if write_lse else None
+
+
+def _stacked(name: str, parts: Any) -> Tensor:
+    if not isinstance(parts, list | tuple):
+        checks.check_dense(name, parts)
+        return parts
+    if not parts:
+        raise ValueError(f"{name} must hold at least one part, not {parts!r}")
+    checks.check_dense(f"{name}[0]", parts[0])
+    for index, part in enumerate(parts):
+        checks.check_float_tensor(f"{name}[{index}]", part, parts[0].shape, parts[0].device)
+    return torch.stack(parts)
+
+
+def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and log-sum-exp over the first dimension. Where all are -inf: 0 and -inf."""
+    peak = logits.detach().amax(0)
+    empty = peak == -math.inf
+    terms = (logits - peak.masked_fill(empty, 0)).exp()
+    total = terms.sum(0).masked_fill(empty, 1)
+    return terms / total, peak + total.log()
+
+
+def _without_empty_parts(outs: Tensor, logits: Tensor) -> Tensor:
+    """An empty part may be unwritten memory, and 0 * NaN would spread."""
+    return torch.where(logits[: outs.shape[0], ..., None] == -math.inf, 0, outs)
+
+
+class _Merge(torch.autograd.Function):
+    """`outs` is [parts, B, M, heads..., K]. `logits` is [parts, B, M, heads...], and then perhaps the sinks.
+
+    Only the inputs are saved, and the backward is made of torch ops, so it can be differentiated in turn.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(outs: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        weights, lse = _softmax(logits)
+        out = (_without_empty_parts(outs, logits) * weights[: outs.shape[0], ..., None]).sum(0)
+        return out.contiguous(), lse
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, Tensor]:
+        outs, logits = ctx.saved_tensors
+        weights, _ = _softmax(logits)
+        dweights = (_without_empty_parts(outs, logits) * dout).sum(-1)
+        if logits.shape[0] > outs.shape[0]:
+            dweights = torch.cat([dweights, torch.zeros_like(dweights[:1])])  # a sink's value is 0
+        dlogits = weights * (dweights - (weights * dweights).sum(0) + dlse)
+        douts = weights[: outs.shape[0], ..., None] * dout
+        return douts.to(outs.dtype), dlogits.masked_fill(logits == -math.inf, 0)

@@ -1,0 +1,92 @@
+"""Chooses the backend for each pass: the first in priority order that has nothing against the call."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+from typing import Literal
+
+from attn.backends import reference, triton_tiled
+from attn.backends.base import Backend, Refusal
+from attn.core.facts import Facts
+
+Pass = Literal["forward", "backward"]
+
+PRIORITY: list[Backend] = [
+    triton_tiled,
+    reference,
+]
+
+_warned: set[tuple[str, str | None]] = set()
+_recordings: list[list[tuple[Pass, str]]] = []
+
+
+def backend_named(name: str) -> Backend:
+    for backend in PRIORITY:
+        if name == backend.NAME:
+            return backend
+    raise ValueError(f"op must name one of the backends {[backend.NAME for backend in PRIORITY]}, not {name!r}")
+
+
+def refusals(backend: Backend, direction: Pass, facts: Facts, *, forced: bool = False) -> list[Refusal]:
+    """Everything that keeps `backend` from this pass. Forcing it overrules only its reservations."""
+    found = list(backend.machine_refusals(facts.target))
+    # Looks past what can be mended, so that nobody is told to mend a backend that would still refuse.
+    if _mendable(found):
+        found += backend.forward_refusals(facts) if direction == "forward" else backend.backward_refusals(facts)
+    if _mendable(found) and not forced:
+        found += backend.reservations(facts)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(direction: Pass, facts: Facts, forced: str | None) -> Backend:
+    if forced is not None:
+        backend = backend_named(forced)
+        if reasons := refusals(backend, direction, facts, forced=True):
+            raise ValueError(f"op={forced!r} cannot run this {direction} pass: {describe(reasons)}")
+        return backend
+
+    refused: dict[str, list[Refusal]] = {}
+    for backend in PRIORITY:
+        if reasons := refusals(backend, direction, facts):
+            refused[backend.NAME] = reasons
+        else:
+            _warn_of_mendable(refused, backend)
+            return backend
+    lines = "".join(f"\n  {name}: {describe(reasons)}" for name, reasons in refused.items())
+    raise NotImplementedError(f"no backend can run this {direction} pass:{lines}")
+
+
+def describe(reasons: list[Refusal]) -> str:
+    return "; ".join(map(str, reasons))
+
+
+def _mendable(reasons: list[Refusal]) -> bool:
+    return all(reason.mend for reason in reasons)
+
+
+def _warn_of_mendable(refused: dict[str, list[Refusal]], chosen: Backend) -> None:
+    for name, reasons in refused.items():
+        mends = {(name, reason.mend) for reason in reasons}
+        if _mendable(reasons) and not mends <= _warned:
+            _warned.update(mends)
+            warnings.warn(f"attn is using {chosen.NAME}, not the faster {name}: {describe(reasons)}", stacklevel=2)
+
+
+def backend_to_run(direction: Pass, facts: Facts, forced: str | None) -> Backend:
+    backend = choose(direction, facts, forced)
+    for launches in _recordings:
+        launches.append((direction, backend.NAME))
+    return backend
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[tuple[Pass, str]]]:
+    """Lists (pass, backend name) for each launch in the block, from any thread: autograd runs its own."""
+    launches: list[tuple[Pass, str]] = []
+    _recordings.append(launches)
+    try:
+        yield launches
+    finally:
+        _recordings[:] = [other for other in _recordings if other is not launches]

@@ -1,0 +1,143 @@
+"""From the caller's layouts to the one that backends see. Q, K, V and dense biases are viewed, never copied."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attn.core.dropout import Dropout
+from attn.core.facts import Facts
+from attn.core.mask import MaskSpec
+from attn.core.problem import Outputs, Problem
+from attn.core.target import Target
+from attn.ops.call import Call
+
+_spare_sms = contextvars.ContextVar("spare_sms", default=0)
+
+
+@contextlib.contextmanager
+def sparing_sms(count: int) -> Iterator[None]:
+    """Sets `Problem.spare_sms` for the passes that this thread launches inside the block."""
+    token = _spare_sms.set(count)
+    try:
+        yield
+    finally:
+        _spare_sms.reset(token)
+
+
+def as_bmghk(tensor: Tensor) -> Tensor:
+    rank = tensor.ndim
+    if rank == 4:
+        return tensor.unsqueeze(2)
+    return tensor if rank == 5 else tensor.unsqueeze(2).unsqueeze(2)
+
+
+def as_bghm(rows: Tensor) -> Tensor:
+    return rows if rows.ndim == 4 else rows.unsqueeze(1)
+
+
+def as_bghmn(dense: Tensor, rank: int) -> Tensor:
+    """A bias broadcasts from the right against scores of the query's `rank`, whose first dimension is the batch."""
+    shape = (1,) * (rank - dense.ndim) + dense.shape
+    return dense.view(shape[0], *(1,) * (5 - rank), *shape[1:])
+
+
+def as_keys(tensor: Tensor, mask: MaskSpec) -> Tensor:
+    """K, V or their gradient. A paged cache in xformers' layout, [1, pages * page_size, ...], is cut into pages."""
+    tensor = as_bmghk(tensor)
+    if mask.block_tables is not None and tensor.shape[1] != mask.page_size:
+        return tensor[0].unflatten(0, (-1, mask.page_size))
+    return tensor
+
+
+def as_outputs(outputs: Outputs) -> Outputs:
+    out, lse, residual = outputs
+    return Outputs(
+        as_bmghk(out), None if lse is None else as_bghm(lse), None if residual is None else as_bghm(residual)
+    )
+
+
+def has_no_scores(call: Call) -> bool:
+    """Whether shapes alone say that no query meets a key. Backends never see such a call."""
+    if not (call.query.numel() and call.key.numel()):
+        return True
+    mask = call.mask
+    if mask.block_tables is not None and not mask.block_tables.numel():
+        return True
+    return mask.q_starts is not None and mask.q_starts.numel() < 2
+
+
+def forward_problem(call: Call) -> Problem:
+    """Heads that the caller expanded from one (stride 0) count as one, so kernels load them once."""
+    key, value = as_keys(call.key, call.mask), as_keys(call.value, call.mask)
+    if not key.stride()[3] and not value.stride()[3]:
+        key, value = key.narrow(3, 0, 1), value.narrow(3, 0, 1)
+    return _problem(call, key, value)
+
+
+def backward_problem(call: Call) -> Problem:
+    """Expanded heads stay apart: each has its own gradient, which shows if the expanded tensor is the leaf."""
+    return _problem(call, as_keys(call.key, call.mask), as_keys(call.value, call.mask))
+
+
+def _problem(call: Call, key: Tensor, value: Tensor) -> Problem:
+    query, mask, scale, sinks = as_bmghk(call.query), call.mask, call.scale, call.sinks
+    if mask.bias is not None or mask.keep is not None or mask.slopes is not None:
+        mask = _shaped_mask(mask, query, call.query.ndim)
+    if scale is None:
+        scale = query.shape[4] ** -0.5
+    if sinks is not None:
+        sinks = sinks.reshape(-1).to(call.lse_dtype).contiguous()
+    dropout = None if call.seed is None else Dropout(call.p, call.seed)
+    return Problem(query, key, value, mask, scale, call.softcap, sinks, dropout, _spare_sms.get())
+
+
+def _shaped_mask(mask: MaskSpec, query: Tensor, rank: int) -> MaskSpec:
+    sequences = query.shape[0] if mask.q_starts is None else mask.q_starts.shape[0] - 1
+    return mask._replace(
+        bias=None if mask.bias is None else as_bghmn(mask.bias, rank),
+        keep=None if mask.keep is None else as_bghmn(mask.keep, rank),
+        slopes=None if mask.slopes is None else mask.slopes.float().expand(sequences, query.shape[2] * query.shape[3]),
+    )
+
+
+def facts_of(call: Call, problem: Problem, out: Tensor, target: Target) -> Facts:
+    query, key, value, mask = problem[:4]
+    _, queries, _, heads, head_dim = query.shape
+    _, _, _, kv_heads, value_dim = value.shape
+    if 0 < mask.max_q < queries:
+        queries = mask.max_q
+    # Positional, in the order of the fields: keywords cost a microsecond on every call.
+    return Facts(
+        target,
+        query.dtype,
+        call.out_dtype,
+        head_dim,
+        value_dim,
+        1 << (queries - 1).bit_length(),
+        heads // kv_heads,
+        _is_aligned(query) and _is_aligned(key) and _is_aligned(value) and _is_aligned(out),
+        mask.banded,
+        mask.packed,
+        mask.ragged_keys,
+        mask.keys_overlap,
+        mask.page_size,
+        None if mask.bias is None else mask.bias.dtype,
+        mask.keep is not None,
+        mask.slopes is not None,
+        call.softcap is not None,
+        call.sinks is not None,
+        call.seed is not None,
+        call.needs_gradient,
+        call.needs_bias_gradient,
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    batch, row, group, head, feature = strides = tensor.stride()
+    if feature != 1 or (tensor.data_ptr() | (batch | row | group | head) * tensor.itemsize) & 15:
+        return False
+    return 0 not in strides or all(stride or size == 1 for stride, size in zip(strides, tensor.shape, strict=True))

@@ -1,0 +1,86 @@
+"""The passes as torch ops, through which compilers, transforms, modes and tensor subclasses see attention.
+
+An op cannot return None, so a result that was not asked for crosses it as a tensor with no elements.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.core.problem import Outputs
+from attn.ops import flops, passes
+from attn.ops.call import FLAT_SCHEMA, AttentionGradients, Call, unflatten
+
+LIBRARY = torch.library.Library("attn", "DEF")
+LIBRARY.define(f"forward({FLAT_SCHEMA}) -> (Tensor, Tensor, Tensor)")
+LIBRARY.define(f"forward_into(Tensor(a!) out, {FLAT_SCHEMA}) -> Tensor")
+LIBRARY.define(
+    f"backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? lse_residual, {FLAT_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+forward_op = torch.ops.attn.forward.default
+forward_into_op = torch.ops.attn.forward_into.default
+backward_op = torch.ops.attn.backward.default
+
+
+def outputs_from(call: Call, out: Tensor, lse: Tensor, residual: Tensor) -> Outputs:
+    return Outputs(out, lse if call.needs_lse else None, residual if passes.keeps_residual(call) else None)
+
+
+def gradients_from(call: Call, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, dsinks: Tensor) -> AttentionGradients:
+    return AttentionGradients(
+        dq, dk, dv, dbias if call.needs_bias_gradient else None, None if call.sinks is None else dsinks
+    )
+
+
+def _with_placeholders(call: Call, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
+    return tuple(call.query.new_empty(0) if result is None else result for result in results)
+
+
+def _forward(*flat: Any) -> tuple[Tensor, ...]:
+    call = unflatten(flat)
+    with torch.no_grad():
+        return _with_placeholders(call, passes.run_forward(call))
+
+
+def _forward_into(out: Tensor, *flat: Any) -> Tensor:
+    call = unflatten(flat)
+    with torch.no_grad():
+        return _with_placeholders(call, passes.run_forward(call, out))[1]
+
+
+def _backward(
+    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, residual: Tensor | None, *flat: Any
+) -> tuple[Tensor, ...]:
+    call = unflatten(flat)
+    with torch.no_grad():
+        return _with_placeholders(call, passes.run_backward(call, Outputs(out, lse, residual), dout, dlse))
+
+
+def _fake_forward(*flat: Any) -> tuple[Tensor, ...]:
+    flops.register()
+    call = unflatten(flat)
+    return _with_placeholders(call, passes.empty_outputs(call))
+
+
+def _fake_forward_into(out: Tensor, *flat: Any) -> Tensor:
+    return _fake_forward(*flat)[1]
+
+
+def _fake_backward(
+    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, residual: Tensor | None, *flat: Any
+) -> tuple[Tensor, ...]:
+    call = unflatten(flat)
+    inputs = (call.query, call.key, call.value, call.mask.bias if call.needs_bias_gradient else None, call.sinks)
+    return _with_placeholders(call, [None if tensor is None else passes.empty_gradient(tensor) for tensor in inputs])
+
+
+for _op, _real, _fake in (
+    (forward_op, _forward, _fake_forward),
+    (forward_into_op, _forward_into, _fake_forward_into),
+    (backward_op, _backward, _fake_backward),
+):
+    LIBRARY.impl(_op, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _fake, lib=LIBRARY)

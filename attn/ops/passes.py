@@ -1,0 +1,133 @@
+"""The two passes on real tensors: allocate the results, choose a backend, launch it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn import dispatch
+from attn.core.problem import Gradients, Outputs, Upstream
+from attn.core.target import Target, target_of
+from attn.ops import layout
+from attn.ops.call import AttentionGradients, Call
+
+
+def keeps_residual(call: Call) -> bool:
+    return call.needs_gradient and call.mask.bias is not None
+
+
+def empty_outputs(call: Call, out: Tensor | None = None) -> Outputs:
+    """Contiguous, in the caller's layout: strides never depend on the backend."""
+    query = call.query
+    if out is None:
+        out = query.new_empty(call.out_shape, dtype=call.out_dtype)
+    if not call.needs_lse:
+        return Outputs(out)
+    lse = query.new_empty(call.lse_shape, dtype=call.lse_dtype)
+    return Outputs(out, lse, torch.empty_like(lse) if keeps_residual(call) else None)
+
+
+def empty_gradient(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def run_forward(call: Call, out: Tensor | None = None) -> Outputs:
+    if out is not None:
+        _claim(out, call)
+    outputs = empty_outputs(call, out)
+    if layout.has_no_scores(call):
+        _fill_empty_rows(call, outputs)
+        return outputs
+
+    device = call.query.device
+    target = target_of(device)
+    problem, views = layout.forward_problem(call), layout.as_outputs(outputs)
+    backend = dispatch.backend_to_run("forward", layout.facts_of(call, problem, views.out, target), call.forward_op)
+    if call.needs_gradient and call.backward_op is not None:
+        # An unfit choice should fail now, not after the rest of the model has run.
+        dispatch.choose(
+            "backward", layout.facts_of(call, layout.backward_problem(call), views.out, target), call.backward_op
+        )
+    _launch(backend.forward, device, target, problem, views)
+    return outputs
+
+
+def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
+    query, mask = call.query, call.mask
+    dq, dk, dv = empty_gradient(query), empty_gradient(call.key), empty_gradient(call.value)
+    dbias = empty_gradient(mask.bias) if mask.bias is not None and call.needs_bias_gradient else None
+    assert saved.lse is not None
+    lse = layout.as_bghm(saved.lse.contiguous())
+    residual = None if saved.lse_residual is None else layout.as_bghm(saved.lse_residual.contiguous())
+    dlse = None if dlse is None else layout.as_bghm(dlse.contiguous())
+    delta = torch.empty_like(lse)
+
+    if layout.has_no_scores(call):
+        for gradient in (dq, dk, dv, dbias, delta):
+            if gradient is not None:
+                gradient.zero_()
+        if dlse is not None:
+            delta -= dlse
+    else:
+        device = query.device
+        target = target_of(device)
+        problem = layout.backward_problem(call)
+        saved = Outputs(layout.as_bmghk(saved.out), lse, residual)
+        upstream = Upstream(layout.as_bmghk(dout if dout.dtype is query.dtype else dout.to(query.dtype)), dlse)
+        gradients = Gradients(
+            layout.as_bmghk(dq),
+            layout.as_keys(dk, mask),
+            layout.as_keys(dv, mask),
+            delta,
+            None if dbias is None else layout.as_bghmn(dbias, query.ndim),
+        )
+        facts = layout.facts_of(call, problem, saved.out, target)
+        backend = dispatch.backend_to_run("backward", facts, call.backward_op)
+        _launch(backend.backward, device, target, problem, saved, upstream, gradients)
+
+    dsinks = None if call.sinks is None else _sinks_gradient(call.sinks, lse, residual, delta)
+    return AttentionGradients(dq, dk, dv, dbias, dsinks)
+
+
+def _launch(run: Callable[..., None], device: torch.device, target: Target, *records: Any) -> None:
+    """Runs a backend with its GPU current and autocast off. Both nearly always hold already."""
+    on_gpu = target.is_gpu
+    device_type = "cuda" if on_gpu else target.platform
+    if on_gpu and torch.cuda.current_device() != device.index:
+        with torch.cuda.device(device):
+            _launch(run, device, target, *records)
+    elif torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, enabled=False):
+            run(*records)
+    else:
+        run(*records)
+
+
+def _claim(out: Tensor, call: Call) -> None:
+    address = out.data_ptr()
+    if out.numel() and address in (call.query.data_ptr(), call.key.data_ptr(), call.value.data_ptr()):
+        raise ValueError(f"out must not share memory with query, key or value, but one of them is also at {address:#x}")
+    # Kernels write behind autograd's back. This lets it notice if it had saved the old contents.
+    torch.autograd.graph.increment_version(out)
+
+
+def _fill_empty_rows(call: Call, outputs: Outputs) -> None:
+    out, lse, residual = layout.as_outputs(outputs)
+    out.zero_()
+    if residual is not None:
+        residual.zero_()
+    if lse is not None and call.sinks is not None:
+        lse.copy_(call.sinks.reshape(*lse.shape[1:3], 1))
+    elif lse is not None:
+        lse.fill_(-math.inf)
+
+
+def _sinks_gradient(sinks: Tensor, lse: Tensor, residual: Tensor | None, delta: Tensor) -> Tensor:
+    """A sink is a key whose value is 0, so each row gives it -probability * delta."""
+    exponent = sinks.reshape(*lse.shape[1:3], 1).to(lse.dtype) - lse
+    if residual is not None:
+        exponent -= residual
+    shares = torch.where(lse == -math.inf, 0, exponent.exp_() * delta)
+    return shares.sum((0, 3)).neg_().to(sinks.dtype).reshape(sinks.shape)

@@ -1,0 +1,166 @@
+"""Takes each pass by the cheapest route that is right, and gives it its gradient.
+
+plain tensors, no gradient    straight to the pass
+plain tensors, gradient       `_EagerAttention` around the pass
+something is watching         the torch op, which has its own autograd rule
+torch.func                    `_TransformedAttention` around the op, since transforms reject that rule
+"""
+
+import operator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from attn.core.problem import Outputs
+from attn.ops import flops, library, passes
+from attn.ops.call import DIFFERENTIABLE_POSITIONS, TENSOR_POSITIONS, AttentionGradients, Call, flatten, unflatten
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_tensors_of = operator.itemgetter(*TENSOR_POSITIONS)
+
+
+def forward(call: Call, out: Tensor | None = None) -> Outputs:
+    """With `out`, the call must need no gradient."""
+    if _is_watched(call, out):
+        return _forward_through_op(call, out)
+    if call.needs_gradient:
+        return Outputs(*_EagerAttention.apply(call, *call.differentiable))
+    return passes.run_forward(call, out)
+
+
+def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
+    if not (torch.is_grad_enabled() or _is_watched(call, dout) or _is_legacy_batched(dout, dlse)):
+        return passes.run_backward(call, saved, dout, dlse)
+    _prepare_for_op()
+    run = _FinalBackward.apply if torch.is_grad_enabled() else library.backward_op
+    return library.gradients_from(call, *run(dout, dlse, *saved, *flatten(call)))
+
+
+def _is_watched(call: Call, other: Tensor | None) -> bool:
+    """Whether a compiler, mode, transform or tensor subclass needs to see the pass as an op."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or call.query.is_meta
+        or type(call.query) not in _PLAIN_TYPES
+        or type(call.key) not in _PLAIN_TYPES
+        or type(call.value) not in _PLAIN_TYPES
+        or type(call.sinks) not in _PLAIN_TYPES
+        or type(call.mask.bias) not in _PLAIN_TYPES
+        or type(call.mask.keep) not in _PLAIN_TYPES
+        or type(other) not in _PLAIN_TYPES
+    )
+
+
+def _is_legacy_batched(dout: Tensor, dlse: Tensor | None) -> bool:
+    """`is_grads_batched=True` uses an older vmap, whose tensors look plain but have no memory."""
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return is_batched(dout) or (dlse is not None and is_batched(dlse))
+
+
+def _prepare_for_op() -> None:
+    # Left to itself, the op would silently give a tangent of zero.
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("attn has no forward-mode derivative (jvp, jacfwd); use reverse mode")
+    if not torch.compiler.is_compiling():
+        flops.register()
+
+
+def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
+    _prepare_for_op()
+    if out is not None:
+        lse = library.forward_into_op(out, *flatten(call))
+        return Outputs(out, lse if call.needs_lse else None)
+    run = _TransformedAttention.apply if torch._C._are_functorch_transforms_active() else library.forward_op
+    return library.outputs_from(call, *run(*flatten(call)))
+
+
+def _save(ctx: Any, flat: tuple[Any, ...], outputs: Outputs) -> None:
+    """Every tensor goes through `save_for_backward`, so that checkpointing frees it and a change to it is caught."""
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*outputs, *_tensors_of(flat))
+    ctx.options = options = list(flat)
+    for position in TENSOR_POSITIONS:
+        options[position] = None
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> AttentionGradients:
+    out, lse, residual, *tensors = ctx.saved_tensors
+    flat = list(ctx.options)
+    for position, tensor in zip(TENSOR_POSITIONS, tensors, strict=True):
+        flat[position] = tensor
+    call, saved = unflatten(flat), Outputs(out, lse, residual)
+
+    bias = call.mask.bias
+    if not call.needs_gradient or (bias is not None and bias.requires_grad and not call.needs_bias_gradient):
+        # The graph was captured for inference, by export for one, and is now being trained.
+        call = call._replace(needs_lse=True, needs_gradient=True, needs_bias_gradient=bias is not None)
+        with torch.no_grad():
+            saved = forward(call)
+    if dout is None:
+        dout = out.new_zeros(()).expand(out.shape)
+    return backward(call, saved, dout, dlse)
+
+
+class _EagerAttention(torch.autograd.Function):
+    """Has no `setup_context`, with which `apply` would bind its arguments by inspection on every call."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        outputs = passes.run_forward(call)
+        _save(ctx, flatten(call), outputs)
+        return outputs.out, outputs.lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_differentiate(ctx, dout, dlse)
+
+
+class _TransformedAttention(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*flat: Any) -> tuple[Tensor, ...]:
+        return library.forward_op(*flat)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.mark_non_differentiable(output[2])
+        _save(ctx, inputs, library.outputs_from(unflatten(inputs), *output))
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradients: list[Tensor | None] = [None] * len(ctx.options)
+        for position, gradient in zip(DIFFERENTIABLE_POSITIONS, _differentiate(ctx, dout, dlse), strict=True):
+            gradients[position] = gradient
+        return tuple(gradients)
+
+
+class _FinalBackward(torch.autograd.Function):
+    """A backward pass that raises when differentiated.
+
+    `once_differentiable` would not do: it drops the second derivative silently unless `dout` requires grad.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return library.backward_op(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise NotImplementedError("attn has no second derivative: its backward pass cannot be differentiated")
+
+
+for _op, _rule in ((library.forward_op, _TransformedAttention), (library.backward_op, _FinalBackward)):
+    torch.library.register_autograd(_op, _rule.backward, setup_context=_rule.setup_context, lib=library.LIBRARY)
