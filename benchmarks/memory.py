@@ -1,0 +1,45 @@
+"""The line that weighs a forward and backward pass, at two lengths."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benchmarks.candidate import Builder, recorded_in
+from benchmarks.meters import peak_bytes
+from benchmarks.records import Figure, Options, Row
+from benchmarks.speed import WorkloadLine
+from benchmarks.workload import Inputs, random_inputs
+
+GROWTH = 10
+MIB = 1 << 20
+
+
+class MemoryLine(WorkloadLine):
+    def measure(self, options: Options) -> Iterator[Row]:
+        long = random_inputs(self.workload)
+        short = random_inputs(self.workload._replace(length=self.workload.length // GROWTH))
+        peak, extra, growth = {}, {}, {}
+        for name, build in self.builders(options).items():
+            figure, values = Figure(), (None, None, None)
+            with recorded_in(figure):
+                figure.kernel = "+".join(dict.fromkeys(build(long, each).kernel for each in ("forward", "backward")))
+                short_extra, long_extra = _extra_bytes(build, short), _extra_bytes(build, long)
+                values = (2 * _given_bytes(long) + long_extra) / MIB, long_extra / MIB, long_extra / short_extra
+            peak[name], extra[name], growth[name] = (replace(figure, value=value) for value in values)
+        yield from self.rows("peak of both passes", "MiB", peak)
+        yield from self.rows("beyond inputs, outputs and gradients", "MiB", extra)
+        yield from self.rows(f"growth of that, at {GROWTH} times the length", "x", growth)
+
+
+def _given_bytes(inputs: Inputs) -> int:
+    """Q, K, V and dOut. The output and the gradients take as much again."""
+    return sum(x.nbytes for x in (inputs.query, inputs.key, inputs.value, inputs.dout))
+
+
+def _extra_bytes(build: Builder, inputs: Inputs) -> int:
+    candidate = build(inputs, "backward")
+
+    def both_passes() -> None:
+        candidate.step(inputs, "backward")()
+
+    both_passes()  # what a library allocates once for the whole process is not this call's
+    return peak_bytes(both_passes, inputs.workload.device) - _given_bytes(inputs)

@@ -1,0 +1,57 @@
+"""A run's rows and the machine that gave them, kept as JSON."""
+
+import dataclasses
+import importlib.metadata
+import json
+import platform
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+
+import torch
+
+from benchmarks.records import Figure, Row
+
+PACKAGES = ("attn", "triton", "cupy-cuda12x", "cupy-cuda13x", "fa3-fwd", "xformers")
+
+
+@dataclass
+class Results:
+    machine: dict[str, object]
+    seconds: dict[str, float] = field(default_factory=dict)  # spent on each finished line, set-up included
+    restarts: int = 0
+    rows: list[Row] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        draft = path.with_suffix(".draft")  # so that a run killed here keeps its earlier lines
+        draft.write_text(json.dumps(dataclasses.asdict(self), indent=1))
+        draft.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        try:
+            results = cls(**json.loads(path.read_text()))
+            results.rows = [_row(**fields) for fields in results.rows]
+        except (OSError, ValueError, TypeError) as error:
+            raise ValueError(f"cannot read results from {path}: {error}") from error
+        return results
+
+
+def _row(ours: dict, peers: dict, **rest: str) -> Row:
+    return Row(ours=Figure(**ours), peers={name: Figure(**figure) for name, figure in peers.items()}, **rest)
+
+
+def describe_machine() -> dict[str, object]:
+    machine = {
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu": f"{platform.machine()}, {torch.get_num_threads()} threads",
+        "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "cudnn": torch.backends.cudnn.version(),
+    }
+    for package in PACKAGES:
+        machine[package] = next((found.version for found in importlib.metadata.distributions(name=package)), None)
+    return {name: value for name, value in machine.items() if value is not None}
