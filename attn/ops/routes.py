@@ -3,7 +3,7 @@
 plain tensors, no gradient    straight to the pass
 plain tensors, gradient       `_EagerAttention` around the pass
 something is watching         the torch op, which has its own autograd rule
-torch.func                    `_TransformedAttention` around the op, since transforms reject that rule
+torch.func                    `TransformedAttention` around the op, since transforms reject that rule
 """
 
 import operator
@@ -76,7 +76,12 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     if out is not None:
         lse = library.forward_into_op(out, *flatten(call))
         return Outputs(out, lse if call.needs_lse else None)
-    run = _TransformedAttention.apply if torch._C._are_functorch_transforms_active() else library.forward_op
+    if not torch._C._are_functorch_transforms_active():
+        run = library.forward_op
+    elif torch.compiler.is_dynamo_compiling():
+        from attn.ops.dynamo import transformed_attention as run
+    else:
+        run = TransformedAttention.apply
     return library.outputs_from(call, *run(*flatten(call)))
 
 
@@ -121,7 +126,7 @@ class _EagerAttention(torch.autograd.Function):
         return None, *_differentiate(ctx, dout, dlse)
 
 
-class _TransformedAttention(torch.autograd.Function):
+class TransformedAttention(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -162,5 +167,5 @@ class _FinalBackward(torch.autograd.Function):
         raise NotImplementedError("attn has no second derivative: its backward pass cannot be differentiated")
 
 
-for _op, _rule in ((library.forward_op, _TransformedAttention), (library.backward_op, _FinalBackward)):
+for _op, _rule in ((library.forward_op, TransformedAttention), (library.backward_op, _FinalBackward)):
     torch.library.register_autograd(_op, _rule.backward, setup_context=_rule.setup_context, lib=library.LIBRARY)
