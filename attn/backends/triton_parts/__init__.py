@@ -1,0 +1,24 @@
+"""What the Triton backends share, each thing written once.
+
+On the host:
+
+    availability  whether Triton can serve a machine; the one module here that is cheap to import
+    arguments     a Problem as the records that kernels receive
+    launch        tile settings, and the launch itself
+
+In kernels:
+
+    schedule      which tile and head a program takes
+    sequence      where a sequence's queries and keys lie
+    visibility    which keys a query sees, and so which tiles to visit
+    rows          loading and storing rows of Q, the output and the gradients
+    keys          loading K and V, through pages if there are any
+    scores        scale, softcap, bias, ALiBi and masking
+    softmax       the running softmax, sinks, and probabilities from a saved LSE
+    dropout       the rule of `attn.core.dropout`
+    numerics      matrix products, conversions and tanh
+
+`queries` and `keys` are positions counted from the start of a sequence; `rows` and `columns` count from the start
+of the tensors. A function that takes both `queries` and `keys` broadcasts one against the other, so it serves a
+tile either way up, and a tile whose rows belong to several heads.
+"""

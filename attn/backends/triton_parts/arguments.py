@@ -1,0 +1,168 @@
+"""A Problem as the records that kernels receive.
+
+Triton specialises a kernel on each member of a record: None and `tl.constexpr` compile away, and an integer is
+sorted by whether it is 1, a multiple of 16 or neither. Two rules follow from how Triton handles records:
+
+- Inside a kernel, hand them on as they are. Assigning or returning one turns its constants into run-time values.
+- A record that holds records must end with a `tl.constexpr`. Otherwise Triton 3.6 forgets the inner constants
+  when it enters a loop, and reads them as None.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn.core.dropout import Dropout
+from attn.core.problem import Problem
+
+VECTOR_BYTES = 16
+# Below this, a scale might round to 0 in float32 and meet a masked score of -inf.
+SMALLEST_LATE_SCALE = 1e-30
+
+_TRUE, _FALSE = tl.constexpr(True), tl.constexpr(False)
+
+
+def hide(number: int) -> int:
+    """Keeps a length from causing recompiles, since `do_not_specialize` does not reach into records."""
+    return 4 * number + 2
+
+
+@triton.jit
+def reveal(hidden: tl.tensor) -> tl.tensor:
+    return (hidden >> 2).to(tl.int32)
+
+
+class View(NamedTuple):
+    """A tensor [batch, row, group, head, width]. A bias has the same axes, with columns for its width."""
+
+    pointer: Tensor
+    batch_stride: int
+    row_stride: int
+    group_stride: int
+    head_stride: int
+    last_stride: int
+    width: int | tl.constexpr
+    # A divisor of the first four strides. Triton itself notes only multiples of 16, and would read a head of 40
+    # two bytes at a time.
+    alignment: tl.constexpr
+
+
+class Sizes(NamedTuple):
+    """All hidden."""
+
+    batch: int
+    rows: int
+    columns: int
+    sequences: int
+    pages: int
+    groups: int
+    heads: int  # query heads in a group
+
+
+class Band(NamedTuple):
+    """All hidden, so causal, windowed and unmasked calls share a kernel."""
+
+    left: int
+    right: int
+    offset: int
+    bottom_right: int
+
+
+class Tables(NamedTuple):
+    q_starts: Tensor | None
+    k_starts: Tensor | None
+    k_ends: Tensor | None
+    k_lengths: Tensor | None
+    offsets: Tensor | None
+    block_tables: Tensor | None
+    block_tables_stride: int | None  # hidden
+    page_size: tl.constexpr
+
+
+class Slopes(NamedTuple):
+    pointer: Tensor
+    sequence_stride: int
+    head_stride: int
+
+
+class Dropping(NamedTuple):
+    seed: Tensor
+    threshold: int  # hidden
+    keep_scale: float
+
+
+class Call(NamedTuple):
+    query: View
+    key: View
+    value: View
+    sizes: Sizes
+    heads_per_kv_head: int
+    band: Band
+    tables: Tables
+    scale: float
+    softcap: float | None
+    bias: View | None
+    keep: View | None
+    slopes: Slopes | None
+    sinks: Tensor | None
+    dropout: Dropping | None
+    # Nothing is added to the scores and the scale is positive, so it can wait and join the exponential's factor.
+    scale_late: tl.constexpr
+
+
+def call_of(problem: Problem) -> Call:
+    mask = problem.mask
+    batch, rows, groups, heads, _ = problem.query.shape
+    columns = problem.key_capacity
+    sizes = (batch, rows, columns, problem.sequences, problem.key.shape[0], groups, heads)
+    plain_scores = problem.softcap is None and mask.bias is None and mask.slopes is None
+    return Call(
+        query=view_of(problem.query),
+        key=view_of(problem.key),
+        value=view_of(problem.value),
+        sizes=Sizes(*map(hide, sizes)),
+        heads_per_kv_head=heads // problem.key.shape[3],
+        band=Band(*map(hide, (mask.left, mask.right, mask.offset, mask.bottom_right))),
+        tables=Tables(
+            q_starts=mask.q_starts,
+            k_starts=mask.k_starts,
+            k_ends=mask.k_ends,
+            k_lengths=mask.k_lengths,
+            offsets=mask.offsets,
+            block_tables=mask.block_tables,
+            block_tables_stride=None if mask.block_tables is None else hide(mask.block_tables.stride(0)),
+            page_size=tl.constexpr(mask.page_size),
+        ),
+        scale=float(problem.scale),
+        softcap=None if problem.softcap is None else float(problem.softcap),
+        bias=None if mask.bias is None else dense_view_of(mask.bias, columns),
+        keep=None if mask.keep is None else dense_view_of(mask.keep, columns),
+        slopes=None if mask.slopes is None else Slopes(mask.slopes, *mask.slopes.stride()),
+        sinks=problem.sinks,
+        dropout=None if problem.dropout is None else _dropping(problem.dropout),
+        scale_late=_TRUE if plain_scores and problem.scale > SMALLEST_LATE_SCALE else _FALSE,
+    )
+
+
+def view_of(tensor: Tensor) -> View:
+    """For a tensor laid out like the query."""
+    batch, row, group, head, last = _broadcasting_strides(tensor)
+    alignment = math.gcd(VECTOR_BYTES // tensor.itemsize, batch, row, group, head)
+    return View(tensor, batch, row, group, head, last, tl.constexpr(tensor.shape[-1]), tl.constexpr(alignment))
+
+
+def dense_view_of(tensor: Tensor, columns: int) -> View:
+    """For a tensor laid out like the bias."""
+    batch, group, head, row, last = _broadcasting_strides(tensor)
+    return View(tensor, batch, row, group, head, last, columns, tl.constexpr(1))
+
+
+def _broadcasting_strides(tensor: Tensor) -> list[int]:
+    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _dropping(dropout: Dropout) -> Dropping:
+    return Dropping(dropout.seed, hide(dropout.threshold), dropout.keep_scale)

@@ -1,0 +1,57 @@
+"""Whether Triton can serve a machine. Importing this module does not import Triton."""
+
+import functools
+import os
+import re
+import shutil
+from collections.abc import Iterator
+
+from attn.backends.base import Refusal
+from attn.core.facts import Facts
+from attn.core.target import Target
+
+OLDEST_TRITON = (3, 6)
+OLDEST_NVIDIA = 80
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+@functools.cache
+def installed_version() -> tuple[int, ...] | None:
+    """Asks the module, since the distributions that provide it go by several names."""
+    try:
+        import triton
+    except (ImportError, OSError):
+        return None
+    return tuple(int(number) for number in re.findall(r"\d+", getattr(triton, "__version__", ""))[:3]) or None
+
+
+def machine_refusals(target: Target) -> Iterator[Refusal]:
+    if not target.is_gpu and not (target.platform == "cpu" and target.here and interpreting()):
+        yield Refusal(f"needs an NVIDIA or AMD GPU, not {target}")
+    elif target.platform == "cuda" and int(target.arch.removeprefix("sm_")) < OLDEST_NVIDIA:
+        yield Refusal(f"needs sm_{OLDEST_NVIDIA} or later, not {target}")
+    elif target.here:
+        yield from _installation_refusals(target)
+
+
+def reservations(facts: Facts) -> Iterator[Refusal]:
+    if not facts.target.is_gpu:
+        yield Refusal("Triton's interpreter is too slow for anything but tests")
+
+
+def _installation_refusals(target: Target) -> Iterator[Refusal]:
+    version = installed_version()
+    mend = "install a GPU build of torch 2.11 or later, which brings its own Triton"
+    if version is None:
+        yield Refusal("Triton cannot be imported", mend)
+    elif version < OLDEST_TRITON:
+        yield Refusal(f"needs Triton {_dotted(OLDEST_TRITON)} or later, not {_dotted(version)}", mend)
+    elif target.is_gpu and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        yield Refusal("Triton finds no C compiler to build its launchers", "install gcc or clang, or set CC")
+
+
+def _dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))

@@ -1,0 +1,61 @@
+"""Launch settings, and the one place where kernels are launched."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from attn.backends.triton_parts.numerics import INTERPRETED
+from attn.core.target import Target, target_of
+
+MAX_PROGRAMS = 2**31 - 1
+
+
+class Tiles(NamedTuple):
+    block_m: int  # queries
+    block_n: int  # keys
+    warps: int
+    stages: int
+    # The most dimensions of a result that one program accumulates. Wider results are shared among programs.
+    block_out: int = 512
+    # If not 0, products over the head dimension read both operands this many dimensions at a time.
+    block_sum: int = 0
+    # Compiler options that only this target knows, such as AMD's `waves_per_eu`.
+    options: tuple[tuple[str, int], ...] = ()
+
+
+def launch_target(device: torch.device) -> Target:
+    """The machine to plan for. Compile tests replace `target_of` here, to plan for a GPU with CPU tensors."""
+    return target_of(device)
+
+
+def dot_precision(dtype: torch.dtype, target: Target) -> str:
+    """How to multiply: as accurately as float32, unless torch's own matrix products may use TF32."""
+    if dtype != torch.float32 or target.platform != "cuda":
+        return "ieee"
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def padded(width: int) -> int:
+    """The narrowest tile that holds `width` dimensions and that `tl.dot` accepts."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def launch(kernel: triton.JITFunction, programs: int, tiles: Tiles, *arguments: Any) -> None:
+    """Launches a 1-D grid, since the other two axes stop at 65,535."""
+    if programs > MAX_PROGRAMS:
+        raise ValueError(f"this call needs {programs} thread blocks and a GPU takes {MAX_PROGRAMS}: split the batch")
+    if INTERPRETED:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # numpy remarks on every infinity
+            kernel[(programs,)](*arguments)
+        return
+    # Fused, `product * scale - lse` is not 0 for a row's top score, and overflows the exponential if that is huge.
+    kernel[(programs,)](
+        *arguments, num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=False, **dict(tiles.options)
+    )

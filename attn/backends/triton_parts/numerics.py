@@ -1,0 +1,55 @@
+"""Matrix products, conversions and functions that give the same results on a GPU and in Triton's interpreter.
+
+The interpreter holds bfloat16 as integers: it adds and multiplies them as such, and truncates when it converts.
+So kernels compute in float32 only, and pass through `widen`, `narrow` and `dot`.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INFINITY = tl.constexpr(math.inf)
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds float32 to the nearest value of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """total + a @ b, where `total` may be None. A float32 `a` is first rounded to the dtype of `b`."""
+    if a.dtype != b.dtype:
+        a = narrow(a, b.dtype)
+    if INTERPRETED:
+        a, b = widen(a), widen(b)
+    return tl.dot(a, b, total, input_precision=precision)
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """For integers, which `tl.clamp` refuses."""
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """The form with an exponential cancels near 0, where a large softcap puts every score: there, use the series."""
+    square = x * x
+    series = tl.fma(tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
+    near_zero = tl.fma(series * square, x, x)
+    return tl.where(square < 0.09, near_zero, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))

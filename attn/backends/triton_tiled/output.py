@@ -1,0 +1,59 @@
+"""The forward pass: each program carries a tile of queries across the keys that they see."""
+
+import triton
+import triton.language as tl
+
+from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
+from attn.backends.triton_parts.dropout import drop, keep_scale
+from attn.backends.triton_parts.keys import key_rows
+from attn.backends.triton_parts.launch import launch
+from attn.backends.triton_parts.numerics import dot
+from attn.backends.triton_parts.rows import load_operand, load_tile, lse_offsets, query_rows, row_products, store_tile
+from attn.backends.triton_parts.schedule import query_program_count, take_query_tile
+from attn.backends.triton_parts.scores import score
+from attn.backends.triton_parts.softmax import advance_softmax, finish_softmax, start_softmax
+from attn.backends.triton_parts.visibility import key_span, tile_count, tile_positions
+from attn.backends.triton_tiled.plan import Plan, plan_for
+from attn.core.problem import Outputs, Problem
+
+
+def compute_output(problem: Problem, outputs: Outputs) -> None:
+    plan, tiles = plan_for("output", problem)
+    programs = query_program_count(problem, tiles.block_m, plan.parts.value)
+    launch(output_kernel, programs, tiles, call_of(problem), view_of(outputs.out), *outputs[1:], plan)
+
+
+@triton.jit
+def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: Plan) -> None:
+    sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
+    if first_query >= sequence.queries:
+        return
+    queries = first_query + tl.arange(0, plan.block_m)
+    owned = queries < sequence.queries
+    qk_dims = tl.arange(0, plan.block_qk)
+    v_dims = part * plan.block_v + tl.arange(0, plan.block_v)
+
+    q = load_operand(query_rows(call.query, sequence, head, queries, owned), qk_dims)
+    softmax = start_softmax(plan.block_m)
+    weighted = tl.zeros([plan.block_m, plan.block_v], tl.float32)
+
+    span = key_span(sequence, first_query, plan.block_m, plan.block_n)
+    for edge in tl.static_range(2):
+        for step in range(tile_count(span, edge)):
+            keys, present = tile_positions(span, step, edge, plan.block_n)
+            k = load_operand(key_rows(call, call.key, sequence, head, keys, present), qk_dims)
+            products = row_products(q, k, plan.block_sum, plan.precision)
+            scores = score(call, sequence, head, products, queries[:, None], keys[None, :], edge)
+            softmax, weights, decay = advance_softmax(call, softmax, scores)
+            weights = drop(call, sequence, head, weights, queries[:, None], keys[None, :])
+            v = load_tile(key_rows(call, call.value, sequence, head, keys, present), v_dims)
+            weighted = dot(weights, v, weighted * decay[:, None], plan.precision)
+
+    normaliser = finish_softmax(call, softmax, head)
+    factor = normaliser.factor * keep_scale(call)
+    store_tile(query_rows(out, sequence, head, queries, owned), v_dims, weighted * factor[:, None])
+    offsets = lse_offsets(call, sequence, head, queries)
+    if lse is not None:
+        tl.store(lse + offsets, normaliser.lse, owned & (part == 0))
+    if lse_residual is not None:
+        tl.store(lse_residual + offsets, normaliser.lse_residual, owned & (part == 0))

@@ -1,0 +1,42 @@
+"""From a problem to the constants that a kernel is compiled for."""
+
+import functools
+from typing import NamedTuple
+
+import triton.language as tl
+
+from attn.backends.triton_parts.launch import Tiles, cdiv, dot_precision, launch_target, padded
+from attn.backends.triton_tiled.tables import Kernel, tiles_for
+from attn.core.problem import Problem
+
+
+class Plan(NamedTuple):
+    block_m: tl.constexpr
+    block_n: tl.constexpr
+    # A program holds this many dimensions of Q and K, and of V and the output.
+    block_qk: tl.constexpr
+    block_v: tl.constexpr
+    # Where that is not all of its result, this many programs share a tile, and each computes the scores.
+    parts: tl.constexpr
+    block_sum: tl.constexpr
+    precision: tl.constexpr
+
+
+def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
+    query, mask = problem.query, problem.mask
+    head_dim, value_dim = query.shape[-1], problem.value.shape[-1]
+    target = launch_target(query.device)
+    dense_bytes = sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None)
+    tiles = tiles_for(kernel, target, query.itemsize, padded(max(head_dim, value_dim)), dense_bytes)
+    return _plan(kernel, tiles, head_dim, value_dim, dot_precision(query.dtype, target)), tiles
+
+
+@functools.cache
+def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision: str) -> Plan:
+    result_dim = {"output": value_dim, "dq": head_dim, "dkv": max(head_dim, value_dim), "dbias": 1}[kernel]
+    parts = cdiv(result_dim, tiles.block_out)
+    block_qk = padded(head_dim) if kernel == "output" else min(padded(head_dim), tiles.block_out)
+    block_v = min(padded(value_dim), tiles.block_out)
+    return Plan(
+        *map(tl.constexpr, (tiles.block_m, tiles.block_n, block_qk, block_v, parts, tiles.block_sum, precision))
+    )

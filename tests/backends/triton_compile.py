@@ -1,0 +1,130 @@
+"""Compiles Triton kernels for a GPU that is not here, by running a backend's real launch code on CPU tensors.
+
+    def launches(target):  # in an importable module; yields (label, function that launches)
+        yield "causal", lambda: backend.forward(problem, outputs)
+
+    for kernel in compile_for("gfx942", launches): ...
+
+Kernels defined under Triton's interpreter cannot be compiled, so `compile_for` works in a new process.
+"""
+
+import contextlib
+import importlib
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from attn.core.target import target_named
+
+ROOT = Path(__file__).parents[2]
+KB = 1024
+# The most that one thread block may ask for. Triton compiles a kernel that asks for more, and fails to launch it.
+SHARED_MEMORY = {
+    "sm_80": 163 * KB,
+    "sm_86": 99 * KB,
+    "sm_89": 99 * KB,
+    "sm_90": 227 * KB,
+    "sm_100": 227 * KB,
+    "sm_120": 99 * KB,
+    "gfx90a": 64 * KB,
+    "gfx942": 64 * KB,
+    "gfx950": 160 * KB,
+    "gfx1100": 64 * KB,
+    "gfx1201": 64 * KB,
+    "gfx1250": 320 * KB,
+}
+TENSOR_MEMORY_COLUMNS = 512  # sm_100
+
+
+class Compiled(NamedTuple):
+    label: str
+    name: str
+    key: str  # equal for launches that share a compiled kernel
+    shared: int  # bytes
+    tensor_memory: int  # columns
+    registers: int
+    spilled: int  # bytes of scratch memory for each thread
+    ttgir: str
+    assembly: str  # PTX or AMDGCN
+
+    def __str__(self):
+        return f"{self.label} {self.name}: {self.shared} B shared, {self.registers} registers, {self.spilled} B spilled"
+
+    __repr__ = __str__
+
+
+def compile_for(target, launches, *arguments):
+    """Every kernel launched by `launches(target, *arguments)`, which must be a function at the top of a module."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    with tempfile.TemporaryDirectory() as folder:
+        exchange = Path(folder, "exchange.pickle")
+        exchange.write_bytes(pickle.dumps((target, launches.__module__, launches.__name__, arguments)))
+        command = [sys.executable, "-c", f"import {__name__} as harness; harness._serve({str(exchange)!r})"]
+        child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert child.returncode == 0, child.stderr[-6000:]
+        return [Compiled(*fields) for fields in pickle.loads(exchange.read_bytes())]
+
+
+@contextlib.contextmanager
+def pretending(target):
+    """Launches inside this block compile for `target` and run nothing. Yields the list of Triton's kernels."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from attn.backends.triton_parts import launch
+
+    if target.startswith("sm_"):
+        gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
+    else:
+        gpu = GPUTarget("hip", target, 64 if target.startswith("gfx9") else 32)
+    driver = mock.Mock(get_current_target=lambda: gpu, get_current_device=lambda: target)
+    kernels, run = [], triton.JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernels.append(run(function, *arguments, warmup=True, **options))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(launch, "target_of", lambda device: target_named(target)),
+    ):
+        yield kernels
+
+
+def describe(label, kernel):
+    if "amdgcn" in kernel.asm:
+        assembly = kernel.asm["amdgcn"]
+        report, fields = assembly, (r"\.vgpr_count:\s*(\d+)", r"\.private_segment_fixed_size:\s*(\d+)")
+    else:
+        assembly = kernel.asm["ptx"]
+        report, fields = _resource_usage(kernel.asm["cubin"]), (r"REG:(\d+)", r"STACK:(\d+)")
+    registers, spilled = (int(re.search(field, report)[1]) for field in fields)
+    memory = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", 0) or 0
+    return Compiled(label, kernel.name, kernel.hash, *memory, registers, spilled, kernel.asm["ttgir"], assembly)
+
+
+def _resource_usage(cubin):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+
+
+def _serve(path):
+    exchange = Path(path)
+    target, module, name, arguments = pickle.loads(exchange.read_bytes())
+    compiled = []
+    with pretending(target) as kernels:
+        for label, launch in getattr(importlib.import_module(module), name)(target, *arguments):
+            launch()
+            compiled += [tuple(describe(label, kernel)) for kernel in kernels]
+            kernels.clear()
+    exchange.write_bytes(pickle.dumps(compiled))
