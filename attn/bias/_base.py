@@ -30,6 +30,9 @@ class AttentionBias:
 
     # Whether the class decides which keys a query sees. A combined bias has at most one such part.
     _is_mask: ClassVar[bool] = True
+    # torch.autograd.gradcheck asks these of any argument with a `__torch_function__`.
+    requires_grad = False
+    layout = torch.strided
 
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"

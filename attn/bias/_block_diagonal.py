@@ -47,7 +47,7 @@ class BlockDiagonalMask(AttentionBias):
     def from_tensor_list(cls: type[_Mask], tensors: Sequence[Tensor], **window: int) -> tuple[_Mask, Tensor]:
         """Packs [batch, length, ...] tensors into one [1, total, ...]. `split` undoes it."""
         packed, seqlens = _pack("tensors", tensors)
-        mask = cls.from_seqlens(seqlens, device=packed.device, **window)
+        mask = cls.from_seqlens(seqlens, None, device=packed.device, **window)
         mask._batch_sizes = [tensor.shape[0] for tensor in tensors]
         return mask, packed
 

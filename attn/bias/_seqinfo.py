@@ -93,7 +93,7 @@ class _SeqLenInfo:
     @classmethod
     def _build(cls: type[_Info], seqlens: list[int], device: Device | None, **values: Any) -> _Info:
         """Takes each table as a list, and any other field as it is."""
-        home = device if device is not None else "cuda" if torch.cuda.is_available() else "cpu"
+        home = _default_device() if device is None else device
         for name in cls._TABLES:
             values[f"{name}_py"] = values[name]
             # An inference tensor neither counts its writes nor can be saved for a backward pass.
@@ -125,16 +125,18 @@ class _SeqLenInfo:
         elif current and not any(table.is_inference() for table in tables):
             self._stamps = [(table, table._version) for table in tables]
 
-    def _is_current(self) -> bool:
+    def _is_current(self, only: str | None = None) -> bool:
+        """Whether no caller has replaced or written any table, or `only` that one."""
         return self._stamps is not None and all(
             getattr(self, name) is table and (is_compiling() or table._version == version)
             for name, (table, version) in zip(self._TABLES, self._stamps, strict=True)
+            if only in (None, name)
         )
 
     def _check_rows(self, name: str, rows: int, spare_allowed: bool = False) -> None:
         if is_exporting() or (rows >= self._rows if spare_allowed or not self._exact else rows == self._rows):
             return
-        if self._is_current():
+        if self._is_current("seqstart"):
             raise MaskError(f"attn_bias covers {self._rows} rows of {name}, but {name} has {rows}")
 
     def _table(self, name: str, device: torch.device | None, entries: int | None = None) -> Tensor:
@@ -142,7 +144,7 @@ class _SeqLenInfo:
         table = getattr(self, name)
         if self._follows_inputs and device is not None and isinstance(table, Tensor) and table.device != device:
             # No copy is kept, so none goes stale. Only a copy to the CPU waits for the GPU, and the list spares it.
-            if device.type == "cpu" and not is_compiling() and self._is_current():
+            if device.type == "cpu" and not is_compiling() and self._is_current(name):
                 table = torch.tensor(getattr(self, f"{name}_py"), dtype=torch.int32, device=device)
             else:
                 table = table.to(device, non_blocking=device.type == "cuda")
@@ -191,7 +193,7 @@ class _PaddedSeqLenInfo(_SpacedSeqInfo):
     def from_seqlens_padded_inplace(self, seqlens: Sequence[int]) -> None:
         """Writes as many new lengths, none above `max_seqlen`, into the same tensor."""
         seqlens = checks.lengths("seqlens", seqlens, len(self.seqlen), min(self.max_seqlen, self.padding))
-        current = self._is_current()
+        current = self._is_current("seqstart")
         self._write("seqlen", seqlens, seqlens)
         self._remember(current)
 
@@ -221,6 +223,10 @@ class _GappySeqInfo(_SpacedSeqInfo):
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         return zip(self.seqstart_py, self.seqlen_py, strict=False) if self.paged else super().intervals()
+
+
+def _default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _starts(seqlens: list[int]) -> list[int]:
