@@ -94,7 +94,8 @@ def main(argv: list[str]) -> int:
             runner.report(Results.load(arguments.redraw), arguments.redraw)
         elif arguments.warm:
             start = time.perf_counter()
-            warm_up([line for _, line in choose_lines(arguments.lines)], options, math.ceil(arguments.jobs))
+            chosen = [line for _, line in choose_lines(arguments.lines)]
+            warm_up(chosen, options, math.ceil(arguments.jobs), arguments.timeout)
             print(f"Warmed up in {time.perf_counter() - start:.0f} s.")
         else:
             return measure(choose_lines(arguments.lines), options, arguments, argv)

@@ -1,5 +1,6 @@
 """Clocks and a memory gauge. Nothing here knows about attention."""
 
+import os
 import random
 import statistics
 import time
@@ -94,10 +95,13 @@ def median_seconds(clocks: Mapping[Name, Clock], seconds: float) -> dict[Name, f
 def peak_bytes(call: Callable[[], object], device: str) -> int:
     """The most memory that PyTorch holds during the call, beyond what it held before."""
     if device == "cuda":
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # As requested: the sizes of the blocks handed out depend on what the allocator happens to have cached.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         call()
-        return torch.cuda.max_memory_allocated() - before
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     held = peak = 0

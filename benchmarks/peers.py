@@ -121,4 +121,4 @@ def flex(inputs: Inputs, pass_name: str) -> Candidate:
 
 
 PEERS: dict[str, Builder] = {"cudnn": cudnn, "fa3": fa3, "flex": flex, "xformers": xformers, "sdpa": sdpa}
-COMPILED_AT_RUN_TIME = ("flex", "cudnn")  # the slower first
+COMPILED_AT_RUN_TIME = ("flex", "cudnn")

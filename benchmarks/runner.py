@@ -1,8 +1,6 @@
 """Measures lines one after another, saving after each, and writes the report."""
 
-import faulthandler
 import importlib.util
-import sys
 import time
 import warnings
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ from pathlib import Path
 from benchmarks import plot, table
 from benchmarks.candidate import recorded_in
 from benchmarks.meters import synchronize
+from benchmarks.processes import within
 from benchmarks.records import AUTO, Figure, Line, Options, Row
 from benchmarks.results import Results
 
@@ -24,12 +23,7 @@ def run(lines: Sequence[tuple[str, Line]], options: Options, results: Results, p
         if line.name in results.seconds:
             continue
         start = time.perf_counter()
-        # Nothing in Python can interrupt the wait for a kernel that hangs.
-        faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__)
-        try:
-            rows = _measure(line, options)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
+        rows = within(timeout, _measure, line, options)
         for row in rows:
             row.group = group
         results.rows += rows
