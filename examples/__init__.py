@@ -1,0 +1,1 @@
+"""Programs that use `attn`. Run them from the repository's root, as in `python -m examples.demo`."""

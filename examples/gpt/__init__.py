@@ -1,0 +1,1 @@
+"""A small byte-level GPT: its text, its model and its training loop."""
