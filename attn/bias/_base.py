@@ -1,6 +1,7 @@
 """`AttentionBias`, and what `+` and `&` make of biases and tensors."""
 
 import copy
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -11,14 +12,15 @@ from torch import Tensor
 from attn.bias._checks import MaskError
 from attn.bias._render import render
 from attn.bias._seqinfo import Device, _SeqLenInfo
+from attn.bias._tracing import call_hiding
 from attn.core.mask import MaskSpec
 
 NO_MASK = MaskSpec()
 Shape = tuple[int, ...]
 _Bias = TypeVar("_Bias", bound="AttentionBias")
 
-_ADD = (Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add)
-_AND = (Tensor.bitwise_and, Tensor.__and__, Tensor.__rand__, torch.bitwise_and)
+_ADD = (Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add, operator.add)
+_AND = (Tensor.bitwise_and, Tensor.__and__, Tensor.__rand__, torch.bitwise_and, operator.and_)
 
 
 class AttentionBias:
@@ -80,6 +82,8 @@ class AttentionBias:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling() and args and callable(args[0]):
+            return call_hiding(AttentionBias, func, args, kwargs or {})
         # torch.compile sends any operator with a tensor operand here, whichever side the tensor is on.
         if len(args) == 2 and not kwargs:
             bias, other = args if isinstance(args[0], AttentionBias) else args[::-1]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
+from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH, UNBOUNDED
 
 

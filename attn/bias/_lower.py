@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defined, overlay, tensor_spec, term_columns
 from attn.bias._checks import MaskError
+from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH, MaskSpec
 
 

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
+from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH
 
 Device = torch.device | str | int

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from attn.bias import _checks as checks
 from attn.bias._base import AttentionBias, Shape
 from attn.bias._checks import MaskError
+from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH, UNBOUNDED, MaskSpec
 
 

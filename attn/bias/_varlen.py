@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
 from attn.bias._seqinfo import Device, _SeqLenInfo, _SpacedSeqInfo
+from attn.bias._tracing import is_exporting
 from attn.core.mask import UNBOUNDED, MaskSpec
 
 Band = tuple[int, int, bool]  # The first fields of a MaskSpec: left, right, bottom_right.
