@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from unittest import mock
 
 import hypothesis
 import pytest
@@ -11,6 +12,7 @@ HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # what cuBLAS asks of deterministic runs
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -36,6 +38,33 @@ def pytest_configure(config):
     hypothesis.settings.register_profile("campaign", max_examples=examples or 2000, derandomize=False, **shared)
     chosen = config.getoption("hypothesis_profile", None)
     hypothesis.settings.load_profile(chosen or ("campaign" if examples else "quick"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Triton's interpreter patches `triton.language` anew at each call of a helper, though the launch already has."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
+        yield
+        return
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call = InterpretedFunction.__call__
+
+    def call(helper, *args, **kwargs):
+        if helper.fn.__module__.startswith("attn."):
+            return helper.rewrite()(*args, **kwargs)
+        return patch_and_call(helper, *args, **kwargs)
+
+    with mock.patch.object(InterpretedFunction, "__call__", call):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def shared_gpu_memory():
+    """Workers share one GPU, so none may keep the peak of its largest test."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
 
 
 def pytest_runtest_setup(item):
