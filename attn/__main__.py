@@ -21,8 +21,8 @@ def _versions() -> str:
     # Each goes by several names: triton-rocm, cupy-cuda13x.
     distributions = importlib.metadata.packages_distributions()
     for module in ("triton", "cupy"):
-        found = [f"{name} {importlib.metadata.version(name)}" for name in sorted(set(distributions.get(module, ())))]
-        lines += found or [f"{module} is not installed"]
+        names = sorted({name for name in distributions.get(module, ()) if name})
+        lines += [f"{name} {importlib.metadata.version(name)}" for name in names] or [f"{module} is not installed"]
     return "\n".join(lines)
 
 

@@ -11,6 +11,7 @@ from attn.bias import AttentionBias
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
 from attn.ops import Call
+from attn.ops.layout import has_score_terms
 
 
 class AnyBackend:
@@ -40,18 +41,18 @@ def make_call(
     checks.check_dense("query", query)
     checks.check_dense("key", key)
     checks.check_dense("value", value)
-    autocast_dtype = _autocast_dtype(query)
-    if autocast_dtype is not None:
-        query, key, value = _cast(query, autocast_dtype), _cast(key, autocast_dtype), _cast(value, autocast_dtype)
+    cast_to = autocast_dtype(query)
+    if cast_to is not None:
+        query, key, value = _cast(query, cast_to), _cast(key, cast_to), _cast(value, cast_to)
     checks.check_qkv(query, key, value)
 
     mask = _mask_of(attn_bias, query, key)
     bias = mask.bias
     # Casting an expanded bias would fill it out to the size of the scores.
-    if autocast_dtype is not None and bias is not None and 0 not in bias.stride():
-        mask = mask._replace(bias=_cast(bias, autocast_dtype))
+    if cast_to is not None and bias is not None and 0 not in bias.stride():
+        mask = mask._replace(bias=_cast(bias, cast_to))
 
-    p = _checked_probability(p)
+    p = checked_probability(p)
     if scale is not None:
         scale = checks.checked_number("scale", scale)
     if softcap is not None and (softcap := checks.checked_number("softcap", softcap)) <= 0:
@@ -99,10 +100,11 @@ def make_call(
 
 
 def _is_wrapped(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_batchedtensor(tensor)
+    """Dynamo cannot ask, so it assumes so."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def _autocast_dtype(query: Tensor) -> torch.dtype | None:
+def autocast_dtype(query: Tensor) -> torch.dtype | None:
     device_type = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
@@ -121,12 +123,12 @@ def _mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
         checks.check_cache(key, mask)
     elif query_shape[0] != key_shape[0]:
         raise ValueError(f"query and key must have one batch size: query is {list(query_shape)}, key {list(key_shape)}")
-    if mask.bias is not None or mask.keep is not None or mask.slopes is not None:
+    if has_score_terms(mask):
         checks.check_score_terms(mask, query, key)
     return mask
 
 
-def _checked_probability(p: Any) -> float:
+def checked_probability(p: Any) -> float:
     if type(p) is not float:
         p = checks.checked_number("p", p)
     if not 0 <= p <= 1:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attn import ops
-from attn.api import checks
-from attn.api.arguments import Bias, Op, make_call
+from attn.api import checks, repeats
+from attn.api.arguments import Bias, Op, checked_probability, make_call
 from attn.core.problem import Outputs
 from attn.ops import AttentionGradients, Call
 
@@ -83,7 +83,14 @@ def memory_efficient_attention(
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
     """
+    options = p, scale, op, output_dtype, softcap, return_lse
+    signature, mask, plan = repeats.recognise(query, key, value, attn_bias, sinks, out, options)
+    if plan is not None:
+        return plan.run(query, key, value, mask, sinks, out)
+
     call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out)
+    if signature is not None and (plan := repeats.learn(signature, (query, key, value, mask), call, out)):
+        return plan.run(query, key, value, mask, sinks, out)
     if call.p > 0:
         # Drawn outside the op, so that checkpointing and CUDA graphs treat it like any other random tensor.
         call = call._replace(seed=torch.randint(1 << 62, (1,), dtype=torch.int64, device=query.device))
@@ -163,10 +170,21 @@ def memory_efficient_attention_partial(
     """Attention over some of the keys: a differentiable (output, lse) for `merge_attentions`."""
     if sinks is not None:
         raise ValueError("sinks must be None, or every part would count them: pass them to merge_attentions")
-    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, None, True, out)
-    if call.p > 0:
+    if checked_probability(p) > 0:
         raise NotImplementedError(f"partial attention has no dropout, but p is {p}")
-    return _with_lse(ops.forward(call, out))
+    return memory_efficient_attention(
+        query,
+        key,
+        value,
+        attn_bias,
+        p,
+        scale,
+        op=op,
+        output_dtype=output_dtype,
+        softcap=softcap,
+        return_lse=True,
+        out=out,
+    )
 
 
 def memory_efficient_attention_backward(

@@ -11,6 +11,7 @@ from torch import Tensor
 from attn.core.mask import MaskSpec
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_NUMBERS: tuple[type[Any], ...] = (float, int, torch.SymFloat, numbers.Real)
 _FLOAT_NAMES = "float16, bfloat16, float32 or float64"
 
 
@@ -40,7 +41,7 @@ def check_float_tensor(name: str, tensor: Any, shape: Sequence[int], device: tor
 
 
 def checked_number(name: str, value: Any) -> float:
-    if not isinstance(value, float | int | torch.SymFloat | numbers.Real) or not -math.inf < value < math.inf:
+    if not isinstance(value, _NUMBERS) or not -math.inf < float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number, not {value!r}")
     return float(value)
 

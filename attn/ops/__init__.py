@@ -3,6 +3,6 @@
 from attn.ops import batching  # noqa: F401 (registers the vmap rules)
 from attn.ops.call import AttentionGradients, Call
 from attn.ops.layout import sparing_sms
-from attn.ops.routes import backward, forward
+from attn.ops.routes import backward, forward, is_watched
 
-__all__ = ["AttentionGradients", "Call", "backward", "forward", "sparing_sms"]
+__all__ = ["AttentionGradients", "Call", "backward", "forward", "is_watched", "sparing_sms"]

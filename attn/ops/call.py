@@ -75,6 +75,7 @@ _SCHEMA_TYPES = {
 FLAT_FIELDS = tuple(_FLAT_TYPES)
 FLAT_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in _FLAT_TYPES.items())
 TENSOR_POSITIONS = tuple(i for i, kind in enumerate(_FLAT_TYPES.values()) if kind in (Tensor, Tensor | None))
+MASK_TENSOR_POSITIONS = tuple(i - _OWN_FIELDS for i in TENSOR_POSITIONS if i >= _OWN_FIELDS)
 DIFFERENTIABLE_POSITIONS = tuple(FLAT_FIELDS.index(name) for name in ("query", "key", "value", "bias", "sinks"))
 
 
@@ -83,5 +84,5 @@ def flatten(call: Call) -> tuple[Any, ...]:
 
 
 def unflatten(flat: Sequence[Any]) -> Call:
-    fields = (*flat[:_OWN_FIELDS], MaskSpec(*flat[_OWN_FIELDS:]))
+    fields: tuple[Any, ...] = (*flat[:_OWN_FIELDS], MaskSpec(*flat[_OWN_FIELDS:]))
     return Call(*fields)

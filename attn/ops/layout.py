@@ -14,17 +14,17 @@ from attn.core.problem import Outputs, Problem
 from attn.core.target import Target
 from attn.ops.call import Call
 
-_spare_sms = contextvars.ContextVar("spare_sms", default=0)
+SPARE_SMS = contextvars.ContextVar("spare_sms", default=0)
 
 
 @contextlib.contextmanager
 def sparing_sms(count: int) -> Iterator[None]:
     """Sets `Problem.spare_sms` for the passes that this thread launches inside the block."""
-    token = _spare_sms.set(count)
+    token = SPARE_SMS.set(count)
     try:
         yield
     finally:
-        _spare_sms.reset(token)
+        SPARE_SMS.reset(token)
 
 
 def as_bmghk(tensor: Tensor) -> Tensor:
@@ -50,6 +50,16 @@ def as_keys(tensor: Tensor, mask: MaskSpec) -> Tensor:
     if mask.block_tables is not None and tensor.shape[1] != mask.page_size:
         return tensor[0].unflatten(0, (-1, mask.page_size))
     return tensor
+
+
+def as_sinks(sinks: Tensor, dtype: torch.dtype) -> Tensor:
+    if sinks.ndim != 1:
+        sinks = sinks.flatten()
+    return (sinks if sinks.dtype is dtype else sinks.to(dtype)).contiguous()
+
+
+def has_score_terms(mask: MaskSpec) -> bool:
+    return mask.bias is not None or mask.keep is not None or mask.slopes is not None
 
 
 def as_outputs(outputs: Outputs) -> Outputs:
@@ -84,17 +94,17 @@ def backward_problem(call: Call) -> Problem:
 
 def _problem(call: Call, key: Tensor, value: Tensor) -> Problem:
     query, mask, scale, sinks = as_bmghk(call.query), call.mask, call.scale, call.sinks
-    if mask.bias is not None or mask.keep is not None or mask.slopes is not None:
-        mask = _shaped_mask(mask, query, call.query.ndim)
+    if has_score_terms(mask):
+        mask = as_problem_mask(mask, query, call.query.ndim)
     if scale is None:
         scale = query.shape[4] ** -0.5
     if sinks is not None:
-        sinks = sinks.reshape(-1).to(call.lse_dtype).contiguous()
+        sinks = as_sinks(sinks, call.lse_dtype)
     dropout = None if call.seed is None else Dropout(call.p, call.seed)
-    return Problem(query, key, value, mask, scale, call.softcap, sinks, dropout, _spare_sms.get())
+    return Problem(query, key, value, mask, scale, call.softcap, sinks, dropout, SPARE_SMS.get())
 
 
-def _shaped_mask(mask: MaskSpec, query: Tensor, rank: int) -> MaskSpec:
+def as_problem_mask(mask: MaskSpec, query: Tensor, rank: int) -> MaskSpec:
     sequences = query.shape[0] if mask.q_starts is None else mask.q_starts.shape[0] - 1
     return mask._replace(
         bias=None if mask.bias is None else as_bghmn(mask.bias, rank),

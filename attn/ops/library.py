@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from attn.core.problem import Outputs
 from attn.ops import flops, passes
@@ -35,11 +36,18 @@ def gradients_from(call: Call, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor
     )
 
 
+def refuse_forward_mode() -> None:
+    """Left to itself, an op would silently give a tangent of zero."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("attn has no forward-mode derivative (jvp, jacfwd); use reverse mode")
+
+
 def _with_placeholders(call: Call, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
     return tuple(call.query.new_empty(0) if result is None else result for result in results)
 
 
 def _forward(*flat: Any) -> tuple[Tensor, ...]:
+    refuse_forward_mode()  # an exported program calls the op directly
     call = unflatten(flat)
     with torch.no_grad():
         return _with_placeholders(call, passes.run_forward(call))

@@ -22,10 +22,10 @@ def empty_outputs(call: Call, out: Tensor | None = None) -> Outputs:
     """Contiguous, in the caller's layout: strides never depend on the backend."""
     query = call.query
     if out is None:
-        out = query.new_empty(call.out_shape, dtype=call.out_dtype)
+        out = query.new_empty(*call.out_shape, dtype=call.out_dtype)
     if not call.needs_lse:
         return Outputs(out)
-    lse = query.new_empty(call.lse_shape, dtype=call.lse_dtype)
+    lse = query.new_empty(*call.lse_shape, dtype=call.lse_dtype)
     return Outputs(out, lse, torch.empty_like(lse) if keeps_residual(call) else None)
 
 
@@ -35,7 +35,7 @@ def empty_gradient(tensor: Tensor) -> Tensor:
 
 def run_forward(call: Call, out: Tensor | None = None) -> Outputs:
     if out is not None:
-        _claim(out, call)
+        claim(out, call.query, call.key, call.value)
     outputs = empty_outputs(call, out)
     if layout.has_no_scores(call):
         _fill_empty_rows(call, outputs)
@@ -50,7 +50,7 @@ def run_forward(call: Call, out: Tensor | None = None) -> Outputs:
         dispatch.choose(
             "backward", layout.facts_of(call, layout.backward_problem(call), views.out, target), call.backward_op
         )
-    _launch(backend.forward, device, target, problem, views)
+    launch(backend.forward, device, target, problem, views)
     return outputs
 
 
@@ -85,29 +85,32 @@ def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) 
         )
         facts = layout.facts_of(call, problem, saved.out, target)
         backend = dispatch.backend_to_run("backward", facts, call.backward_op)
-        _launch(backend.backward, device, target, problem, saved, upstream, gradients)
+        launch(backend.backward, device, target, problem, saved, upstream, gradients)
 
     dsinks = None if call.sinks is None else _sinks_gradient(call.sinks, lse, residual, delta)
     return AttentionGradients(dq, dk, dv, dbias, dsinks)
 
 
-def _launch(run: Callable[..., None], device: torch.device, target: Target, *records: Any) -> None:
+def launch(run: Callable[..., None], device: torch.device, target: Target, *records: Any) -> None:
     """Runs a backend with its GPU current and autocast off. Both nearly always hold already."""
     on_gpu = target.is_gpu
     device_type = "cuda" if on_gpu else target.platform
     if on_gpu and torch.cuda.current_device() != device.index:
         with torch.cuda.device(device):
-            _launch(run, device, target, *records)
+            launch(run, device, target, *records)
     elif torch.is_autocast_enabled(device_type):
-        with torch.autocast(device_type, enabled=False):
+        torch.set_autocast_enabled(device_type, False)  # far cheaper than entering torch.autocast
+        try:
             run(*records)
+        finally:
+            torch.set_autocast_enabled(device_type, True)
     else:
         run(*records)
 
 
-def _claim(out: Tensor, call: Call) -> None:
+def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> None:
     address = out.data_ptr()
-    if out.numel() and address in (call.query.data_ptr(), call.key.data_ptr(), call.value.data_ptr()):
+    if out.numel() and address in (query.data_ptr(), key.data_ptr(), value.data_ptr()):
         raise ValueError(f"out must not share memory with query, key or value, but one of them is also at {address:#x}")
     # Kernels write behind autograd's back. This lets it notice if it had saved the old contents.
     torch.autograd.graph.increment_version(out)

@@ -7,6 +7,7 @@ torch.func                    `TransformedAttention` around the op, since transf
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -17,44 +18,45 @@ from attn.core.problem import Outputs
 from attn.ops import flops, library, passes
 from attn.ops.call import DIFFERENTIABLE_POSITIONS, TENSOR_POSITIONS, AttentionGradients, Call, flatten, unflatten
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _tensors_of = operator.itemgetter(*TENSOR_POSITIONS)
 
 
 def forward(call: Call, out: Tensor | None = None) -> Outputs:
     """With `out`, the call must need no gradient."""
-    if _is_watched(call, out):
+    if needs_op(call, out):
         return _forward_through_op(call, out)
-    if call.needs_gradient:
+    if call.needs_gradient and torch.is_grad_enabled():
         return Outputs(*_EagerAttention.apply(call, *call.differentiable))
     return passes.run_forward(call, out)
 
 
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
-    if not (torch.is_grad_enabled() or _is_watched(call, dout) or _is_legacy_batched(dout, dlse)):
+    if not (torch.is_grad_enabled() or needs_op(call, dout) or _is_legacy_batched(dout, dlse)):
         return passes.run_backward(call, saved, dout, dlse)
     _prepare_for_op()
     run = _FinalBackward.apply if torch.is_grad_enabled() else library.backward_op
     return library.gradients_from(call, *run(dout, dlse, *saved, *flatten(call)))
 
 
-def _is_watched(call: Call, other: Tensor | None) -> bool:
-    """Whether a compiler, mode, transform or tensor subclass needs to see the pass as an op."""
-    return bool(
+def is_watched() -> bool:
+    """Whether a compiler, mode or transform needs to see the pass as an op."""
+    return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
-        or call.query.is_meta
-        or type(call.query) not in _PLAIN_TYPES
-        or type(call.key) not in _PLAIN_TYPES
-        or type(call.value) not in _PLAIN_TYPES
-        or type(call.sinks) not in _PLAIN_TYPES
-        or type(call.mask.bias) not in _PLAIN_TYPES
-        or type(call.mask.keep) not in _PLAIN_TYPES
-        or type(other) not in _PLAIN_TYPES
     )
+
+
+def needs_op(call: Call, other: Tensor | None) -> bool:
+    """Meta tensors and subclasses need the op too: a backend could not read their memory."""
+    if is_watched() or call.query.is_meta:
+        return True
+    mask = call.mask
+    tensors = call.query, call.key, call.value, call.sinks, mask.bias, mask.keep, mask.slopes, other
+    return not _PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def _is_legacy_batched(dout: Tensor, dlse: Tensor | None) -> bool:
@@ -64,9 +66,7 @@ def _is_legacy_batched(dout: Tensor, dlse: Tensor | None) -> bool:
 
 
 def _prepare_for_op() -> None:
-    # Left to itself, the op would silently give a tangent of zero.
-    if forward_ad._current_level >= 0:
-        raise NotImplementedError("attn has no forward-mode derivative (jvp, jacfwd); use reverse mode")
+    library.refuse_forward_mode()
     if not torch.compiler.is_compiling():
         flops.register()
 
@@ -76,6 +76,7 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     if out is not None:
         lse = library.forward_into_op(out, *flatten(call))
         return Outputs(out, lse if call.needs_lse else None)
+    run: Callable[..., Any]
     if not torch._C._are_functorch_transforms_active():
         run = library.forward_op
     elif torch.compiler.is_dynamo_compiling():

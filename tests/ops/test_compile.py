@@ -149,7 +149,10 @@ def test_a_program_exported_for_inference_can_be_saved_and_trained(strict):
     file = io.BytesIO()
     torch.export.save(program, file)
     inputs = extras(9)
-    assert_close(with_gradients(torch.export.load(file).module(), *inputs), with_gradients(Extras(), *inputs))
+    module = torch.export.load(file).module()
+    assert_close(with_gradients(module, *inputs), with_gradients(Extras(), *inputs))
+    with torch.no_grad(), pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(module, tuple(inputs), tuple(inputs))
 
 
 def test_fake_results_match_real_ones():

@@ -69,6 +69,17 @@ def test_vmap_and_per_sample_gradients(in_dims):
     assert_close(per_sample(ours), per_sample(plain_attention))
 
 
+def test_a_gradient_hidden_under_two_transforms_is_not_dropped():
+    query, key, value = qkv(2, 5, 2, 8)
+    biases = normal(3, 5, 5, grad=True)
+
+    def losses(function):
+        both = torch.func.grad_and_value(lambda query, bias: loss_of(function(query, key, value, 2 * bias)))
+        return with_gradients(lambda biases: torch.vmap(both, (None, 0))(query, biases)[1], biases)
+
+    assert_close(losses(ours), losses(plain_attention))
+
+
 def test_vmap_keeps_packed_sequences_apart():
     mask, inputs = attn.bias.BlockDiagonalMask.from_seqlens([2, 3], device="cpu"), qkv(3, 1, 5, 2, 8)
     mapped = torch.vmap(lambda *tensors: attention(*tensors, mask))(*inputs)

@@ -1,0 +1,94 @@
+"""A short way through for eager calls with no gradient or dropout, which reuse the plan of an earlier one.
+
+Checking and planning a small call take longer than its kernel, and a model makes the same call in every layer.
+A signature holds all that they read, and no tensor: whatever passed once passes again, with the same plan.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn import ops
+from attn.api.arguments import autocast_dtype
+from attn.bias._lower import lower
+from attn.core.mask import MaskSpec
+from attn.ops.call import MASK_TENSOR_POSITIONS
+from attn.ops.plan import ForwardPlan, plan_forward
+
+CAPACITY = 512
+Signature = tuple[Any, ...]
+
+_plans: dict[Signature, ForwardPlan] = {}
+_mask_tensors = operator.itemgetter(*MASK_TENSOR_POSITIONS)
+_mask_options = operator.itemgetter(*(i for i in range(len(MaskSpec._fields)) if i not in MASK_TENSOR_POSITIONS))
+_UNMASKED = MaskSpec()
+_UNRECOGNISED = None, _UNMASKED, None
+
+
+def recognise(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Any,
+    sinks: Tensor | None,
+    out: Tensor | None,
+    options: tuple[Any, ...],
+) -> tuple[Signature | None, MaskSpec, ForwardPlan | None]:
+    """The call's signature and lowered mask, and its plan if it has one. No signature if it cannot go this way."""
+    if ops.is_watched():
+        return _UNRECOGNISED
+    try:
+        grad_mode = torch.is_grad_enabled()
+        if (grad_mode and query.requires_grad) or type(query) is not Tensor:
+            return _UNRECOGNISED
+        mask, mask_signature = _UNMASKED, None
+        if attn_bias is not None:
+            shape = query.shape
+            mask = lower(attn_bias, shape[0], shape[1], key.shape[1], query.device, query)
+            mask_signature = _mask_options(mask), *[t if t is None else _describe(t) for t in _mask_tensors(mask)]
+        signature = (
+            _describe(query),
+            _describe(key),
+            _describe(value),
+            None if sinks is None else _describe(sinks),
+            None if out is None else _describe(out),
+            mask_signature,
+            options,
+            grad_mode,
+            autocast_dtype(query),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+        return signature, mask, _plans.get(signature)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return _UNRECOGNISED  # The arguments are unchecked so far. The long way says what is wrong.
+
+
+def learn(
+    signature: Signature, given: tuple[Tensor, Tensor, Tensor, MaskSpec], call: ops.Call, out: Tensor | None
+) -> ForwardPlan | None:
+    """Plans a call that has passed its checks, unless autocast had to change one of the `given` tensors."""
+    query, key, value, mask = given
+    if call.query is not query or call.key is not key or call.value is not value:
+        return None
+    if mask.bias is not None and call.mask.bias is not None and call.mask.bias.dtype is not mask.bias.dtype:
+        return None
+    plan = plan_forward(call, out)
+    if plan is not None:
+        if len(_plans) >= CAPACITY:
+            _plans.clear()
+        _plans[signature] = plan
+    return plan
+
+
+def _describe(tensor: Tensor) -> Signature:
+    return (
+        type(tensor),
+        tensor.shape,
+        tensor.stride(),
+        tensor.data_ptr() & 15,
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+    )

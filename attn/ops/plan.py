@@ -1,0 +1,92 @@
+"""`ForwardPlan`: all that a forward pass works out from a layout, ready to run on any tensors that have it."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from attn import dispatch
+from attn.core.facts import Facts
+from attn.core.mask import MaskSpec
+from attn.core.problem import Outputs, Problem
+from attn.core.target import target_of
+from attn.ops import layout, passes, routes
+from attn.ops.call import Call
+
+_View = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
+
+
+@dataclasses.dataclass(slots=True)
+class ForwardPlan:
+    query: _View
+    key: _View
+    value: _View
+    out: _View
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype | None  # None for the query's: naming a dtype makes allocation slower
+    lse_shape: tuple[int, ...] | None
+    lse_dtype: torch.dtype
+    has_score_terms: bool
+    scale: float
+    softcap: float | None
+    device: torch.device
+    facts: Facts
+    op: str | None
+
+    def run(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: MaskSpec, sinks: Tensor | None, out: Tensor | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns what the public call does."""
+        if out is not None:
+            passes.claim(out, query, key, value)
+        elif self.out_dtype is None:
+            out = query.new_empty(*self.out_shape)
+        else:
+            out = query.new_empty(*self.out_shape, dtype=self.out_dtype)
+        lse = None if self.lse_shape is None else query.new_empty(*self.lse_shape, dtype=self.lse_dtype)
+
+        query_view = query.as_strided(*self.query)
+        problem = Problem(
+            query_view,
+            key.as_strided(*self.key),
+            value.as_strided(*self.value),
+            layout.as_problem_mask(mask, query_view, query.ndim) if self.has_score_terms else mask,
+            self.scale,
+            self.softcap,
+            None if sinks is None else layout.as_sinks(sinks, self.lse_dtype),
+            None,
+            layout.SPARE_SMS.get(),
+        )
+        outputs = Outputs(out.as_strided(*self.out), None if lse is None else layout.as_bghm(lse))
+        backend = dispatch.backend_to_run("forward", self.facts, self.op)
+        passes.launch(backend.forward, self.device, self.facts.target, problem, outputs)
+        return out if lse is None else (out, lse)
+
+
+def plan_forward(call: Call, out: Tensor | None) -> ForwardPlan | None:
+    """None unless the call can go straight to a backend, with no dropout."""
+    if call.needs_gradient or call.p > 0 or routes.needs_op(call, out) or layout.has_no_scores(call):
+        return None
+    if out is None:
+        out = call.query.new_empty(*call.out_shape, dtype=call.out_dtype)
+    problem, out_view, device = layout.forward_problem(call), layout.as_bmghk(out), out.device
+    return ForwardPlan(
+        query=_view_of(problem.query),
+        key=_view_of(problem.key),
+        value=_view_of(problem.value),
+        out=_view_of(out_view),
+        out_shape=call.out_shape,
+        out_dtype=None if out.dtype is call.query.dtype else out.dtype,
+        lse_shape=call.lse_shape if call.needs_lse else None,
+        lse_dtype=call.lse_dtype,
+        has_score_terms=layout.has_score_terms(call.mask),
+        scale=problem.scale,
+        softcap=call.softcap,
+        device=device,
+        facts=layout.facts_of(call, problem, out_view, target_of(device)),
+        op=call.forward_op,
+    )
+
+
+def _view_of(tensor: Tensor) -> _View:
+    return tuple(tensor.shape), tensor.stride()

@@ -1,0 +1,82 @@
+"""A plan that is reused must never outlive a change in the call."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import attn
+from attn import memory_efficient_attention as attention
+from attn.api import attention as public
+from attn.api import repeats
+from tests.api.plain import assert_close, normal, plain_attention, qkv
+
+
+def test_a_repeated_call_is_not_checked_again_and_reads_its_own_tensors(monkeypatch):
+    def arguments(lengths):
+        fused = normal(2, 1, 6, 3, 2, 8)[1]  # views with a storage offset
+        mask = attn.bias.BlockDiagonalMask.from_seqlens(lengths, device="cpu")
+        return *fused.unbind(2), mask, normal(6, 6), normal(2)
+
+    def call(query, key, value, mask, bias, sinks):
+        return attention(query, key, value, mask + bias, sinks=sinks, return_lse=True)
+
+    call(*arguments([2, 4]))
+    monkeypatch.delattr(public, "make_call")
+    *tensors, mask, bias, sinks = second = arguments([4, 2])
+    assert_close(call(*second), plain_attention(*tensors, mask.materialize((6, 6)) + bias, sinks))
+
+
+def test_each_change_to_a_call_is_seen():
+    query, key, value = qkv(2, 4, 4, 8, dtype=torch.float32)
+    variants = [
+        {},
+        {"query": query.transpose(1, 2)},
+        {"key": key[:, :, :1].expand_as(key), "value": value[:, :, :1].expand_as(value)},
+        {"value": value[..., :4]},
+        {"scale": 0.5},
+        {"softcap": 0.5},
+        {"sinks": torch.ones(4)},
+        {"output_dtype": torch.float16},
+        {"return_lse": True},
+        {"attn_bias": attn.bias.LowerTriangularMask()},
+        {"attn_bias": attn.bias.ALiBi(torch.ones(4))},
+        {"attn_bias": torch.eye(4)},
+        {"attn_bias": torch.eye(4).bool()},
+        {"op": ["reference", None]},
+    ]
+    for variant in variants * 2:
+        arguments = {"query": query, "key": key, "value": value} | variant
+        trained = arguments | {"query": arguments["query"].detach().requires_grad_()}  # takes the long way
+        torch.testing.assert_close(attention(**arguments), attention(**trained))
+
+
+def test_a_planned_call_may_later_need_a_gradient_or_a_cast():
+    query, key, value = qkv(dtype=torch.float32)
+    bias = torch.zeros(16, 16, requires_grad=True)
+    for _ in range(2):
+        with torch.no_grad():
+            assert attention(query, key, value, bias).dtype == torch.float32
+            with torch.autocast("cpu"):
+                assert attention(query, key, value, bias).dtype == torch.bfloat16
+        assert attention(query, key, value, bias).requires_grad
+
+
+def test_a_planned_call_still_checks_what_its_signature_leaves_out():
+    query, key, value = qkv()
+    attention(query, key, value, out=torch.empty_like(query))
+    with pytest.raises(ValueError, match="share memory"):
+        attention(query, key, value, out=query)
+
+
+def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
+    monkeypatch.setattr(repeats, "CAPACITY", 3)
+    for length in range(1, 9):
+        tensors = [*qkv(1, length, 1, 3), normal(length)]
+        attention(*tensors)
+    references = [weakref.ref(tensor) for tensor in tensors]
+    del tensors
+    gc.collect()
+    assert 0 < len(repeats._plans) <= 3
+    assert not any(reference() is not None for reference in references)
