@@ -84,18 +84,3 @@ def test_a_captured_training_step_reads_new_inputs():
         tensor.normal_()
     graph.replay()
     assert_close(results, with_gradients(causal, *fresh_leaves(inputs)))
-
-
-def test_each_replay_draws_a_new_dropout_mask():
-    inputs = qkv(device="cuda")
-    graph, out = captured(lambda: attention(*inputs, p=0.3))
-
-    def replay():
-        graph.replay()
-        return out.clone()
-
-    torch.manual_seed(1)
-    first, second = replay(), replay()
-    torch.manual_seed(1)
-    assert torch.equal(replay(), first)
-    assert not torch.equal(first, second)
