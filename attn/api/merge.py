@@ -47,7 +47,9 @@ def merge_attentions(
         checks.check_sinks(sinks, heads, outs.device)
         logits = torch.cat([logits, sinks.to(wide).reshape(heads).expand(1, batch, rows, *heads)])
 
-    out, lse = _Merge.apply(outs, logits) if torch.is_grad_enabled() else _Merge.forward(outs, logits)
+    # A compiler derives and fuses its own backward, and Dynamo 2.11 loses this Function's first gradient.
+    own_backward = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    out, lse = (_Merge.apply if own_backward else _Merge.forward)(outs, logits)
     out = out.to(output_dtype or outs.dtype)
     return out, lse.movedim(1, -1).reshape(lses.shape[1:]).to(lses.dtype).contiguous() if write_lse else None
 
@@ -65,7 +67,7 @@ def _stacked(name: str, parts: Any) -> Tensor:
 
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights and log-sum-exp over the first dimension. Where all are -inf: 0 and -inf."""
+    """The weights and log-sum-exp over the first dimension. Where all are -inf: 0 and -inf, and no NaN gradient."""
     peak = logits.detach().amax(0)
     empty = peak == -math.inf
     terms = (logits - peak.masked_fill(empty, 0)).exp()

@@ -34,10 +34,12 @@ def test_stacked_parts_and_dtypes():
     assert_close(wide, (lses.softmax(0).mT[..., None] * outs).sum(0))
 
 
-def test_empty_parts_weigh_nothing_whatever_they_hold():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_empty_parts_weigh_nothing_whatever_they_hold(compiled):
+    merge = torch.compile(attn.merge_attentions, backend="aot_eager", fullgraph=True, disable=not compiled)
     outs = torch.tensor([[math.nan, math.nan], [math.inf, 3]]).view(2, 1, 2, 1, 1).requires_grad_()
     lses = torch.tensor([[-math.inf, -math.inf], [-math.inf, 2]]).view(2, 1, 1, 2).requires_grad_()
-    out, lse = attn.merge_attentions(outs, lses)
+    out, lse = merge(outs, lses)
     assert (out.flatten().tolist(), lse.flatten().tolist()) == ([0, 3], [-math.inf, 2])
     gradients = torch.autograd.grad((out, lse), (outs, lses), (torch.ones_like(out), torch.ones_like(lse)))
     assert [gradient.flatten().tolist() for gradient in gradients] == [[0, 0, 0, 1], [0, 0, 0, 1]]
