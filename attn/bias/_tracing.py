@@ -22,15 +22,15 @@ def call_hiding(kind: type, operator: Callable[..., Any], args: tuple[Any, ...],
     The compiler hands operators such as `checkpoint` to the `__torch_function__` of any argument that has one.
     To turn that dispatch off instead would also turn it off inside `function`.
     """
-    body = args[0]  # The compiler wants a closure of constants, which `args` is not.
 
     def hide(value: Any) -> Any:
         return _Hidden(value) if isinstance(value, kind) else value
 
-    def function(*inner_args: Any, **inner_kwargs: Any) -> Any:
-        return body(*_map(_reveal, inner_args), **_map(_reveal, inner_kwargs))
+    return operator(_call_revealing, _Hidden(args[0]), *_map(hide, args[1:]), **_map(hide, kwargs))
 
-    return operator(function, *_map(hide, args[1:]), **_map(hide, kwargs))
+
+def _call_revealing(function: _Hidden, /, *args: Any, **kwargs: Any) -> Any:
+    return function.value(*_map(_reveal, args), **_map(_reveal, kwargs))
 
 
 def _reveal(value: Any) -> Any:

@@ -113,11 +113,10 @@ def test_a_mask_built_with_no_device_follows_the_inputs():
         lower(mask.to(META), 1, 2, 8, CPU)
 
 
-def test_cpu_inputs_do_not_read_another_device():
-    with pytest.MonkeyPatch.context() as patch:
-        # A meta tensor stands in for a GPU's: any attempt to read it raises.
-        patch.setattr("attn.bias._seqinfo._default_device", lambda: "meta")
-        mask = bias.BlockDiagonalMask.from_seqlens([1, 2])
+def test_cpu_inputs_do_not_read_another_device(monkeypatch):
+    # A meta tensor stands in for a GPU's: any attempt to read it raises.
+    monkeypatch.setattr("attn.bias._seqinfo._default_device", lambda: "meta")
+    mask = bias.BlockDiagonalMask.from_seqlens([1, 2])
     assert mask.q_seqinfo.seqstart.is_meta
     assert lower(mask, 1, 3, 3, CPU).k_ends.tolist() == [1, 3]
 

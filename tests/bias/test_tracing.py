@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 from attn import bias
 from attn.bias._lower import lower
@@ -114,6 +115,23 @@ def test_an_input_mask_combines_inside_compiled_code():
     assert_compiles_once(model, [inputs(bias.BlockDiagonalCausalMask, lengths) for lengths in LENGTHS])
 
 
+@pytest.mark.parametrize("region", ["checkpoint", "keyword", "nested"])
+def test_a_mask_passes_through_higher_order_operators(region):
+    def layer(query, mask):
+        return digest(mask + query, query, query)["bias"].sin()
+
+    nested = torch.compiler.nested_compile_region(layer)
+
+    def model(query, mask):
+        if region == "nested":
+            return nested(query, mask)
+        args, kwargs = ((), {"mask": mask}) if region == "keyword" else ((mask,), {})
+        return checkpoint(layer, query, *args, use_reentrant=False, **kwargs)
+
+    args = torch.randn(1, 5, requires_grad=True), bias.BlockDiagonalMask.from_seqlens([2, 3], device="cpu")
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(*args), layer(*args))
+
+
 def test_a_users_subclass_compiles():
     class Ones(bias.AttentionBias):
         def materialize(self, shape, dtype=torch.float32, device="cpu"):
@@ -149,6 +167,15 @@ def test_an_exported_program_serves_other_lengths(cls, strict):
     program = export(inputs(cls, LENGTHS[0]), strict=strict).module()
     args = inputs(cls, LENGTHS[2])
     torch.testing.assert_close(program(*args), digest(*args))
+
+
+def test_masks_combine_in_strict_export():
+    class Combine(torch.nn.Module):
+        def forward(self, x):
+            return digest((x > 0) & (bias.LowerTriangularMask() + x), x, x)
+
+    x = torch.randn(1, 3)
+    torch.testing.assert_close(torch.export.export(Combine(), (x,), strict=True).module()(x), Combine()(x))
 
 
 def test_an_exported_program_survives_saving():
