@@ -29,7 +29,7 @@ def score(
     """Scores in units of `score_unit`, and -inf for hidden keys. Only an `edge` tile is held against the band."""
     scores = products
     if call.softcap is not None:
-        scores = call.softcap * _capped(call, products)
+        scores = call.softcap * tanh(products * (call.scale / call.softcap))
     elif not call.scale_late:
         scores *= call.scale
     if call.bias is not None:
@@ -48,14 +48,9 @@ def score(
 def through_softcap(call: Call, products: tl.tensor, dscores: tl.tensor) -> tl.tensor:
     """The gradient of `scale * products`, given that of the scores."""
     if call.softcap is not None:
-        capped = _capped(call, products)
+        capped = tanh(products * (call.scale / call.softcap))
         dscores *= tl.fma(-capped, capped, 1.0)
     return dscores
-
-
-@triton.jit
-def _capped(call: Call, products: tl.tensor) -> tl.tensor:
-    return tanh(products * (call.scale / call.softcap))
 
 
 @triton.jit

@@ -38,6 +38,11 @@ NVIDIA: Table = {
     (4, 512): Entry(Tiles(64, 32, 4, 2, 128, 32), Tiles(64, 32, 4, 2, 64, 32), Tiles(16, 64, 4, 2, 64, 32)),
 }
 
+# Here the limit is tensor memory, which holds the accumulators.
+BLACKWELL: Table = NVIDIA | {
+    (2, 128): Entry(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 2)),
+}
+
 # For 64 KB: any GPU without a table of its own, and the interpreter.
 SMALL: Table = {
     (2, 128): Entry(Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1)),
@@ -48,7 +53,7 @@ SMALL: Table = {
 # fmt: on
 
 # By architecture, and failing that by platform.
-TABLES = {"sm_90": HOPPER, "cuda": NVIDIA}
+TABLES = {"sm_90": HOPPER, "sm_100": BLACKWELL, "sm_103": BLACKWELL, "cuda": NVIDIA}
 
 
 @functools.cache

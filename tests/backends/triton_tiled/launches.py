@@ -13,17 +13,18 @@ from attn.core.problem import Gradients, Outputs, Problem, Upstream
 class Variant(NamedTuple):
     head_dim: int
     dtype: torch.dtype = torch.bfloat16
-    features: str = ""  # any of: gqa packed paged bias bias32 keep scores dropout
+    features: str = ""  # any of: unaligned gqa packed paged bias bias32 keep scores dropout
     length: int = 256
     batch: int = 2
     heads: int = 4
+    band: dict | None = None  # fields of MaskSpec; causal if None
 
     def __str__(self):
         return f"{self.head_dim} {str(self.dtype).removeprefix('torch.')} {self.features}".strip()
 
 
 def passes(variant, device="cpu"):
-    """The arguments of a causal forward pass and of its backward pass."""
+    """The arguments of a forward pass and of its backward pass."""
     features, length, heads = variant.features.split(), variant.length, variant.heads
     sequences = variant.batch
     batch = 1 if "packed" in features else sequences
@@ -34,9 +35,11 @@ def passes(variant, device="cpu"):
     def per_row():
         return new(batch, 1, heads, length, dtype=torch.float32)
 
-    mask, extras = {"right": 0}, {}
+    mask, extras = {"right": 0} if variant.band is None else dict(variant.band), {}
     query = new(batch, length, 1, heads, variant.head_dim)
     key = new(batch, length, 1, heads // 2 if "gqa" in features else heads, variant.head_dim)
+    if "unaligned" in features:
+        query, key = (new(*tensor.shape[:-1], variant.head_dim + 3)[..., 3:] for tensor in (query, key))
     if "packed" in features:
         starts = new(sequences + 1, dtype=torch.int32)
         mask |= {"q_starts": starts, "k_starts": starts, "k_ends": starts[1:]}
@@ -53,7 +56,8 @@ def passes(variant, device="cpu"):
     if "dropout" in features:
         extras["dropout"] = Dropout(0.1, new(dtype=torch.int64))
 
-    problem = Problem(query, key, torch.empty_like(key), MaskSpec(**mask), variant.head_dim**-0.5, **extras)
+    value = key.new_empty_strided(key.shape, key.stride())
+    problem = Problem(query, key, value, MaskSpec(**mask), variant.head_dim**-0.5, **extras)
     biased = "bias" in mask
     outputs = Outputs(torch.empty_like(query), per_row(), per_row() if biased else None)
     dbias = torch.empty_like(mask["bias"]) if biased else None
