@@ -36,6 +36,11 @@ class AttentionBias:
     requires_grad = False
     layout = torch.strided
 
+    def is_floating_point(self) -> bool:
+        return False
+
+    is_complex = is_floating_point
+
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
     ) -> Tensor:
