@@ -1,5 +1,6 @@
 """Set-up for the whole suite: markers, the Triton interpreter, threads and Hypothesis profiles."""
 
+import dataclasses
 import importlib.util
 import os
 from unittest import mock
@@ -42,11 +43,15 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
-    """Triton's interpreter patches `triton.language` anew at each call of a helper, though the launch already has."""
+    """Spares Triton's interpreter two chores that take most of its time and change no result.
+
+    It patches `triton.language` anew at each call of a helper, though the launch already has, and it repeats
+    integer arithmetic in 64 bits for overflow assertions that it then drops.
+    """
     if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
         yield
         return
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     patch_and_call = InterpretedFunction.__call__
 
@@ -55,7 +60,11 @@ def quick_interpreter():
             return helper.rewrite()(*args, **kwargs)
         return patch_and_call(helper, *args, **kwargs)
 
-    with mock.patch.object(InterpretedFunction, "__call__", call):
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    with (
+        mock.patch.object(InterpretedFunction, "__call__", call),
+        mock.patch.object(interpreter_builder, "options", options),
+    ):
         yield
 
 

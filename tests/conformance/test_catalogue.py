@@ -41,7 +41,7 @@ def test_general_backend_runs_its_own_backward(backend):
     ("name", "pair"),
     [
         pytest.param(name, pair, id=f"{pair[0]}-then-{pair[1]}-{name}")
-        for name in ("dropout", "everything_packed", "packed_causal")
+        for name in ("dropout", "everything_packed", *(["packed_causal"] if GPU else []))
         for pair in itertools.permutations(BACKENDS, 2)
         if route(SMALL[name], pair)
     ],

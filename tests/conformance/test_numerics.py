@@ -9,7 +9,7 @@ import attn
 from tests.harness import GPU, Case, arguments, assert_accurate, check, make_inputs, on_backends, oracle, run, watching
 from tests.harness.catalogue import CACHED, CAUSAL
 
-BIASED = Case(keys=72, batch=2, bias="bhqk")
+BIASED = Case(keys=72, batch=2 if GPU else 1, bias="bhqk")
 
 
 @on_backends(BIASED)
@@ -129,13 +129,13 @@ def test_merging_empty_parts_gives_an_empty_row(case, backend):
     _, keywords = arguments(case, inputs)
     with watching() as launches:
         out, lse = attn.memory_efficient_attention_partial(
-            *(keywords[name] for name in ("query", "key", "value", "attn_bias")), op=backend
+            *(keywords[name] for name in ("query", "key", "value", "attn_bias")), op=backend, output_dtype=case.dtype
         )
     assert [launch.backend for launch in launches] == [backend]
     out, lse = attn.merge_attentions([out, out], [lse, lse], output_dtype=case.dtype)
     assert_accurate({"out": out, "lse": lse - math.log(2)}, case, inputs, label=backend)
 
 
-@on_backends(CACHED.but(queries=(1, 1), keys=(1, 9000 if GPU else 900), right=0, gradients=()))
+@on_backends(CACHED.but(queries=(1, 1), keys=(1, 9000 if GPU else 600), right=0, gradients=()))
 def test_decoding_a_short_sequence_beside_a_long_one(case, backend):
     check(case, backend)

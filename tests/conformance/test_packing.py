@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import attn
-from tests.harness import DEVICE, Case, arguments, check, make_inputs, on_backends, route, run
+from tests.harness import DEVICE, GPU, Case, arguments, check, make_inputs, on_backends, route, run
 from tests.harness.case import fill_unused_slots
 from tests.harness.catalogue import CACHED, MASKS, PACKED, PAGED
 
-PART_FULL = {"queries": (1, 3), "keys": (7, 131)}
+PART_FULL = {"queries": (1, 3), "keys": (7, 131), "heads": 2 if GPU else 1}
 
 
 @on_backends({"padded": CACHED.but(**PART_FULL), "paged": PAGED.but(**PART_FULL)})
@@ -35,7 +35,7 @@ def test_unused_page_ids_may_be_anything(case, backend, page):
     check(case, backend, inputs)
 
 
-NEIGHBOURS = Case(queries=(19, 45, 23))
+NEIGHBOURS = Case(queries=(19, 45, 23), heads=2 if GPU else 1)
 
 
 @on_backends({"unmasked": NEIGHBOURS, "causal": NEIGHBOURS.but(right=0, top_left=True)})

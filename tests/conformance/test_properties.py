@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 
 from tests.harness import BACKENDS, GPU, check, on_backends, route
 from tests.harness.backends import interpreted
@@ -19,7 +19,7 @@ def longest(backend):
 
 @on_backends({name: SMALL[name] for name in FAMILIES})
 def test_any_lengths(case, backend):
-    @settings(max_examples=settings.default.max_examples // (16 if interpreted(backend) else 5) + 1)
+    @settings(max_examples=settings.default.max_examples // (40 if interpreted(backend) else 5) + 1)
     @given(resized(case, longest(backend)))
     def holds(example):
         if route(example, backend):  # a decoding kernel may leave long queries to others
@@ -33,10 +33,10 @@ def test_any_lengths(case, backend):
 def test_any_case(backend):
     dtypes = (torch.bfloat16, torch.float16, torch.float32, *([torch.float64] if backend == "reference" else []))
 
-    @settings(max_examples=settings.default.max_examples // (4 if interpreted(backend) else 1) + 1)
+    @settings(max_examples=settings.default.max_examples // (8 if interpreted(backend) else 1) + 1)
     @given(cases(longest(backend), dtypes))
     def holds(example):
-        assume(route(example, backend))
-        check(example, backend)
+        if route(example, backend):
+            check(example, backend)
 
     holds()

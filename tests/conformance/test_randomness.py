@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import attn
-from tests.harness import DEVICE, GPU, Case, arguments, check, make_inputs, on_backends, run
+from tests.harness import DEVICE, GPU, Case, arguments, check, make_inputs, on_backends, route, run
 from tests.harness.catalogue import CAUSAL, GROUPED
 from tests.harness.oracle import dropout_keeps
 
@@ -100,14 +100,16 @@ def deterministic():
 
 REPEATED = {
     "grouped_heads": GROUPED.but(queries=2048 if GPU else 40),
-    "broadcast_bias": Case(queries=513 if GPU else 33, batch=3, bias="hqk"),
-    "overlapping_keys": Case(queries=(300, 200, 260) if GPU else (9, 20, 7), cache="overlapping", right=0),
+    "broadcast_bias": Case(queries=513 if GPU else 20, batch=2, bias="hqk"),
+    "overlapping_keys": Case(queries=(300, 200, 260) if GPU else (9, 20), cache="overlapping", right=0),
 }
 
 
 @pytest.mark.usefixtures("deterministic")
 @on_backends(REPEATED)
 def test_deterministic_runs_repeat_bit_for_bit(case, backend):
+    if not route(case, backend):
+        pytest.skip(f"{backend} refuses to be deterministic")
     inputs = make_inputs(case)
     first = run(case, backend, inputs)
     for _ in range(9 if GPU else 1):

@@ -33,12 +33,16 @@ def interpreted(backend):
     return not GPU and backend != "reference"
 
 
-@functools.cache
 def route(case, backend):
     """How `backend` takes `case`, or None if it refuses. A (forward, backward) pair is taken as it is.
 
     A backend with no backward pass for the case borrows the reference's, which holds its LSE to account.
     """
+    return _route(case, backend, torch.are_deterministic_algorithms_enabled())
+
+
+@functools.cache
+def _route(case, backend, deterministic):
     if isinstance(backend, tuple):
         options = [Route(case, *backend)]
     else:

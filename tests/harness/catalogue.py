@@ -6,7 +6,7 @@ wherever they can: sizes are free, but a new combination costs seconds.
 
 import torch
 
-from tests.harness.case import Case
+from tests.harness.case import GPU, Case
 
 CAUSAL = Case(queries=70, right=0, top_left=True)
 PACKED = Case(queries=(19, 70, 1), keys=(33, 75, 6))
@@ -47,6 +47,8 @@ MASKS = {
     "pages_of_7": PAGED.but(page_size=7),
     "pages_of_128": PAGED.but(keys=(140, 5, 128), page_size=128),
 }
+if not GPU:  # the interpreter pays for each head, and the cases below have several
+    MASKS = {name: case.but(heads=1) for name, case in MASKS.items()}
 
 FEATURES = {
     "bias": Case(batch=2, keys=72, bias="bhqk"),
@@ -79,7 +81,9 @@ DTYPES = {
     "float64": PACKED.but(dtype=torch.float64, right=0, bias="hqk", p=0.2, **EVERY_FEATURE),
 }
 
-HEAD_DIMS = {f"head_dim_{dim}": CAUSAL.but(heads=1, batch=2, head_dim=dim) for dim in (1, 20, 72, 100, 128, 256, 512)}
+HEAD_DIMS = {
+    f"head_dim_{dim}": CAUSAL.but(heads=2 if GPU else 1, head_dim=dim) for dim in (1, 20, 72, 100, 128, 256, 512)
+}
 HEAD_DIMS["head_dim_192_value_dim_128"] = CAUSAL.but(head_dim=192, value_dim=128)
 HEAD_DIMS["head_dim_32_value_dim_64"] = CAUSAL.but(head_dim=32, value_dim=64)
 

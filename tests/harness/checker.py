@@ -46,7 +46,8 @@ def run(case, backend, inputs=None, attend=attn.memory_efficient_attention):
 
     if inputs.query.numel() and inputs.key.numel():
         expected = {(taken.forward, "forward"), *([(taken.backward, "backward")] if leaves else [])}
-        assert {launch[:2] for launch in launches} == expected
+        ran = {launch[:2] for launch in launches}
+        assert ran == expected, f"{case}: expected {sorted(expected)}, but {sorted(ran)} ran"
         if case.p > 0:
             results.dropout_seed = launches[0].problem.dropout.seed.item()
     return results

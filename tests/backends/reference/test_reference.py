@@ -1,0 +1,106 @@
+"""What the conformance tests cannot see of the reference backend: its tiling, clamping, work and memory."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import attn
+from attn.backends import reference
+from attn.backends.reference import plan
+from attn.core.problem import Gradients, Outputs, Upstream
+from tests.harness import DEVICE, Case, arguments, check, make_inputs, run, watching
+from tests.harness.catalogue import CAUSAL, EVERY_FEATURE, PACKED
+from tests.harness.strategies import cases
+
+BUDGETS = st.builds(plan.Budget, rows=st.integers(5, 12), keys=st.integers(5, 12), scores=st.sampled_from([1, 300]))
+
+
+@given(cases(longest=20, dtypes=(torch.float64, torch.bfloat16)), BUDGETS)
+def test_any_tiling_gives_the_same_answer(case, budget):
+    with mock.patch.object(plan, "budget_for", return_value=budget):
+        check(case, "reference")
+
+
+@pytest.mark.parametrize("cache", [None, "overlapping", "shared_pages"])
+@pytest.mark.parametrize("bias", ["hqk", "k", "hq"])
+def test_scattered_sequences_of_one_size_share_a_bundle(cache, bias):
+    lengths = {"queries": (5, 3, 5, 5, 3), "keys": (9, 4, 9, 9, 4)}
+    case = Case(**lengths, dtype=torch.float64, cache=cache, right=0, bias=bias, keep="qk", p=0.2, **EVERY_FEATURE)
+    with mock.patch.object(plan, "Bundle", wraps=plan.Bundle) as bundle:
+        check(case, "reference")
+    assert bundle.call_count == 4  # two sizes in each pass
+
+
+def test_tables_are_clamped_to_the_tensors():
+    case = Case(queries=6, keys=(9, 0, 9), batch=3, dtype=torch.float32)
+
+    def attend(attn_bias, **keywords):
+        starts, ends = torch.tensor([[-5, 7, 0], [9, 2, 2**31 - 1]], dtype=torch.int32, device=DEVICE)
+        wild = attn.bias.SequenceMask(key_starts=starts, key_ends=ends)
+        return attn.memory_efficient_attention(attn_bias=wild, **keywords)
+
+    torch.testing.assert_close(run(case, "reference", attend=attend), run(case, "reference"))
+
+
+class Meter(TorchDispatchMode):
+    """Counts the scores that are computed, and the bytes of the largest tensor."""
+
+    scores = largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function.overloadpacket is torch.ops.aten.bmm:
+            self.scores += result.numel()
+        sizes = [leaf.untyped_storage().nbytes() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.largest = max([self.largest, *sizes])
+        return result
+
+
+def metered(case):
+    """Calls the backend itself, since a dispatch mode does not see inside the library's operator."""
+    with watching() as launches:
+        attn.memory_efficient_attention(**arguments(case, make_inputs(case, "cpu"))[1], op="reference")
+    problem = launches[0].problem
+    rows = problem.query.detach().float().permute(0, 2, 3, 1, 4)[..., 0]
+    saved = Outputs(torch.empty_like(problem.query), rows.clone())
+    with Meter() as meter:
+        reference.forward(problem, saved)
+        reference.backward(
+            problem, saved, Upstream(saved.out), Gradients(*map(torch.empty_like, problem[:3]), rows.clone())
+        )
+    return meter
+
+
+THIN = CAUSAL.but(queries=4096, heads=1, head_dim=8, dtype=torch.float32, gradients=())
+
+
+@pytest.mark.parametrize(
+    ("case", "share"),
+    [(THIN, 0.55), (THIN.but(left=100), 0.1), (THIN.but(queries=(512,) * 8), 0.1)],
+    ids=["causal", "window", "packed"],
+)
+def test_masked_blocks_are_skipped(case, share):
+    products = 3  # scores in both passes, and dP
+    assert 0 < metered(case).scores < share * products * 4096**2
+
+
+def test_no_tensor_grows_with_the_square_of_the_length():
+    assert metered(THIN).largest <= 2 * metered(THIN.but(queries=2048)).largest
+
+
+def test_shared_keys_are_not_expanded():
+    case = THIN.but(queries=1, keys=4096, heads=16, kv_heads=1, head_dim=64, right=None)
+    assert metered(case).largest <= 4096 * 64 * 4
+
+
+@pytest.mark.gpu
+def test_graph_capture_of_a_mask_with_tables_is_refused():
+    _, keywords = arguments(PACKED.but(gradients=()), make_inputs(PACKED))
+    capturing = mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True)
+    with capturing, pytest.raises(RuntimeError, match="CUDA graph"):
+        attn.memory_efficient_attention(**keywords, op="reference")
