@@ -53,8 +53,9 @@ def dq_kernel(
     if dlse is not None:
         delta -= tl.load(dlse + offsets, owned, 0.0)
     terms = RowTerms(subtractable(tl.load(lse + offsets, owned, 0.0)), load_residual(backflow, offsets, owned), delta)
-    tl.store(deltas + offsets, delta, owned & (part == 0))
-    store_row_terms(call, backflow, sequence, head, queries, owned & (part == 0), terms)
+    if part == 0:
+        tl.store(deltas + offsets, delta, owned)
+        store_row_terms(call, backflow, sequence, head, queries, owned, terms)
 
     total = tl.zeros([plan.block_m, plan.block_qk], tl.float32)
     span = key_span(sequence, first_query, plan.block_m, plan.block_n)

@@ -53,7 +53,7 @@ def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor
     factor = normaliser.factor * keep_scale(call)
     store_tile(query_rows(out, sequence, head, queries, owned), v_dims, weighted * factor[:, None])
     offsets = lse_offsets(call, sequence, head, queries)
-    if lse is not None:
-        tl.store(lse + offsets, normaliser.lse, owned & (part == 0))
-    if lse_residual is not None:
-        tl.store(lse_residual + offsets, normaliser.lse_residual, owned & (part == 0))
+    if lse is not None and part == 0:
+        tl.store(lse + offsets, normaliser.lse, owned)
+    if lse_residual is not None and part == 0:
+        tl.store(lse_residual + offsets, normaliser.lse_residual, owned)
