@@ -31,6 +31,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group(name): runs on one worker")  # xdist may be absent
     shared = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
     # Shrinking launches hundreds of kernels, and compiles some.
     phases = [phase for phase in hypothesis.Phase if phase.name in ("explicit", "generate") or not HAS_GPU]

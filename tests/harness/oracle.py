@@ -38,7 +38,7 @@ def _dropped_of_65536(p):
 
 
 def solve(case, inputs, dtype, dropout_seed=None, rounding=None):
-    """Computes in `dtype`. `rounding` maps an LSE to its row's relative precision, and asks for the noise."""
+    """Computes in `dtype`. `rounding` asks for the noise: it maps a row's reach to its weights' precision."""
     wide = torch.promote_types(dtype, torch.float32)
     given = {name: getattr(inputs, name) for name in DIFFERENTIABLE if getattr(inputs, name) is not None}
     # Gradients are summed over parts at full precision, as one product would sum them.
@@ -59,7 +59,7 @@ def solve(case, inputs, dtype, dropout_seed=None, rounding=None):
             if case.gradients:
                 part.backpropagate()
             if rounding:
-                part.put(noise["out"], noise["lse"], *part.add_noise(squares, rounding(part.lse.detach())[..., None]))
+                part.put(noise["out"], noise["lse"], *part.add_noise(squares, rounding(part.reach)[..., None]))
 
     def gradient(leaf):
         return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
@@ -130,6 +130,9 @@ class _Part:
         top = scores.detach().amax(-1, keepdim=True)
         self.lse = (top + (scores - top).exp().sum(-1, keepdim=True).log()).masked_fill(empty, -math.inf)[..., 0]
         self.weights = scores.softmax(-1).to(dtype)
+        # How large the numbers get on the way to a row's exponents: partial dot products, and the LSE.
+        longest_key = key.detach().norm(dim=-1).amax(-1, keepdim=True) if nk else 0
+        self.reach = self.lse.detach().abs() + abs(self.scale) * query.detach().norm(dim=-1) * longest_key
 
         self.dropout = 1
         if case.p > 0:
@@ -167,4 +170,4 @@ class _Part:
             if "sinks" in squares:
                 total = total + (squares["sinks"][self.heads, None, None] * (sink_weight * delta).square()).sum()
             total.backward()
-        return out.sqrt(), (weights * self.products).norm(dim=-1)
+        return out.sqrt(), (weights * self.products.abs().clamp(min=1)).norm(dim=-1)

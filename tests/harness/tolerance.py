@@ -11,13 +11,13 @@ import torch
 from tests.harness import oracle
 
 ACCUMULATOR_ROUNDINGS = 16  # between a dot product and its weight
-LARGEST_LSE = 1024  # a larger one comes from a fill value, whose rounding must not reach the weights
+LARGEST_REACH = 1024  # more comes from a fill value, whose rounding must not reach the weights
 
 
-def precision(dtype, lse=0):
-    """The relative precision of a weight: one rounding to `dtype`, and those of exp(score - lse)."""
+def precision(dtype, reach=0):
+    """A weight's relative precision: one rounding to `dtype`, and those of numbers up to `reach` in its exponent."""
     accumulator = torch.promote_types(dtype, torch.float32)
-    exponent = torch.as_tensor(lse, dtype=torch.float64).abs().nan_to_num(0).clamp(max=LARGEST_LSE)
+    exponent = torch.as_tensor(reach, dtype=torch.float64).nan_to_num(0).clamp(max=LARGEST_REACH)
     return torch.finfo(dtype).eps + torch.finfo(accumulator).eps * (ACCUMULATOR_ROUNDINGS + exponent)
 
 
