@@ -26,8 +26,11 @@ _TRUE, _FALSE = tl.constexpr(True), tl.constexpr(False)
 
 
 def hide(number: int) -> int:
-    """Keeps a length from causing recompiles, since `do_not_specialize` does not reach into records."""
-    return 4 * number + 2
+    """Keeps a length from causing recompiles, since `do_not_specialize` does not reach into records.
+
+    The result is never 1 or a multiple of 16, and always takes 64 bits.
+    """
+    return (1 << 34) + 4 * number + 2
 
 
 @triton.jit

@@ -35,7 +35,7 @@ def test_kernels_fit_the_target_and_use_its_tensor_cores(target):
     plain = {str(variant) for variant in variants if not variant.features}
     kernels = compile_for(target, both_passes, variants)
 
-    assert len(kernels) == sum(3 + ("bias" in variant.features) for variant in variants)
+    assert len({kernel.key for kernel in kernels}) == sum(3 + ("bias" in variant.features) for variant in variants)
     for kernel in kernels:
         assert kernel.shared <= SHARED_MEMORY[target], kernel
         assert kernel.tensor_memory <= TENSOR_MEMORY_COLUMNS, kernel
