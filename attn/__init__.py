@@ -11,6 +11,7 @@ from attn.api.attention import (
 )
 from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
+from attn.core.quantized import QuantizedKV
 from attn.ops import AttentionGradients
 
 __version__ = "0.1.0"
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AttentionGradients",
     "Explanation",
+    "QuantizedKV",
     "attention_backward",
     "bias",
     "explain",

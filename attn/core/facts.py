@@ -34,3 +34,4 @@ class Facts(NamedTuple):
     needs_gradient: bool = False
     needs_bias_gradient: bool = False
     deterministic: bool = False
+    quantized: bool = False  # K or V holds codes
