@@ -15,13 +15,13 @@ class Facts(NamedTuple):
     value_dim: int
     queries: int  # the bound on a sequence's queries, rounded up to a power of two
     heads_per_kv_head: int
-    # Q, K, V and the output have last stride 1, and addresses and other strides that are multiples of 16 bytes
-    # (a stride of 0 only where the size is 1).
+    # Q, K, V and the output have last stride 1, and addresses and other strides that are multiples of 16 bytes.
     aligned: bool
 
     banded: bool = False
     packed: bool = False
     ragged_keys: bool = False
+    key_starts: bool = False
     keys_overlap: bool = False
     page_size: int = 0
     bias_dtype: torch.dtype | None = None

@@ -132,6 +132,7 @@ def facts_of(call: Call, problem: Problem, out: Tensor, target: Target) -> Facts
         mask.banded,
         mask.packed,
         mask.ragged_keys,
+        mask.k_starts is not None,
         mask.keys_overlap,
         mask.page_size,
         None if mask.bias is None else mask.bias.dtype,
@@ -147,7 +148,5 @@ def facts_of(call: Call, problem: Problem, out: Tensor, target: Target) -> Facts
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    batch, row, group, head, feature = strides = tensor.stride()
-    if feature != 1 or (tensor.data_ptr() | (batch | row | group | head) * tensor.itemsize) & 15:
-        return False
-    return 0 not in strides or all(stride or size == 1 for stride, size in zip(strides, tensor.shape, strict=True))
+    batch, row, group, head, feature = tensor.stride()
+    return feature == 1 and not (tensor.data_ptr() | (batch | row | group | head) * tensor.itemsize) & 15
