@@ -118,7 +118,7 @@ TABLES = torch.zeros(2, 1, dtype=torch.int32)
         ({"query": torch.ones(1, 5, 6, 9)[..., 1:]}, {"aligned": False}),
         ({"query": torch.ones(241)[1:].view(1, 5, 6, 8)}, {"aligned": False}),
         ({"query": torch.ones(1, 5, 6, 32)[..., ::4]}, {"aligned": False}),
-        ({"query": torch.ones(1, 1, 6, 8).expand(1, 5, 6, 8)}, {"aligned": False}),
+        ({"query": torch.ones(1, 1, 6, 8).expand(1, 5, 6, 8)}, {"aligned": True}),
         ({"out": torch.ones(1, 5, 6, 5)[..., :4]}, {"aligned": False}),
         (
             {"key": torch.ones(1, 8, 1, 8).expand(1, 8, 6, 8), "value": torch.ones(1, 8, 1, 4).expand(1, 8, 6, 4)},
