@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Literal
 
-from attn.backends import reference, triton_tiled
+from attn.backends import reference, rocm_qr, triton_tiled
 from attn.backends.base import Backend, Refusal
 from attn.core.facts import Facts
 
 Pass = Literal["forward", "backward"]
 
 PRIORITY: list[Backend] = [
+    rocm_qr,
     triton_tiled,
     reference,
 ]
@@ -31,6 +32,10 @@ def backend_named(name: str) -> Backend:
 def refusals(backend: Backend, direction: Pass, facts: Facts, *, forced: bool = False) -> list[Refusal]:
     """Everything that keeps `backend` from this pass. Forcing it overrules only its reservations."""
     found = list(backend.machine_refusals(facts.target))
+    if direction == "backward" and facts.quantized:
+        found.append(Refusal("a QuantizedKV has no gradients"))
+    if direction == "forward" and facts.batch_invariant and not getattr(backend, "BATCH_INVARIANT", False):
+        found.append(Refusal("does not promise batch invariance"))
     # Looks past what can be mended, so that nobody is told to mend a backend that would still refuse.
     if _mendable(found):
         found += backend.forward_refusals(facts) if direction == "forward" else backend.backward_refusals(facts)

@@ -80,11 +80,22 @@ def tile_count(span: Span, edge: tl.constexpr) -> tl.tensor:
 def tile_positions(span: Span, step: tl.tensor, edge: tl.constexpr, block: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The positions in a tile, and which to load. The others may hold NaN, which a weight of 0 would not remove."""
     if edge:
-        tile = span.first_tile + step
-        tile += tl.where(tile < span.first_inner, 0, span.end_inner - span.first_inner)
-        positions = tile * block + tl.arange(0, block)
+        positions = _edge_tile(span, step) * block + tl.arange(0, block)
         present = within(span, positions)
     else:
         positions = (span.first_inner + step) * block + tl.arange(0, block)
         present = tl.full([block], True, tl.int1)
     return positions, present
+
+
+@triton.jit
+def visited_tile(span: Span, visit: tl.tensor) -> tl.tensor:
+    """The tile that the two walks reach after `visit` steps in all, for a kernel that loads ahead."""
+    inner = tile_count(span, False)
+    return tl.where(visit < inner, span.first_inner + visit, _edge_tile(span, visit - inner))
+
+
+@triton.jit
+def _edge_tile(span: Span, step: tl.tensor) -> tl.tensor:
+    tile = span.first_tile + step
+    return tile + tl.where(tile < span.first_inner, 0, span.end_inner - span.first_inner)

@@ -1,0 +1,48 @@
+"""What the Triton backends' AMD tables share. No AMD tile has been timed: each is chosen from compiler output."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from attn.backends.triton_parts.arguments import VECTOR_BYTES
+from attn.backends.triton_parts.launch import Tiles
+from attn.core.problem import Problem
+from attn.core.target import Target
+
+# By what limits a tile: the registers of a lane, and the shape and operands of the matrix instruction.
+Family = Literal["gfx9", "gfx950", "gfx11", "gfx12", "gfx125"]
+
+BUFFER_LOAD_REACH = 2**31 - 1  # bytes
+
+
+def family_of(target: Target) -> Family:
+    """A GPU newer than any here gets gfx12's tiles, which ask for no launch option and little memory."""
+    families: tuple[Family, ...] = ("gfx950", "gfx9", "gfx11", "gfx125")
+    return next((family for family in families if target.arch.startswith(family)), "gfx12")
+
+
+def mfma(tiles: Tiles, rows: int = 16, waves: int = 0) -> Tiles:
+    """Adds CDNA's options: the rows of a matrix instruction, and how many waves must share a SIMD's 512 registers.
+
+    Keep a tile's rows at `warps * rows` or more, or its warps repeat each other's products.
+    """
+    return tiles._replace(options=(("matrix_instr_nonkdim", rows), ("waves_per_eu", waves)))
+
+
+def is_plain(problem: Problem) -> bool:
+    """Whether a kernel needs registers for little but its tiles. Other calls would spill, and take smaller ones."""
+    mask = problem.mask
+    extras = mask.bias, mask.keep, mask.slopes, mask.block_tables, problem.softcap, problem.dropout
+    return all(extra is None for extra in extras) and all(map(_has_cheap_addresses, problem[:3]))
+
+
+def _has_cheap_addresses(tensor: object) -> bool:
+    """One 32-bit offset then serves 16 bytes. At worst, each element takes a 64-bit address."""
+    if not isinstance(tensor, Tensor) or tensor.stride(-1) != 1:
+        return False
+    strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
+    return (
+        tensor.data_ptr() % VECTOR_BYTES == 0
+        and all(count * tensor.itemsize % VECTOR_BYTES == 0 for count in (tensor.shape[-1], *strides))
+        and tensor.untyped_storage().size() <= BUFFER_LOAD_REACH
+    )
