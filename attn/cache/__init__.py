@@ -1,0 +1,27 @@
+"""The KV cache of an inference server: paging, quantization, RoPE and speculative decoding.
+
+One write passes through `_write` (the checks), becomes a `_job.Job`, and runs in `_kernel` or its twin `_torch`.
+`_paged` joins the bookkeeping of `_pages`, the memory of `_store` and the device tables of `_tables`.
+"""
+
+from attn.cache._paged import PagedKVCache
+from attn.cache._pages import OutOfPages
+from attn.cache._rope import Rope
+from attn.cache._rope_padded import rope_padded
+from attn.cache._store import Quantization
+from attn.cache._tables import Step
+from attn.cache._tree_attention import tree_attention
+from attn.cache._write import write_kv
+from attn.cache.tree import TreeAttnMetadata
+
+__all__ = [
+    "OutOfPages",
+    "PagedKVCache",
+    "Quantization",
+    "Rope",
+    "Step",
+    "TreeAttnMetadata",
+    "rope_padded",
+    "tree_attention",
+    "write_kv",
+]

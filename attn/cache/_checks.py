@@ -1,0 +1,41 @@
+"""Checks that the cache's functions share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.api.checks import check_dense, check_device, checked_number
+from attn.bias._checks import integer
+
+__all__ = ["index_tensor", "integer", "integers", "listed", "positive", "writable"]
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    if isinstance(values, Tensor | str) or not isinstance(values, Iterable):
+        raise ValueError(f"{name} must be a list, not {values!r}")
+    return list(values)
+
+
+def integers(name: str, values: Any, least: int) -> list[int]:
+    return [integer(f"each entry of {name}", value, least) for value in listed(name, values)]
+
+
+def positive(name: str, value: Any) -> float:
+    if checked_number(name, value) <= 0:
+        raise ValueError(f"{name} must be positive, not {value}")
+    return float(value)
+
+
+def index_tensor(name: str, tensor: Any, shape: Sequence[int], device: torch.device) -> None:
+    check_dense(name, tensor)
+    check_device(name, tensor, device)
+    if tensor.dtype not in (torch.int32, torch.int64) or tuple(tensor.shape) != tuple(shape):
+        raise ValueError(f"{name} must be int32 or int64 {list(shape)}, not {tensor.dtype} {list(tensor.shape)}")
+
+
+def writable(name: str, tensor: Tensor) -> None:
+    strides = tensor.stride()
+    if 0 in strides and any(stride == 0 and size > 1 for stride, size in zip(strides, tensor.shape, strict=True)):
+        raise ValueError(f"{name} is written to, so it must not be expanded, but its strides are {list(strides)}")

@@ -1,0 +1,105 @@
+"""One checked write, as the kernel and its twin receive it, and the way to whichever of them serves the device."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn.backends.triton_parts.availability import machine_refusals
+from attn.core.target import target_of
+from attn.ops.library import LIBRARY
+from attn.ops.routes import is_watched
+
+
+class Transfer(NamedTuple):
+    """The query, key or value. All four tensors are [batch or page, row, group, head, width], with any strides."""
+
+    source: Tensor | None = None  # None if the write has no such part
+    target: Tensor | None = None  # the query's output, or a cache of numbers or codes
+    scale: Tensor | None = None  # for codes. Its width counts the groups, and its other sizes are full or 1.
+    shift: Tensor | None = None
+    fitted: bool = False  # whether the coefficients are written, rather than read
+
+
+class Places(NamedTuple):
+    """Each token's slot and position, listed or following from its sequence. All are contiguous and 1-D.
+
+    Token i of the nq in sequence s is its key j = i + k_lengths[s] - nq. That is slot `k_starts[s] + j` if this
+    lies before `k_starts[s + 1]`, and unless positions are listed it is position `j + first_positions[s]`.
+    """
+
+    slots: Tensor | None = None
+    positions: Tensor | None = None
+    q_starts: Tensor | None = None
+    k_starts: Tensor | None = None
+    k_lengths: Tensor | None = None
+    first_positions: Tensor | None = None
+
+
+class Rotation(NamedTuple):
+    """A `Rope`'s fields, for the query and the key."""
+
+    frequencies: Tensor | None = None
+    interleaved: bool = False
+    first_feature: int = 0
+    magnitude: float = 1.0
+
+
+class Job(NamedTuple):
+    query: Transfer
+    key: Transfer
+    value: Transfer
+    places: Places
+    rotation: Rotation
+
+
+def run(job: Job) -> None:
+    assert job.key.source is not None
+    if is_watched() or job.key.source.is_meta:
+        torch.ops.attn.write_kv(*job.query, *job.key, *job.value, *job.places, *job.rotation)
+    else:
+        _execute(job, job.key.source)
+
+
+@functools.cache
+def has_kernel(device: torch.device) -> bool:
+    return device.type == "cuda" and not any(machine_refusals(target_of(device)))
+
+
+def _execute(job: Job, key: Tensor) -> None:
+    if key.shape[0] == 0 or key.shape[1] == 0:
+        return
+    if has_kernel(key.device):
+        from attn.cache import _kernel
+
+        with torch.cuda.device(key.get_device()):
+            _kernel.write(job)
+    else:
+        from attn.cache import _torch
+
+        _torch.write(job)
+
+
+def _write_op(*flat: Any) -> None:
+    fields = iter(flat)
+    records: list[Any] = [kind(*(next(fields) for _ in kind._fields)) for kind in Job.__annotations__.values()]
+    job = Job(*records)
+    assert job.key.source is not None
+    _execute(job, job.key.source)
+
+
+def _schema() -> str:
+    transfers = [
+        f"Tensor? {name}, Tensor({name}0!)? {name}_target, Tensor({name}1!)? {name}_scale, "
+        f"Tensor({name}2!)? {name}_shift, bool {name}_fitted"
+        for name in "qkv"
+    ]
+    places = [f"Tensor? {name}" for name in Places._fields]
+    rotation = "Tensor? frequencies, bool interleaved, SymInt first_feature, float magnitude"
+    return f"write_kv({', '.join([*transfers, *places, rotation])}) -> ()"
+
+
+LIBRARY.define(_schema())
+LIBRARY.impl("write_kv", _write_op, "CompositeExplicitAutograd")
+torch.library.register_fake("attn::write_kv", lambda *flat: None, lib=LIBRARY)

@@ -1,0 +1,76 @@
+"""The tables that kernels read. They are allocated once, so a CUDA graph can keep their addresses."""
+
+from array import array
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn.bias import SequenceMask
+from attn.cache._pages import PagePool
+
+
+class Step(NamedTuple):
+    """One forward pass over new tokens. Its tensors are views of the cache's tables, which the next step rewrites."""
+
+    mask: SequenceMask  # causal, over queries packed in the order of the reservation
+    slots: Tensor  # [tokens], -1 for padding
+    positions: Tensor  # [tokens], 0 for padding
+
+
+class Tables:
+    def __init__(self, pool: PagePool, max_batch: int, max_length: int, max_tokens: int, device: torch.device) -> None:
+        def table(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self.pool, self.device = pool, device
+        self.q_starts, self.lengths = table(max_batch + 1), table(max_batch)
+        self.pages = table(max_batch, pool.pages_for(max_length))
+        self.slots, self.positions = table(max_tokens), table(max_tokens)
+
+    def step(self, counts: Mapping[int, int], sequences: int, tokens: int) -> Step:
+        """For the last `counts` tokens of each sequence, padded to `sequences` and `tokens`."""
+        slots, positions = array("i"), array("i")
+        for sequence, count in counts.items():
+            holding = self.pool[sequence]
+            slots.extend(self.pool.slots(holding, holding.length - count))
+            positions.extend(range(holding.length - count, holding.length))
+        self._fill(self.slots[:tokens], slots, -1)
+        self._fill(self.positions[:tokens], positions, 0)
+        return Step(self.mask(counts, sequences, causal=True), self.slots[:tokens], self.positions[:tokens])
+
+    def mask(self, queries: Mapping[int, int], sequences: int, causal: bool) -> SequenceMask:
+        holdings = [self.pool[sequence] for sequence in queries]
+        starts, lengths = self.q_starts[: sequences + 1], self.lengths[:sequences]
+        self._fill(starts, accumulate(queries.values(), initial=0), sum(queries.values()))
+        self._fill(lengths, (holding.length for holding in holdings), 0)
+        # Entries past a sequence's length are never used, so only the corner that holds pages is sent.
+        width = max((len(holding.pages) for holding in holdings), default=0)
+        rows = array("i")
+        for holding in holdings:
+            rows += holding.pages + array("i", [0]) * (width - len(holding.pages))
+        self._fill(self.pages[: len(holdings), :width], rows, 0)
+        return SequenceMask(
+            cu_seqlens_q=starts,
+            key_lengths=lengths,
+            block_tables=self.pages[:sequences],
+            page_size=self.pool.page_size,
+            causal=causal,
+            # No bound on the keys: a graph would keep the plan for this step's while they grow.
+            max_seqlen_q=max(queries.values(), default=0),
+        )
+
+    def upload(self, values: Iterable[int]) -> Tensor:
+        """One or more values on the device, without waiting for it."""
+        host = torch.frombuffer(array("i", values), dtype=torch.int32)
+        return (
+            host.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else host.to(self.device)
+        )
+
+    def _fill(self, table: Tensor, values: Iterable[int], padding: int) -> None:
+        if table.numel():
+            entries = array("i", values)
+            entries += array("i", [padding]) * (table.numel() - len(entries))
+            table.copy_(self.upload(entries).view(table.shape))

@@ -1,0 +1,139 @@
+"""Trees of draft tokens for speculative decoding, and the index tensors that describe one."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attn.cache import _checks as checks
+
+__all__ = ["TreeAttnMetadata", "construct_full_tree_choices", "construct_tree_choices", "get_full_tree_size"]
+
+Path = tuple[int, ...]
+
+
+@dataclass
+class TreeAttnMetadata:
+    """A tree of n nodes. Node 0 is the root, and the others follow by depth and then by path.
+
+    A node's path lists the candidates taken on the way to it: (1, 0) is the best guess after the second-best.
+    """
+
+    tree_choices: Sequence[Path]  # the paths of nodes 1 to n - 1
+    attention_bias: Tensor  # [n, n]: 0 for a node itself and its ancestors, else -inf
+    tree_indices: Tensor  # [n]: the node's place when every level's candidates are laid end to end
+    retrieval_indices: Tensor  # [leaves, levels]: the nodes from the root to each leaf, padded with -1
+    path_lengths: list[int]  # of those rows
+    tree_seq_position_ids: Tensor  # [n]: depth
+    parent_node_indices: Tensor  # [n - 1]
+    child_node_indices: Tensor  # [n, most children]: node numbers less 1, padded with the last; 0 for a leaf
+    num_children_per_node: Tensor  # [n]
+    candidate_idx: Tensor  # [n - 1]: rank among siblings
+    num_nodes_per_level: Tensor  # [levels]
+    num_nodes_per_level_cpu: Tensor
+    num_children_per_node_at_level: list[Tensor]
+    num_children_per_node_at_level_cpu: list[Tensor]
+    subtree_sizes: list[int]  # the nodes down to each level
+
+    @classmethod
+    def from_tree_choices(
+        cls,
+        tree_choices: Iterable[Sequence[int]],
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> "TreeAttnMetadata":
+        """`tree_choices` holds the path of every node but the root, in any order. `dtype` is the bias's."""
+        paths = _sorted_paths(tree_choices)
+        number = {path: node for node, path in enumerate(paths)}
+        lineages = [[number[path[:depth]] for depth in range(len(path) + 1)] for path in paths]
+        parents = [lineage[-2] for lineage in lineages[1:]]
+        children: list[list[int]] = [[] for _ in paths]
+        ranks = []
+        for node, parent in enumerate(parents, 1):
+            ranks.append(len(children[parent]))
+            children[parent].append(node)
+
+        levels = [list(level) for _, level in itertools.groupby(paths, len)]
+        level_sizes = [len(level) for level in levels]
+        places = [0]
+        for level in levels[1:]:
+            first = max(places) + 1
+            places += [first + path[-1] for path in level]
+
+        branches = sorted(lineage for lineage, below in zip(lineages, children, strict=True) if not below)
+        child_counts = [len(below) for below in children]
+        child_rows = [[node - 1 for node in below] or [0] for below in children]
+        widest = max(map(len, child_rows))
+        bias = torch.full((len(paths), len(paths)), -math.inf, dtype=dtype, device="cpu")
+        for node, lineage in enumerate(lineages):
+            bias[node, lineage] = 0
+
+        indices = functools.partial(torch.tensor, dtype=torch.int64, device=device)
+        counts = indices(child_counts)
+        return cls(
+            tree_choices=paths[1:],
+            attention_bias=bias.to(counts.device),
+            tree_indices=indices(places),
+            retrieval_indices=indices([branch + [-1] * (len(levels) - len(branch)) for branch in branches]),
+            path_lengths=[len(branch) for branch in branches],
+            tree_seq_position_ids=indices([len(path) for path in paths], dtype=torch.int32),
+            parent_node_indices=indices(parents),
+            child_node_indices=indices([row + row[-1:] * (widest - len(row)) for row in child_rows]),
+            num_children_per_node=counts,
+            candidate_idx=indices(ranks),
+            num_nodes_per_level=indices(level_sizes),
+            num_nodes_per_level_cpu=indices(level_sizes, device="cpu"),
+            num_children_per_node_at_level=list(counts.split(level_sizes)),
+            num_children_per_node_at_level_cpu=list(indices(child_counts, device="cpu").split(level_sizes)),
+            subtree_sizes=list(itertools.accumulate(level_sizes)),
+        )
+
+    @classmethod
+    def from_tree_choices_cached(
+        cls,
+        tree_choices: Iterable[Sequence[int]],
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> "TreeAttnMetadata":
+        """Returns the same object for the same tree, so leave its tensors unchanged."""
+        like = torch.empty(0, dtype=dtype, device=device)  # resolves the defaults, which may differ next time
+        return _cached(tuple(_sorted_paths(tree_choices)[1:]), like.dtype, like.device)
+
+
+_cached = functools.lru_cache(maxsize=64)(TreeAttnMetadata.from_tree_choices)
+
+
+def _sorted_paths(tree_choices: Iterable[Sequence[int]]) -> list[Path]:
+    """With the root's first."""
+    paths: set[Path] = {()}
+    for choice in checks.listed("tree_choices", tree_choices):
+        path = tuple(checks.integers("a path in tree_choices", choice, 0))
+        if path in paths:
+            raise ValueError(f"tree_choices must list each node once and omit the root, but has {path} too often")
+        paths.add(path)
+    ordered = sorted(paths, key=lambda path: (len(path), path))
+    for path in ordered:
+        if path[:-1] not in paths:
+            raise ValueError(f"tree_choices has {path} but not its parent {path[:-1]}")
+    return ordered
+
+
+def construct_tree_choices(branching: Sequence[int]) -> list[Path]:
+    """Every path of a tree whose nodes at depth d have `branching[d]` children each."""
+    fans = [range(fan) for fan in checks.integers("branching", branching, 0)]
+    return [path for depth in range(len(fans)) for path in itertools.product(*fans[: depth + 1])]
+
+
+def construct_full_tree_choices(tree_depth: int, branching: int) -> list[Path]:
+    """Every path of a tree with `tree_depth` levels below its root."""
+    return construct_tree_choices([branching] * checks.integer("tree_depth", tree_depth, 0))
+
+
+def get_full_tree_size(tree_depth: int, branching: int) -> int:
+    """The nodes in `tree_depth` levels. As in xformers, the root's level counts here."""
+    fan = checks.integer("branching", branching, 0)
+    return sum(fan**level for level in range(checks.integer("tree_depth", tree_depth, 0)))
