@@ -128,11 +128,11 @@ TABLES = torch.zeros(2, 1, dtype=torch.int32)
         ({"attn_bias": attn.bias.LowerTriangularMask()}, {"banded": True}),
         (
             {"attn_bias": attn.bias.BlockDiagonalMask.from_seqlens([2, 2, 1], [4, 2, 2], device="cpu")},
-            {"packed": True, "ragged_keys": True, "queries": 2},
+            {"packed": True, "ragged_keys": True, "key_starts": True, "queries": 2},
         ),
         (
             {"attn_bias": attn.bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([4, 1], [2, 2], TABLES, 4)},
-            {"packed": True, "ragged_keys": True, "queries": 4, "page_size": 4, "keys_overlap": True},
+            {"packed": True, "ragged_keys": True, "queries": 4, "page_size": 4, "keys_overlap": True, "cached": True},
         ),
         ({"attn_bias": torch.ones(8).half()}, {"bias_dtype": torch.float16}),
         ({"attn_bias": torch.ones(8).bool()}, {"keep": True}),

@@ -10,6 +10,7 @@ from attn.api import checks
 from attn.bias import AttentionBias
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
+from attn.core.quantized import QuantizedKV
 from attn.ops import Call
 from attn.ops.layout import has_score_terms
 
@@ -18,6 +19,7 @@ class AnyBackend:
     """As `op`, a subclass means "choose for me". xformers' op classes name kernels that we don't have."""
 
 
+KV: TypeAlias = Tensor | QuantizedKV
 Bias: TypeAlias = Tensor | AttentionBias | None
 OneOp: TypeAlias = str | type[AnyBackend] | None
 Op: TypeAlias = OneOp | tuple[OneOp, OneOp]
@@ -25,8 +27,8 @@ Op: TypeAlias = OneOp | tuple[OneOp, OneOp]
 
 def make_call(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Bias,
     p: float,
     scale: float | None,
@@ -36,17 +38,22 @@ def make_call(
     sinks: Tensor | None,
     needs_lse: bool,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Call:
     """The call has no dropout seed yet: bad input must leave the random generator as it was."""
     checks.check_dense("query", query)
-    checks.check_dense("key", key)
-    checks.check_dense("value", value)
+    checks.check_dense("key", parts_of(key)[0])
+    checks.check_dense("value", parts_of(value)[0])
     cast_to = autocast_dtype(query)
     if cast_to is not None:
-        query, key, value = _cast(query, cast_to), _cast(key, cast_to), _cast(value, cast_to)
+        query = _cast(query, cast_to)
+        key = key if isinstance(key, QuantizedKV) else _cast(key, cast_to)
+        value = value if isinstance(value, QuantizedKV) else _cast(value, cast_to)
     checks.check_qkv(query, key, value)
+    value_dim = value.shape[-1]
+    (key, key_scale, key_shift), (value, value_scale, value_shift) = parts_of(key), parts_of(value)
 
-    mask = _mask_of(attn_bias, query, key)
+    mask = mask_of(attn_bias, query, key)
     bias = mask.bias
     # Casting an expanded bias would fill it out to the size of the scores.
     if cast_to is not None and bias is not None and 0 not in bias.stride():
@@ -60,7 +67,7 @@ def make_call(
     if sinks is not None:
         checks.check_sinks(sinks, query.shape[2:-1], query.device)
     if out is not None:
-        checks.check_out(out, (*query.shape[:-1], value.shape[-1]), query.device, output_dtype)
+        checks.check_out(out, (*query.shape[:-1], value_dim), query.device, output_dtype)
         output_dtype = out.dtype
     elif output_dtype is not None:
         checks.check_float_dtype("output_dtype", output_dtype)
@@ -71,12 +78,15 @@ def make_call(
     needs_gradient = needs_bias_gradient = False
     if torch.is_grad_enabled():
         # Under vmap a tensor does not show whether the one that it wraps requires grad.
-        hidden = out is None and torch._C._are_functorch_transforms_active()
+        quantized = key_scale is not None or value_scale is not None
+        hidden = out is None and not quantized and torch._C._are_functorch_transforms_active()
         needs_bias_gradient = bias is not None and (bias.requires_grad or (hidden and _is_wrapped(bias)))
         needs_gradient = (
             query.requires_grad or key.requires_grad or value.requires_grad or needs_bias_gradient or hidden
         )
         needs_gradient = needs_gradient or (sinks is not None and sinks.requires_grad)
+        if quantized and needs_gradient:
+            raise ValueError("a QuantizedKV has no gradients, but a tensor has requires_grad=True: use torch.no_grad()")
         if out is not None and (needs_gradient or out.requires_grad):
             raise ValueError("out cannot be used when a tensor has requires_grad=True: call under torch.no_grad()")
 
@@ -95,8 +105,18 @@ def make_call(
         needs_lse or needs_gradient,
         needs_gradient,
         needs_bias_gradient,
+        bool(batch_invariant),
+        key_scale,
+        key_shift,
+        value_scale,
+        value_shift,
         mask,
     )
+
+
+def parts_of(kv: KV) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The numbers or codes, the scale and the shift."""
+    return (kv.codes, kv.scale, kv.shift) if isinstance(kv, QuantizedKV) else (kv, None, None)
 
 
 def _is_wrapped(tensor: Tensor) -> bool:
@@ -116,7 +136,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 
-def _mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
+def mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
     query_shape, key_shape = query.shape, key.shape
     mask = lower(attn_bias, query_shape[0], query_shape[1], key_shape[1], query.device, query)
     if mask.block_tables is not None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn import ops
 from attn.api import checks, repeats
-from attn.api.arguments import Bias, Op, checked_probability, make_call
+from attn.api.arguments import KV, Bias, Op, checked_probability, make_call
 from attn.core.problem import Outputs
 from attn.ops import AttentionGradients, Call
 
@@ -15,8 +15,8 @@ from attn.ops import AttentionGradients, Call
 @overload
 def memory_efficient_attention(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Bias = None,
     p: float = 0.0,
     scale: float | None = None,
@@ -27,14 +27,15 @@ def memory_efficient_attention(
     sinks: Tensor | None = None,
     return_lse: Literal[False] = False,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor: ...
 
 
 @overload
 def memory_efficient_attention(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Bias = None,
     p: float = 0.0,
     scale: float | None = None,
@@ -45,13 +46,14 @@ def memory_efficient_attention(
     sinks: Tensor | None = None,
     return_lse: Literal[True],
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]: ...
 
 
 def memory_efficient_attention(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Bias = None,
     p: float = 0.0,
     scale: float | None = None,
@@ -62,12 +64,14 @@ def memory_efficient_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Computes dropout(softmax(scale * query @ key.T + bias)) @ value in memory linear in the lengths.
 
     Args:
         query: [B, Mq, K], [B, Mq, H, K] or [B, Mq, G, H, K], with any strides.
-        key: The same layout with Mk rows. Its heads may be any divisor of H.
+        key: The same layout with Mk rows. Its heads may be any divisor of H. For inference it may be a
+            `QuantizedKV`.
         value: Like `key`, with its own head dim Kv.
         attn_bias: A mask from `attn.bias`, or a tensor that broadcasts to [B, (G,) (H,) Mq, Mk]:
             a float one is added to the scores, and a bool one keeps the keys where it is True.
@@ -79,16 +83,19 @@ def memory_efficient_attention(
         sinks: One logit for each head, added to the denominator of its rows.
         return_lse: Also return each row's log-sum-exp, [B, (G,) H, Mq]. It is differentiable.
         out: A tensor to write the result into, when no gradient is needed.
+        batch_invariant: Give each sequence the same bits alone or in any batch, at some cost in speed.
 
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
     """
-    options = p, scale, op, output_dtype, softcap, return_lse
+    options = p, scale, op, output_dtype, softcap, return_lse, batch_invariant
     signature, mask, plan = repeats.recognise(query, key, value, attn_bias, sinks, out, options)
     if plan is not None:
         return plan.run(query, key, value, mask, sinks, out)
 
-    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out)
+    call = make_call(
+        query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out, batch_invariant
+    )
     if signature is not None and (plan := repeats.learn(signature, (query, key, value, mask), call, out)):
         return plan.run(query, key, value, mask, sinks, out)
     if call.p > 0:
@@ -100,8 +107,8 @@ def memory_efficient_attention(
 
 def memory_efficient_attention_forward(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Bias = None,
     p: float = 0.0,
     scale: float | None = None,
@@ -111,6 +118,7 @@ def memory_efficient_attention_forward(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """`memory_efficient_attention` for inference: the result never requires grad."""
     # Cheaper by half than entering torch.no_grad(), and decoding calls this once a layer.
@@ -127,13 +135,14 @@ def memory_efficient_attention_forward(
             softcap=softcap,
             sinks=sinks,
             out=out,
+            batch_invariant=batch_invariant,
         )
 
 
 def memory_efficient_attention_forward_requires_grad(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Bias = None,
     p: float = 0.0,
     scale: float | None = None,
@@ -155,8 +164,8 @@ def memory_efficient_attention_forward_requires_grad(
 
 def memory_efficient_attention_partial(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Bias = None,
     p: float = 0.0,
     scale: float | None = None,
@@ -166,6 +175,7 @@ def memory_efficient_attention_partial(
     softcap: float | None = None,
     sinks: None = None,
     out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys: a differentiable (output, lse) for `merge_attentions`."""
     if sinks is not None:
@@ -184,6 +194,7 @@ def memory_efficient_attention_partial(
         softcap=softcap,
         return_lse=True,
         out=out,
+        batch_invariant=batch_invariant,
     )
 
 
@@ -238,6 +249,8 @@ def attention_backward(
     Returns:
         dq, dk and dv; dbias if `attn_bias` holds a float tensor that requires grad; dsinks if there are sinks.
     """
+    checks.check_dense("key", key)
+    checks.check_dense("value", value)
     # With grad mode on, the call notes whether the bias requires grad.
     with torch.enable_grad():
         call = make_call(query, key, value, attn_bias, p, scale, op, None, softcap, sinks, True)

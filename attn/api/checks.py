@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn.core.mask import MaskSpec
+from attn.core.quantized import QuantizedKV
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _NUMBERS: tuple[type[Any], ...] = (float, int, torch.SymFloat, numbers.Real)
@@ -46,11 +47,13 @@ def checked_number(name: str, value: Any) -> float:
     return float(value)
 
 
-def check_qkv(query: Tensor, key: Tensor, value: Tensor) -> None:
+def check_qkv(query: Tensor, key: Tensor | QuantizedKV, value: Tensor | QuantizedKV) -> None:
     """All but the batch size, which depends on the mask."""
     dtype, device = query.dtype, query.device
-    if key.dtype is not dtype or value.dtype is not dtype:
-        raise ValueError(f"query, key and value must have one dtype, not {dtype}, {key.dtype} and {value.dtype}")
+    key_dtype = dtype if isinstance(key, QuantizedKV) else key.dtype
+    value_dtype = dtype if isinstance(value, QuantizedKV) else value.dtype
+    if key_dtype is not dtype or value_dtype is not dtype:
+        raise ValueError(f"query, key and value must have one dtype, not {dtype}, {key_dtype} and {value_dtype}")
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"query, key and value must be {_FLOAT_NAMES}, not {dtype}")
     if key.device != device or value.device != device:

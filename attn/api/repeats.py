@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from attn import ops
-from attn.api.arguments import autocast_dtype
+from attn.api.arguments import KV, autocast_dtype, parts_of
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
+from attn.core.quantized import QuantizedKV
 from attn.ops.call import MASK_TENSOR_POSITIONS
 from attn.ops.plan import ForwardPlan, plan_forward
 
@@ -29,8 +30,8 @@ _UNRECOGNISED = None, _UNMASKED, None
 
 def recognise(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: KV,
+    value: KV,
     attn_bias: Any,
     sinks: Tensor | None,
     out: Tensor | None,
@@ -50,8 +51,8 @@ def recognise(
             mask_signature = _mask_options(mask), *[t if t is None else _describe(t) for t in _mask_tensors(mask)]
         signature = (
             _describe(query),
-            _describe(key),
-            _describe(value),
+            _describe_quantized(key) if isinstance(key, QuantizedKV) else _describe(key),
+            _describe_quantized(value) if isinstance(value, QuantizedKV) else _describe(value),
             None if sinks is None else _describe(sinks),
             None if out is None else _describe(out),
             mask_signature,
@@ -66,11 +67,11 @@ def recognise(
 
 
 def learn(
-    signature: Signature, given: tuple[Tensor, Tensor, Tensor, MaskSpec], call: ops.Call, out: Tensor | None
+    signature: Signature, given: tuple[Tensor, KV, KV, MaskSpec], call: ops.Call, out: Tensor | None
 ) -> ForwardPlan | None:
     """Plans a call that has passed its checks, unless autocast had to change one of the `given` tensors."""
     query, key, value, mask = given
-    if call.query is not query or call.key is not key or call.value is not value:
+    if call.query is not query or call.key is not parts_of(key)[0] or call.value is not parts_of(value)[0]:
         return None
     if mask.bias is not None and call.mask.bias is not None and call.mask.bias.dtype is not mask.bias.dtype:
         return None
@@ -92,3 +93,7 @@ def _describe(tensor: Tensor) -> Signature:
         tensor.device,
         tensor.requires_grad,
     )
+
+
+def _describe_quantized(quantized: QuantizedKV) -> Signature:
+    return tuple(None if part is None else _describe(part) for part in parts_of(quantized))

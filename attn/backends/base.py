@@ -1,6 +1,7 @@
 """What a backend offers. Each backend's package is itself the implementation of this protocol.
 
 Importing a backend must stay cheap: Triton and CuPy are imported on first use.
+A backend whose forward pass honours `Problem.batch_invariant` says so with `BATCH_INVARIANT = True`.
 """
 
 from collections.abc import Iterable

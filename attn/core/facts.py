@@ -35,3 +35,5 @@ class Facts(NamedTuple):
     needs_bias_gradient: bool = False
     deterministic: bool = False
     quantized: bool = False  # K or V holds codes
+    cached: bool = False  # keys lie in pages, or have lengths of their own
+    batch_invariant: bool = False

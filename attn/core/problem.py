@@ -8,6 +8,13 @@ from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
 
 
+class Coefficients(NamedTuple):
+    """What turns the codes of K or V into numbers. Each is shaped like the codes, with groups for the last size."""
+
+    scale: Tensor
+    shift: Tensor | None
+
+
 class Problem(NamedTuple):
     """Views of the caller's tensors: any strides, any alignment, no dimension empty.
 
@@ -26,6 +33,10 @@ class Problem(NamedTuple):
     sinks: Tensor | None = None  # contiguous [G * H] in the LSE's dtype: one more logit in each row's denominator
     dropout: Dropout | None = None
     spare_sms: int = 0  # multiprocessors that a persistent kernel leaves to others
+    # With these, `key` or `value` holds codes, as in `attn.core.quantized`. Only a forward pass meets them.
+    key_coefficients: Coefficients | None = None
+    value_coefficients: Coefficients | None = None
+    batch_invariant: bool = False  # a sequence's bits must not depend on the others
 
     @property
     def sequences(self) -> int:

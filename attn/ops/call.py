@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from attn.core.mask import MaskSpec
+from attn.core.quantized import features_in
 
 
 class Call(NamedTuple):
@@ -28,6 +29,12 @@ class Call(NamedTuple):
     needs_lse: bool
     needs_gradient: bool  # implies needs_lse
     needs_bias_gradient: bool
+    batch_invariant: bool
+    # With a scale, `key` or `value` holds the codes of a QuantizedKV.
+    key_scale: Tensor | None
+    key_shift: Tensor | None
+    value_scale: Tensor | None
+    value_shift: Tensor | None
     mask: MaskSpec  # last, since its fields take its place in the flat form
 
     @property
@@ -37,7 +44,7 @@ class Call(NamedTuple):
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return *self.query.shape[:-1], self.value.shape[-1]
+        return *self.query.shape[:-1], features_in(self.value)
 
     @property
     def lse_shape(self) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch import Tensor
 from attn.core.dropout import Dropout
 from attn.core.facts import Facts
 from attn.core.mask import MaskSpec
-from attn.core.problem import Outputs, Problem
+from attn.core.problem import Coefficients, Outputs, Problem
+from attn.core.quantized import features_in
 from attn.core.target import Target
 from attn.ops.call import Call
 
@@ -82,9 +84,26 @@ def has_no_scores(call: Call) -> bool:
 def forward_problem(call: Call) -> Problem:
     """Heads that the caller expanded from one (stride 0) count as one, so kernels load them once."""
     key, value = as_keys(call.key, call.mask), as_keys(call.value, call.mask)
+    if call.key_scale is not None or call.value_scale is not None:
+        return _quantized_problem(call, key, value)
     if not key.stride()[3] and not value.stride()[3]:
         key, value = key.narrow(3, 0, 1), value.narrow(3, 0, 1)
     return _problem(call, key, value)
+
+
+def _quantized_problem(call: Call, key: Tensor, value: Tensor) -> Problem:
+    def by_row(coefficient: Tensor | None) -> Tensor | None:
+        return None if coefficient is None else as_keys(coefficient.expand(*call.key.shape[:-1], -1), call.mask)
+
+    coefficients = call.key_scale, call.key_shift, call.value_scale, call.value_shift
+    parts: list[Any] = [key, value, *(by_row(c if c is None else torch.atleast_1d(c)) for c in coefficients)]
+    if not any(part.stride(3) for part in parts if part is not None):
+        parts = [None if part is None else part.narrow(3, 0, 1) for part in parts]
+    key, value, key_scale, key_shift, value_scale, value_shift = parts
+    return _problem(call, key, value)._replace(
+        key_coefficients=None if key_scale is None else Coefficients(key_scale, key_shift),
+        value_coefficients=None if value_scale is None else Coefficients(value_scale, value_shift),
+    )
 
 
 def backward_problem(call: Call) -> Problem:
@@ -101,7 +120,9 @@ def _problem(call: Call, key: Tensor, value: Tensor) -> Problem:
     if sinks is not None:
         sinks = as_sinks(sinks, call.lse_dtype)
     dropout = None if call.seed is None else Dropout(call.p, call.seed)
-    return Problem(query, key, value, mask, scale, call.softcap, sinks, dropout, SPARE_SMS.get())
+    return Problem(
+        query, key, value, mask, scale, call.softcap, sinks, dropout, SPARE_SMS.get(), None, None, call.batch_invariant
+    )
 
 
 def as_problem_mask(mask: MaskSpec, query: Tensor, rank: int) -> MaskSpec:
@@ -116,7 +137,7 @@ def as_problem_mask(mask: MaskSpec, query: Tensor, rank: int) -> MaskSpec:
 def facts_of(call: Call, problem: Problem, out: Tensor, target: Target) -> Facts:
     query, key, value, mask = problem[:4]
     _, queries, _, heads, head_dim = query.shape
-    _, _, _, kv_heads, value_dim = value.shape
+    kv_heads, value_dim = value.shape[3], features_in(value)
     if 0 < mask.max_q < queries:
         queries = mask.max_q
     # Positional, in the order of the fields: keywords cost a microsecond on every call.
@@ -144,6 +165,9 @@ def facts_of(call: Call, problem: Problem, out: Tensor, target: Target) -> Facts
         call.needs_gradient,
         call.needs_bias_gradient,
         torch.are_deterministic_algorithms_enabled(),
+        call.key_scale is not None or call.value_scale is not None,
+        mask.block_tables is not None or mask.k_lengths is not None,
+        call.batch_invariant,
     )
 
 

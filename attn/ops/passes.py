@@ -38,7 +38,7 @@ def run_forward(call: Call, out: Tensor | None = None) -> Outputs:
         claim(out, call.query, call.key, call.value)
     outputs = empty_outputs(call, out)
     if layout.has_no_scores(call):
-        _fill_empty_rows(call, outputs)
+        fill_empty_rows(call, outputs)
         return outputs
 
     device = call.query.device
@@ -87,7 +87,7 @@ def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) 
         backend = dispatch.backend_to_run("backward", facts, call.backward_op)
         launch(backend.backward, device, target, problem, saved, upstream, gradients)
 
-    dsinks = None if call.sinks is None else _sinks_gradient(call.sinks, lse, residual, delta)
+    dsinks = None if call.sinks is None else sinks_gradient(call.sinks, lse, residual, delta)
     return AttentionGradients(dq, dk, dv, dbias, dsinks)
 
 
@@ -116,7 +116,7 @@ def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> None:
     torch.autograd.graph.increment_version(out)
 
 
-def _fill_empty_rows(call: Call, outputs: Outputs) -> None:
+def fill_empty_rows(call: Call, outputs: Outputs) -> None:
     out, lse, residual = layout.as_outputs(outputs)
     out.zero_()
     if residual is not None:
@@ -127,7 +127,7 @@ def _fill_empty_rows(call: Call, outputs: Outputs) -> None:
         lse.fill_(-math.inf)
 
 
-def _sinks_gradient(sinks: Tensor, lse: Tensor, residual: Tensor | None, delta: Tensor) -> Tensor:
+def sinks_gradient(sinks: Tensor, lse: Tensor, residual: Tensor | None, delta: Tensor) -> Tensor:
     """A sink is a key whose value is 0, so each row gives it -probability * delta."""
     exponent = sinks.reshape(*lse.shape[1:3], 1).to(lse.dtype) - lse
     if residual is not None:

@@ -8,7 +8,8 @@ from torch import Tensor
 from attn import dispatch
 from attn.core.facts import Facts
 from attn.core.mask import MaskSpec
-from attn.core.problem import Outputs, Problem
+from attn.core.problem import Coefficients, Outputs, Problem
+from attn.core.quantized import QuantizedKV
 from attn.core.target import target_of
 from attn.ops import layout, passes, routes
 from attn.ops.call import Call
@@ -21,6 +22,8 @@ class ForwardPlan:
     query: _View
     key: _View
     value: _View
+    key_coefficients: list[_View]  # the scale's and any shift's; none for a plain tensor
+    value_coefficients: list[_View]
     out: _View
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype | None  # None for the query's: naming a dtype makes allocation slower
@@ -34,9 +37,20 @@ class ForwardPlan:
     op: str | None
 
     def run(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: MaskSpec, sinks: Tensor | None, out: Tensor | None
+        self,
+        query: Tensor,
+        key: Tensor | QuantizedKV,
+        value: Tensor | QuantizedKV,
+        mask: MaskSpec,
+        sinks: Tensor | None,
+        out: Tensor | None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Returns what the public call does."""
+        key_coefficients = value_coefficients = None
+        if isinstance(key, QuantizedKV):
+            key, key_coefficients = key.codes, _coefficients_of(key, self.key_coefficients)
+        if isinstance(value, QuantizedKV):
+            value, value_coefficients = value.codes, _coefficients_of(value, self.value_coefficients)
         if out is not None:
             passes.claim(out, query, key, value)
         elif self.out_dtype is None:
@@ -56,6 +70,9 @@ class ForwardPlan:
             None if sinks is None else layout.as_sinks(sinks, self.lse_dtype),
             None,
             layout.SPARE_SMS.get(),
+            key_coefficients,
+            value_coefficients,
+            self.facts.batch_invariant,
         )
         outputs = Outputs(out.as_strided(*self.out), None if lse is None else layout.as_bghm(lse))
         backend = dispatch.backend_to_run("forward", self.facts, self.op)
@@ -74,6 +91,8 @@ def plan_forward(call: Call, out: Tensor | None) -> ForwardPlan | None:
         query=_view_of(problem.query),
         key=_view_of(problem.key),
         value=_view_of(problem.value),
+        key_coefficients=[_view_of(tensor) for tensor in problem.key_coefficients or () if tensor is not None],
+        value_coefficients=[_view_of(tensor) for tensor in problem.value_coefficients or () if tensor is not None],
         out=_view_of(out_view),
         out_shape=call.out_shape,
         out_dtype=None if out.dtype is call.query.dtype else out.dtype,
@@ -90,3 +109,8 @@ def plan_forward(call: Call, out: Tensor | None) -> ForwardPlan | None:
 
 def _view_of(tensor: Tensor) -> _View:
     return tuple(tensor.shape), tensor.stride()
+
+
+def _coefficients_of(quantized: QuantizedKV, views: list[_View]) -> Coefficients:
+    shift = None if quantized.shift is None else quantized.shift.as_strided(*views[1])
+    return Coefficients(quantized.scale.as_strided(*views[0]), shift)

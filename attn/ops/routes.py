@@ -4,19 +4,23 @@ plain tensors, no gradient    straight to the pass
 plain tensors, gradient       `_EagerAttention` around the pass
 something is watching         the torch op, which has its own autograd rule
 torch.func                    `TransformedAttention` around the op, since transforms reject that rule
+DTensors                      one of those, with this rank's share
 """
 
 import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from attn.core.problem import Outputs
-from attn.ops import flops, library, passes
+from attn.ops import flops, layout, library, passes
 from attn.ops.call import DIFFERENTIABLE_POSITIONS, TENSOR_POSITIONS, AttentionGradients, Call, flatten, unflatten
+
+if TYPE_CHECKING:
+    from attn.ops.sharded import Share
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _tensors_of = operator.itemgetter(*TENSOR_POSITIONS)
@@ -25,6 +29,8 @@ _tensors_of = operator.itemgetter(*TENSOR_POSITIONS)
 def forward(call: Call, out: Tensor | None = None) -> Outputs:
     """With `out`, the call must need no gradient."""
     if needs_op(call, out):
+        if share := _share_of(call):
+            return share.outputs(forward(share.call(), None if out is None else share.destination(out)))
         return _forward_through_op(call, out)
     if call.needs_gradient and torch.is_grad_enabled():
         return Outputs(*_EagerAttention.apply(call, *call.differentiable))
@@ -34,6 +40,10 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
     if not (torch.is_grad_enabled() or needs_op(call, dout) or _is_legacy_batched(dout, dlse)):
         return passes.run_backward(call, saved, dout, dlse)
+    if share := _share_of(call):
+        saved = Outputs(share.local_out("output", saved.out), share.local_lse("lse", saved.lse))
+        dout, dlse = share.local_out("grad", dout), share.local_lse("grad_lse", dlse)
+        return share.gradients(backward(share.call(), saved, dout, dlse))
     _prepare_for_op()
     run = _FinalBackward.apply if torch.is_grad_enabled() else library.backward_op
     return library.gradients_from(call, *run(dout, dlse, *saved, *flatten(call)))
@@ -56,7 +66,16 @@ def needs_op(call: Call, other: Tensor | None) -> bool:
         return True
     mask = call.mask
     tensors = call.query, call.key, call.value, call.sinks, mask.bias, mask.keep, mask.slopes, other
-    return not _PLAIN_TYPES.issuperset(map(type, tensors))
+    coefficients = call.key_scale, call.key_shift, call.value_scale, call.value_shift
+    return not _PLAIN_TYPES.issuperset(map(type, tensors + coefficients))
+
+
+def _share_of(call: Call) -> "Share | None":
+    if type(call.query).__name__ != "DTensor":
+        return None
+    from attn.ops.sharded import Share
+
+    return Share(call)
 
 
 def _is_legacy_batched(dout: Tensor, dlse: Tensor | None) -> bool:
@@ -86,8 +105,9 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     return library.outputs_from(call, *run(*flatten(call)))
 
 
-def _save(ctx: Any, flat: tuple[Any, ...], outputs: Outputs) -> None:
+def save_call(ctx: Any, call: Call, outputs: Outputs) -> None:
     """Every tensor goes through `save_for_backward`, so that checkpointing frees it and a change to it is caught."""
+    flat = flatten(call)
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*outputs, *_tensors_of(flat))
     ctx.options = options = list(flat)
@@ -95,13 +115,16 @@ def _save(ctx: Any, flat: tuple[Any, ...], outputs: Outputs) -> None:
         options[position] = None
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> AttentionGradients:
+def saved_call(ctx: Any) -> tuple[Call, Outputs]:
     out, lse, residual, *tensors = ctx.saved_tensors
     flat = list(ctx.options)
     for position, tensor in zip(TENSOR_POSITIONS, tensors, strict=True):
         flat[position] = tensor
-    call, saved = unflatten(flat), Outputs(out, lse, residual)
+    return unflatten(flat), Outputs(out, lse, residual)
 
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> AttentionGradients:
+    call, saved = saved_call(ctx)
     bias = call.mask.bias
     if not call.needs_gradient or (bias is not None and bias.requires_grad and not call.needs_bias_gradient):
         # The graph was captured for inference, by export for one, and is now being trained.
@@ -109,7 +132,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Attent
         with torch.no_grad():
             saved = forward(call)
     if dout is None:
-        dout = out.new_zeros(()).expand(out.shape)
+        dout = saved.out.new_zeros(()).expand(saved.out.shape)
     return backward(call, saved, dout, dlse)
 
 
@@ -119,12 +142,16 @@ class _EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> tuple[Tensor, Tensor | None]:
         outputs = passes.run_forward(call)
-        _save(ctx, flatten(call), outputs)
+        save_call(ctx, call, outputs)
+        ctx.spare_sms = layout.SPARE_SMS.get()  # the backward pass runs later, and on another thread
         return outputs.out, outputs.lse
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *_differentiate(ctx, dout, dlse)
+        if not ctx.spare_sms:
+            return None, *_differentiate(ctx, dout, dlse)
+        with layout.sparing_sms(ctx.spare_sms):
+            return None, *_differentiate(ctx, dout, dlse)
 
 
 class TransformedAttention(torch.autograd.Function):
@@ -137,7 +164,8 @@ class TransformedAttention(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.mark_non_differentiable(output[2])
-        _save(ctx, inputs, library.outputs_from(unflatten(inputs), *output))
+        call = unflatten(inputs)
+        save_call(ctx, call, library.outputs_from(call, *output))
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:

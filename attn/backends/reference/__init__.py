@@ -13,6 +13,7 @@ from attn.core.target import Target
 __all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
 
 NAME = "reference"
+BATCH_INVARIANT = True
 
 
 def machine_refusals(target: Target) -> Iterable[Refusal]:

@@ -8,7 +8,8 @@ from torch import Tensor
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import bundles
 from attn.backends.reference.scores import DropoutTiles, bias_and_mask_, cap_
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Coefficients, Gradients, Outputs, Problem, Upstream
+from attn.core.quantized import decode
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
@@ -54,7 +55,7 @@ def _forward_bundle(bundle: Bundle, outputs: Outputs) -> None:
 
     for rows in bundle.row_blocks():
         query = operands.scaled_query(rows)
-        out = query.new_zeros(*query.shape[:-1], problem.value.shape[-1])
+        out = query.new_zeros(*query.shape[:-1], operands.value.shape[-1])
         # The maximum starts at the lowest finite number, so a masked tile never computes -inf - -inf.
         maximum = query.new_full((*query.shape[:-1], 1), torch.finfo(query.dtype).min)
         total = torch.zeros_like(maximum)
@@ -148,7 +149,8 @@ class _Operands:
         self._bundle = bundle
         self._dtype = _working_dtype(bundle.problem)
         self._first_key = bundle.keys.start
-        key, value = bundle.read_keys(bundle.problem.key), bundle.read_keys(bundle.problem.value)
+        key = self._numbers(bundle.problem.key, bundle.problem.key_coefficients)
+        value = self._numbers(bundle.problem.value, bundle.problem.value_coefficients)
         self.kv_heads = key.shape[:3]
         self.key, self.value = (self._copy(tensor).flatten(0, 2) for tensor in (key, value))
 
@@ -172,6 +174,13 @@ class _Operands:
     def add_to_keys(self, per_key: Tensor, tile: Tensor, block: Tensor, keys: range) -> None:
         """per_key += tile.T @ block"""
         self._cut(per_key, keys).baddbmm_(self._merged(tile).mT, self._merged(block))
+
+    def _numbers(self, tensor: Tensor, coefficients: Coefficients | None) -> Tensor:
+        read = self._bundle.read_keys
+        if coefficients is None:
+            return read(tensor)
+        scale, shift = coefficients
+        return decode(read(tensor), read(scale), None if shift is None else read(shift), self._dtype)
 
     def _copy(self, block: Tensor) -> Tensor:
         return block.to(self._dtype, memory_format=torch.contiguous_format, copy=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from attn.backends.reference.bundle import Band, Bundle, Index
 from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.problem import Problem
+from attn.core.quantized import features_in
 
 
 class Budget(NamedTuple):
@@ -38,7 +39,7 @@ def bundles(problem: Problem) -> Iterator[Bundle]:
     """Covers each query row that sees a key exactly once."""
     budget = budget_for(problem.query.device)
     _, _, groups, heads, head_dim = problem.query.shape
-    _, _, _, kv_heads, value_dim = problem.value.shape
+    kv_heads, value_dim = problem.value.shape[3], features_in(problem.value)
     sharing = heads // kv_heads
 
     for band, places in _places_by_band(problem).items():
@@ -53,7 +54,7 @@ def bundles(problem: Problem) -> Iterator[Bundle]:
             budget.operands // ((merged_rows + keys) * (head_dim + value_dim)),
         )
         for some_sequences, some_groups, some_kv_heads in itertools.product(
-            _slices(len(places.sequences), room // (groups * kv_heads)),
+            _slices(len(places.sequences), 1 if problem.batch_invariant else room // (groups * kv_heads)),
             _slices(groups, room // kv_heads),
             _slices(kv_heads, room),
         ):

@@ -13,6 +13,7 @@ In kernels:
     visibility    which keys a query sees, and so which tiles to visit
     rows          loading and storing rows of Q, the output and the gradients
     keys          loading K and V, through pages if there are any
+    codes         dequantizing them
     scores        scale, softcap, bias, ALiBi and masking
     softmax       the running softmax, sinks, and probabilities from a saved LSE
     dropout       the rule of `attn.core.dropout`

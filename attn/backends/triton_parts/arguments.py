@@ -11,18 +11,21 @@ sorted by whether it is 1, a multiple of 16 or neither. Two rules follow from ho
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from attn.core.dropout import Dropout
-from attn.core.problem import Problem
+from attn.core.problem import Coefficients, Problem
+from attn.core.quantized import ENCODINGS, features_in
 
 VECTOR_BYTES = 16
 # Below this, a scale might round to 0 in float32 and meet a masked score of -inf.
 SMALLEST_LATE_SCALE = 1e-30
 
 _TRUE, _FALSE = tl.constexpr(True), tl.constexpr(False)
+_FORMATS = {encoding.dtype: tl.constexpr(name) for name, encoding in ENCODINGS.items()}
 
 
 def hide(number: int) -> int:
@@ -51,6 +54,16 @@ class View(NamedTuple):
     # A divisor of the first four strides. Triton itself notes only multiples of 16, and would read a head of 40
     # two bytes at a time.
     alignment: tl.constexpr
+
+
+class Coding(NamedTuple):
+    """How to read a View of codes, which holds bytes. The Views here have groups for their width."""
+
+    scale: View
+    shift: View | None
+    by_token: tl.constexpr
+    group_size: tl.constexpr  # in features
+    format: tl.constexpr
 
 
 class Sizes(NamedTuple):
@@ -101,6 +114,8 @@ class Call(NamedTuple):
     query: View
     key: View
     value: View
+    key_coding: Coding | None
+    value_coding: Coding | None
     sizes: Sizes
     heads_per_kv_head: int
     band: Band
@@ -124,8 +139,10 @@ def call_of(problem: Problem) -> Call:
     plain_scores = problem.softcap is None and mask.bias is None and mask.slopes is None
     return Call(
         query=view_of(problem.query),
-        key=view_of(problem.key),
-        value=view_of(problem.value),
+        key=view_of(problem.key if problem.key_coefficients is None else problem.key.view(torch.int8)),
+        value=view_of(problem.value if problem.value_coefficients is None else problem.value.view(torch.int8)),
+        key_coding=None if problem.key_coefficients is None else _coding(problem.key, problem.key_coefficients),
+        value_coding=None if problem.value_coefficients is None else _coding(problem.value, problem.value_coefficients),
         sizes=Sizes(*map(hide, sizes)),
         heads_per_kv_head=heads // problem.key.shape[3],
         band=Band(*map(hide, (mask.left, mask.right, mask.offset, mask.bottom_right))),
@@ -165,6 +182,14 @@ def dense_view_of(tensor: Tensor, columns: int) -> View:
 
 def _broadcasting_strides(tensor: Tensor) -> list[int]:
     return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _coding(codes: Tensor, coefficients: Coefficients) -> Coding:
+    scale, shift = (None if tensor is None else view_of(tensor) for tensor in coefficients)
+    assert scale is not None
+    by_token = any(view.row_stride or view.batch_stride for view in (scale, shift) if view is not None)
+    group_size = features_in(codes) // coefficients.scale.shape[-1]
+    return Coding(scale, shift, _TRUE if by_token else _FALSE, tl.constexpr(group_size), _FORMATS[codes.dtype])
 
 
 def _dropping(dropout: Dropout) -> Dropping:

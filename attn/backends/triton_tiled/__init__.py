@@ -12,6 +12,7 @@ from attn.core.problem import Gradients, Outputs, Problem, Upstream
 __all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
 
 NAME = "triton_tiled"
+BATCH_INVARIANT = True
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = 512
 

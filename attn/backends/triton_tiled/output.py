@@ -4,13 +4,14 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
+from attn.backends.triton_parts.codes import load_features
 from attn.backends.triton_parts.dropout import drop, keep_scale
-from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import dot
-from attn.backends.triton_parts.rows import load_operand, load_tile, lse_offsets, query_rows, row_products, store_tile
+from attn.backends.triton_parts.rows import Operand, load_operand, load_tile, lse_offsets, query_rows, store_tile
 from attn.backends.triton_parts.schedule import query_program_count, take_query_tile
 from attn.backends.triton_parts.scores import score
+from attn.backends.triton_parts.sequence import Head, Sequence
 from attn.backends.triton_parts.softmax import advance_softmax, finish_softmax, start_softmax
 from attn.backends.triton_parts.visibility import key_span, tile_count, tile_positions
 from attn.backends.triton_tiled.plan import Plan, plan_for
@@ -30,10 +31,9 @@ def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor
         return
     queries = first_query + tl.arange(0, plan.block_m)
     owned = queries < sequence.queries
-    qk_dims = tl.arange(0, plan.block_qk)
-    v_dims = part * plan.block_v + tl.arange(0, plan.block_v)
+    first_v = part * plan.block_v
 
-    q = load_operand(query_rows(call.query, sequence, head, queries, owned), qk_dims)
+    q = load_operand(query_rows(call.query, sequence, head, queries, owned), tl.arange(0, plan.block_qk))
     softmax = start_softmax(plan.block_m)
     weighted = tl.zeros([plan.block_m, plan.block_v], tl.float32)
 
@@ -41,19 +41,36 @@ def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor
     for edge in tl.static_range(2):
         for step in range(tile_count(span, edge)):
             keys, present = tile_positions(span, step, edge, plan.block_n)
-            k = load_operand(key_rows(call, call.key, sequence, head, keys, present), qk_dims)
-            products = row_products(q, k, plan.block_sum, plan.precision)
+            products = _products(call, sequence, head, q, keys, present, plan)
             scores = score(call, sequence, head, products, queries[:, None], keys[None, :], edge)
             softmax, weights, decay = advance_softmax(call, softmax, scores)
             weights = drop(call, sequence, head, weights, queries[:, None], keys[None, :])
-            v = load_tile(key_rows(call, call.value, sequence, head, keys, present), v_dims)
+            v = load_features(call, call.value, call.value_coding, sequence, head, keys, present, first_v, plan.block_v)
             weighted = dot(weights, v, weighted * decay[:, None], plan.precision)
 
     normaliser = finish_softmax(call, softmax, head)
     factor = normaliser.factor * keep_scale(call)
+    v_dims = first_v + tl.arange(0, plan.block_v)
     store_tile(query_rows(out, sequence, head, queries, owned), v_dims, weighted * factor[:, None])
     offsets = lse_offsets(call, sequence, head, queries)
     if lse is not None and part == 0:
         tl.store(lse + offsets, normaliser.lse, owned)
     if lse_residual is not None and part == 0:
         tl.store(lse_residual + offsets, normaliser.lse_residual, owned)
+
+
+@triton.jit
+def _products(
+    call: Call, sequence: Sequence, head: Head, q: Operand, keys: tl.tensor, present: tl.tensor, plan: Plan
+) -> tl.tensor:
+    """Like `row_products`, with keys that may be codes."""
+    if plan.block_sum == 0:
+        k = load_features(call, call.key, call.key_coding, sequence, head, keys, present, 0, plan.block_qk)
+        products = dot(q.tile, tl.trans(k), None, plan.precision)
+    else:
+        products = tl.zeros([plan.block_m, plan.block_n], tl.float32)
+        for first in range(0, q.rows.width, plan.block_sum):
+            k = load_features(call, call.key, call.key_coding, sequence, head, keys, present, first, plan.block_sum)
+            q_slice = load_tile(q.rows, first + tl.arange(0, plan.block_sum))
+            products = dot(q_slice, tl.trans(k), products, plan.precision)
+    return products

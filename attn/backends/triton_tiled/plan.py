@@ -8,6 +8,7 @@ import triton.language as tl
 from attn.backends.triton_parts.launch import Tiles, cdiv, dot_precision, launch_target, padded
 from attn.backends.triton_tiled.tables import Kernel, tiles_for
 from attn.core.problem import Problem
+from attn.core.quantized import features_in
 
 
 class Plan(NamedTuple):
@@ -24,7 +25,7 @@ class Plan(NamedTuple):
 
 def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
     query, mask = problem.query, problem.mask
-    head_dim, value_dim = query.shape[-1], problem.value.shape[-1]
+    head_dim, value_dim = query.shape[-1], features_in(problem.value)
     target = launch_target(query.device)
     dense_bytes = sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None)
     tiles = tiles_for(kernel, target, query.itemsize, padded(max(head_dim, value_dim)), dense_bytes)
