@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Iterator
 from typing import Literal
 
-from attn.backends import reference, rocm_qr, triton_tiled
+from attn.backends import cuda_tiled, reference, rocm_qr, split_k, triton_tiled
 from attn.backends.base import Backend, Refusal
 from attn.core.facts import Facts
 
 Pass = Literal["forward", "backward"]
 
 PRIORITY: list[Backend] = [
+    split_k,
+    cuda_tiled,
     rocm_qr,
     triton_tiled,
     reference,

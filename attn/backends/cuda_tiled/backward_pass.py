@@ -1,0 +1,107 @@
+"""Launches the backward kernel, between the pass that prepares its rows and the one that finishes dQ."""
+
+import struct
+
+import torch
+from torch import Tensor
+
+from attn.backends.cuda_tiled import backward_tiles, driver, launching, records, timeline
+from attn.backends.cuda_tiled.backward_tiles import Backward
+from attn.backends.cuda_tiled.variants import GROUP_ROWS, ceil_div, function_of
+from attn.core.problem import Gradients, Outputs, Problem, Upstream
+
+_ROW_THREADS = 128
+
+_launches: launching.Memo[list[driver.Launch]] = launching.Memo()
+
+
+def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
+    query, mask = problem.query, problem.mask
+    if not records.fits_tma(upstream.dout):
+        upstream = upstream._replace(dout=upstream.dout.clone(memory_format=torch.contiguous_format))
+    dq_sums = query.new_empty(gradients.delta.numel() * ceil_div(query.shape[-1], 16) * 16, dtype=torch.float32)
+    head_step = _head_step(problem)
+    written = gradients
+    if mask.keys_overlap or head_step < query.shape[3] // problem.key.shape[3]:
+        dk, dv = (torch.zeros_like(gradient, dtype=torch.float32) for gradient in (gradients.dk, gradients.dv))
+        written = gradients._replace(dk=dk, dv=dv)
+    elif mask.ragged_keys:  # no tile visits the rows outside every sequence
+        torch._foreach_zero_([gradients.dk, gradients.dv])
+
+    stream = driver.current_stream(query.get_device())
+    counters, _owner = launching.tile_counters(problem, stream)
+    key = counters, launching.signature(problem, *saved, *upstream, *written, dq_sums, timeline.marks)
+    launches = _launches.get(key) or _launches.remember(
+        key, _prepare(problem, saved, upstream, written, dq_sums, head_step, counters)
+    )
+    for launch in launches:
+        launch(stream)
+    if written is not gradients:
+        gradients.dk.copy_(written.dk)
+        gradients.dv.copy_(written.dv)
+
+
+def _head_step(problem: Problem) -> int:
+    """How many query heads one tile sums over: all that share its keys, unless that leaves too few tiles."""
+    batches, keys, groups, kv_heads, _ = problem.key.shape
+    sharing = problem.query.shape[3] // kv_heads
+    if sharing == 1:
+        return 1
+    tiles = batches * groups * kv_heads * ceil_div(keys, 2 * GROUP_ROWS)
+    # Under a band the longest tile is twice the average, so it takes twice as many to even the blocks out.
+    wanted = launching.multiprocessors(problem) * (1.6 if problem.mask.banded else 0.8)
+    steps = (step for step in range(sharing, 0, -1) if sharing % step == 0 and tiles * sharing // step >= wanted)
+    return next(steps, 1)
+
+
+def _prepare(
+    problem: Problem,
+    saved: Outputs,
+    upstream: Upstream,
+    gradients: Gradients,
+    dq_sums: Tensor,
+    head_step: int,
+    counters: int,
+) -> list[driver.Launch]:
+    query, key, value = problem[:3]
+    driver.enter_context(query.get_device())
+    features = records.features_of(problem)
+    variant = backward_tiles.choose(features, saved.out.dtype, gradients.dk.dtype is torch.float32)
+    variant = timeline.instrumented(variant)
+
+    batches, rows, groups, heads, head_dim = query.shape
+    sums = struct.pack("Qi4x", dq_sums.data_ptr(), rows)
+    streamed_bytes = head_step * ceil_div(rows * batches, problem.sequences) * (6 * head_dim + 2 * value.shape[-1])
+    params = [
+        records.operand(query, variant.block_queries),
+        records.operand(key, variant.block_keys),
+        records.operand(value, variant.block_keys),
+        records.operand(upstream.dout, variant.block_queries),
+        records.bias_operand(problem, features, variant.block_queries),
+        records.mask(problem),
+        records.schedule(problem, counters, head_step, streamed_bytes),
+        records.scoring(problem),
+        records.strided(gradients.dk),
+        records.strided(gradients.dv),
+        sums,
+        records.pointers(saved.lse, saved.lse_residual, gradients.delta, timeline.marks),
+    ]
+    tiles = problem.sequences * groups * heads // head_step * ceil_div(key.shape[1], variant.block_keys)
+    row_params = [
+        *map(records.strided, (saved.out, upstream.dout, gradients.dq)),
+        sums,
+        records.pointers(upstream.dlse, gradients.delta),
+        *map(records.divisor, (batches * groups * heads, groups * heads, heads)),
+        struct.pack("f", problem.scale),
+    ]
+    return [
+        _row_pass(variant, "attn_backward_start", query, b"".join(row_params)),
+        launching.persistent_launch(variant, "attn_backward", problem, tiles, b"".join(params)),
+        _row_pass(variant, "attn_backward_finish", query, b"".join(row_params)),
+    ]
+
+
+def _row_pass(variant: Backward, name: str, query: Tensor, params: bytes) -> driver.Launch:
+    batches, rows, groups, heads, _ = query.shape
+    device, blocks = query.get_device(), batches * groups * heads * ceil_div(rows, GROUP_ROWS)
+    return driver.Launch(function_of(variant, device, name, 0), device, blocks, _ROW_THREADS, 0, params)

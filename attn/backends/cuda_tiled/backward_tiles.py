@@ -1,0 +1,91 @@
+"""The backward kernel's variants, and the rules that choose one."""
+
+import dataclasses
+
+import torch
+
+from attn.backends.cuda_tiled.variants import (
+    CHUNK,
+    GROUP_ROWS,
+    SHARED_LIMIT,
+    Bias,
+    Features,
+    Variant,
+    ceil_div,
+    tile_bytes,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backward(Variant):
+    FILE = "backward.cu"
+    PARAMS_BYTES = 1408
+
+    out_type: torch.dtype = torch.bfloat16
+    shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
+    split: bool = False
+    block_queries: int = 64
+    query_columns: int = 64  # of dQ at a time
+    query_registers: int = 64
+    loader_registers: int = 32
+    k_stages: int = 1
+    v_stages: int = 1
+    q_stages: int = 2
+    dout_stages: int = 2
+    ds_stages: int = 2
+
+    @property
+    def block_keys(self) -> int:
+        return GROUP_ROWS if self.split else 2 * GROUP_ROWS
+
+    @property
+    def threads(self) -> int:
+        return 4 * 128
+
+    @property
+    def shared_bytes(self) -> int:
+        head_dim, value_dim = self.features.head_dim, self.features.value_dim
+        keys, queries = self.block_keys, self.block_queries
+        bias_stages = 2 if self.features.bias is Bias.TILED_BIAS else 0
+        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + 640, 1024) * 1024
+        return (
+            tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
+            + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
+            + tile_bytes((self.ds_stages + bias_stages) * keys, queries)
+            + facts_and_barriers
+        )
+
+    @property
+    def product_widths(self) -> tuple[int, ...]:
+        head_dim = self.features.head_dim
+        dq_widths = min(self.query_columns, head_dim), (head_dim - 1) % self.query_columns + 1
+        sums = head_dim, self.features.value_dim
+        pieces = [piece for width in sums if width > 2 * CHUNK for piece in (2 * CHUNK, width - 2 * CHUNK)]
+        return self.block_queries, *sums, *pieces, *dq_widths
+
+
+def splits(features: Features) -> bool:
+    """Whether dK and dV together are too much for one warpgroup's registers."""
+    return features.head_dim + features.value_dim > (192 if features.gathers or features.softcap else 256)
+
+
+def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Backward:
+    plain = features.bias is Bias.NO_BIAS and not (features.keep or features.softcap or features.dropout)
+    narrow = max(features.head_dim, features.value_dim) <= CHUNK
+    variant = Backward(
+        features=features,
+        out_type=out_type,
+        shared_keys=shared_keys,
+        split=splits(features),
+        block_queries=128 if narrow and plain else 64,
+    )
+    return with_stages(variant)
+
+
+def with_stages(variant: Backward) -> Backward:
+    """Spends the shared memory that is left on more buffers, the most useful first."""
+    for ring in ("q_stages", "k_stages", "dout_stages", "v_stages", "ds_stages"):
+        deeper = dataclasses.replace(variant, **{ring: getattr(variant, ring) + 1})
+        if deeper.shared_bytes <= SHARED_LIMIT:
+            variant = deeper
+    return variant

@@ -1,0 +1,97 @@
+"""The few calls into the CUDA driver: loading kernels, describing tensors to TMA, and launching."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_UINT16, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 1, 3, 2
+_TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
+
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: torch.cuda.current_stream().cuda_stream)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int, doing: str) -> None:
+    if status:
+        name = c_char_p()
+        _library().cuGetErrorName(status, byref(name))
+        raise RuntimeError(f"{doing} failed with {(name.value or b'error').decode()} ({status})")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    _check(getattr(_library(), function)(*arguments), function)
+
+
+def enter_context(device: int) -> None:
+    """torch makes a context current only when it needs one, so a new thread may have none."""
+    current = c_void_p()
+    _call("cuCtxGetCurrent", byref(current))
+    if current.value != _primary_context(device).value:
+        _call("cuCtxSetCurrent", _primary_context(device))
+
+
+@functools.cache
+def _primary_context(device: int) -> c_void_p:
+    handle, context = c_int(), c_void_p()
+    _call("cuDeviceGet", byref(handle), device)
+    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
+    return context
+
+
+def load_module(cubin: bytes) -> c_void_p:
+    """In the current context, for good: a captured graph may launch it at any later time."""
+    module = c_void_p()
+    _call("cuModuleLoadData", byref(module), cubin)
+    return module
+
+
+def find_function(module: c_void_p, name: str, shared_bytes: int) -> c_void_p:
+    function = c_void_p()
+    _call("cuModuleGetFunction", byref(function), module, name.encode())
+    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    return function
+
+
+def zeroed_words(count: int, stream: int) -> int:
+    """The address of 32-bit words that are never freed, and zero for whatever comes next on `stream`."""
+    address = c_uint64()
+    _call("cuMemAlloc_v2", byref(address), c_uint64(4 * count))
+    _call("cuMemsetD32Async", address, 0, c_uint64(count), c_void_p(stream))
+    return address.value
+
+
+def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]) -> bytes:
+    """For 16-bit elements, innermost dimension first. That one has no stride."""
+    rank = len(sizes)
+    buffer = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
+    aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_ALIGNMENT
+    layout = (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*byte_strides)
+    boxes = (c_uint32 * rank)(*box), (c_uint32 * rank)(*[1] * rank)
+    options = 0, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, 0
+    _call("cuTensorMapEncodeTiled", c_void_p(aligned), _UINT16, rank, c_void_p(address), *layout, *boxes, *options)
+    return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
+
+
+class Launch:
+    """A kernel with its one argument, ready to be started any number of times."""
+
+    def __init__(self, function: c_void_p, device: int, blocks: int, threads: int, shared: int, params: bytes) -> None:
+        self._device = device
+        self._shape = (function, blocks, 1, 1, threads, 1, 1, shared)
+        self._arguments = (c_char_p * 1)(params)
+        self._launch = _library().cuLaunchKernel
+
+    def __call__(self, stream: int) -> None:
+        # Trying first spares every ordinary launch a look at the context.
+        if self._launch(*self._shape, c_void_p(stream), self._arguments, None):
+            enter_context(self._device)
+            _call("cuLaunchKernel", *self._shape, c_void_p(stream), self._arguments, None)

@@ -1,0 +1,57 @@
+"""Launches the forward kernel."""
+
+from attn.backends.cuda_tiled import driver, forward_tiles, launching, records, timeline
+from attn.backends.cuda_tiled.variants import GROUP_ROWS, WARP_ROWS, ceil_div
+from attn.core.problem import Outputs, Problem
+
+WIDEST_VALUE = 256  # that a warpgroup's registers hold
+
+_launches: launching.Memo[list[driver.Launch]] = launching.Memo()
+
+
+def forward(problem: Problem, outputs: Outputs) -> None:
+    stream = driver.current_stream(problem.query.get_device())
+    counters, _owner = launching.tile_counters(problem, stream)
+    key = counters, launching.signature(problem, *outputs, timeline.marks)
+    for launch in _launches.get(key) or _launches.remember(key, _prepare(problem, outputs, counters)):
+        launch(stream)
+
+
+def _prepare(problem: Problem, outputs: Outputs, counters: int) -> list[driver.Launch]:
+    """Wider values go a slice at a time, each with the scores computed anew."""
+    driver.enter_context(problem.query.get_device())
+    width = problem.value.shape[-1]
+    step = width if width <= WIDEST_VALUE else ceil_div(width, 16) * 8
+    slices = zip(problem.value.split(step, -1), outputs.out.split(step, -1), strict=True)
+    return [_launch(problem._replace(value=value), outputs._replace(out=out), counters) for value, out in slices]
+
+
+def _launch(problem: Problem, outputs: Outputs, counters: int) -> driver.Launch:
+    query, key, value, mask = problem[:4]
+    batches, rows, groups, heads, head_dim = query.shape
+    queries = ceil_div(rows * batches, problem.sequences)
+    keys = mask.max_k or (queries if mask.packed and not mask.paged else problem.key_capacity)
+    all_heads = problem.sequences * groups * heads
+    shape = forward_tiles.Shape(queries, keys, all_heads, mask.banded, launching.multiprocessors(problem))
+    features = records.features_of(problem)
+    variant = timeline.instrumented(
+        forward_tiles.choose(features, shape, outputs.out.dtype, problem.sinks is not None, mask.page_size)
+    )
+
+    kv_rows = variant.page_run or variant.block_keys // variant.cluster
+    streamed_bytes = 2 * keys * (head_dim + value.shape[-1]) * key.shape[3] // heads
+    params = [
+        records.operand(query, GROUP_ROWS),
+        records.operand(key, kv_rows),
+        records.operand(value, kv_rows),
+        records.operand(outputs.out, WARP_ROWS if variant.staging_columns else 0),
+        records.bias_operand(problem, features, variant.block_queries),
+        records.mask(problem),
+        records.schedule(problem, counters if variant.cluster == 1 else 0, 1, streamed_bytes),
+        records.scoring(problem),
+        records.pages(problem),
+        records.pointers(problem.sinks, outputs.lse, outputs.lse_residual, timeline.marks),
+    ]
+    row_blocks = ceil_div(rows, variant.cluster * variant.block_queries) + (problem.sequences if mask.packed else 0)
+    tiles = row_blocks * batches * groups * heads
+    return launching.persistent_launch(variant, "attn_forward", problem, tiles, b"".join(params))

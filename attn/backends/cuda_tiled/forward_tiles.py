@@ -1,0 +1,111 @@
+"""The forward kernel's variants, and the rules that choose one from a problem's shape."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+
+from attn.backends.cuda_tiled.variants import (
+    BOOKKEEPING_BYTES,
+    CHUNK,
+    GROUP_ROWS,
+    SHARED_LIMIT,
+    Bias,
+    Features,
+    Variant,
+    ceil_div,
+    tile_bytes,
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Forward(Variant):
+    FILE = "forward.cu"
+    PARAMS_BYTES = 1344
+
+    out_type: torch.dtype = torch.bfloat16
+    sinks: bool = False
+    page_run: int = 0  # rows that one load takes from a page
+    groups: int = 2  # of computing warps
+    block_keys: int = 128
+    stages: int = 2
+    staging_columns: int = 0
+    q_in_registers: bool = False
+
+    @property
+    def block_queries(self) -> int:
+        return self.groups * GROUP_ROWS
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
+
+    @property
+    def shared_bytes(self) -> int:
+        head_dim, value_dim = self.features.head_dim, self.features.value_dim
+        own = tile_bytes(self.block_queries, head_dim) + tile_bytes(self.block_queries, self.staging_columns)
+        streamed = self.stages * (tile_bytes(self.block_keys, head_dim) + tile_bytes(self.block_keys, value_dim))
+        bias = 2 * tile_bytes(self.block_queries, self.block_keys) if self.features.bias is Bias.TILED_BIAS else 0
+        return own + streamed + bias + BOOKKEEPING_BYTES
+
+    @property
+    def product_widths(self) -> tuple[int, int]:
+        return self.block_keys, self.features.value_dim
+
+
+class Shape(NamedTuple):
+    """What tile sizes are chosen by. Lengths are those of a typical sequence."""
+
+    queries: int
+    keys: int
+    heads: int  # over all sequences
+    banded: bool
+    multiprocessors: int
+
+
+def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool, page_size: int) -> Forward:
+    block_keys = _block_keys(features)
+    variant = Forward(
+        features=features,
+        out_type=out_type,
+        sinks=sinks,
+        page_run=math.gcd(page_size, block_keys) if page_size else 0,
+        groups=_groups(features, shape),
+        block_keys=block_keys,
+    )
+    return with_staging(variant)
+
+
+def _block_keys(features: Features) -> int:
+    width = max(features.head_dim, features.value_dim)
+    tiled = features.bias is Bias.TILED_BIAS
+    if width > 256:
+        return 16 if tiled else 32
+    if width > 192:
+        return 32 if tiled or features.gathers else 64
+    return 64 if features.gathers or (width > 128 and (tiled or features.value_dim > 128)) else 128
+
+
+def _groups(features: Features, shape: Shape) -> int:
+    """Narrow heads leave the tensor cores waiting on the softmax, which a third group helps to hide."""
+    plain = not (features.gathers or features.dropout or features.softcap or features.bias is Bias.TILED_BIAS)
+    if max(features.head_dim, features.value_dim) > CHUNK or not plain:
+        return 2
+
+    def cost(groups: int, rate: float) -> float:
+        rows = groups * GROUP_ROWS
+        rounds = ceil_div(ceil_div(shape.queries, rows) * shape.heads, shape.multiprocessors)
+        return rounds * rows * (shape.keys + rows * shape.banded) / rate
+
+    return 3 if cost(3, 1.1) < cost(2, 1.0) else 2
+
+
+def with_staging(variant: Forward) -> Forward:
+    """Gives the output as wide a way through shared memory as there is room for."""
+    if variant.out_type is not torch.float32:
+        for columns in (ceil_div(variant.features.value_dim, CHUNK) * CHUNK, 2 * CHUNK, CHUNK):
+            staged = dataclasses.replace(variant, staging_columns=columns)
+            if staged.shared_bytes <= SHARED_LIMIT:
+                return staged
+    return variant

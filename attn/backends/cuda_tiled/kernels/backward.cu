@@ -1,0 +1,356 @@
+// Attention's backward pass on Hopper: five products for each block of scores.
+//
+// A tile is a run of keys, whose dK and dV stay in registers while the queries that see them stream past, head after
+// head of those that share the keys. Scores are held transposed, keys by queries, so that P and dS feed their
+// products straight from registers:
+//
+//     S = K Q^T     P = exp(S - lse)     dV += P dO     dP = V dO^T     dS = P (dP - delta)     dK += dS Q
+//
+// Two warpgroups do that, on 64 keys each. For wide heads one group's registers cannot hold both sums, so the two
+// SPLIT the work on the same keys: one takes the left half of that line, and the other the right. A third group gets
+// dS through shared memory, multiplies dQ = dS^T K and adds it to sums in global memory. A fourth loads.
+#include "row_passes.cuh"
+#include "scores.cuh"
+#include "softmax.cuh"
+#include "timeline.cuh"
+
+constexpr int BLOCK_KEYS = SPLIT ? GROUP_ROWS : 2 * GROUP_ROWS, KEY_WARPS = 8, QUERY_WARPS = 4;
+constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
+constexpr int KEY_REGISTERS = (512 - LOADER_REGISTERS - QUERY_REGISTERS) / 2;
+constexpr bool TILED = BIAS == TILED_BIAS;
+
+struct Params {
+  Operand q, k, v, dout, bias;
+  Mask mask;
+  Schedule schedule;
+  Scoring scoring;
+  Strided dk, dv;
+  QuerySums dq;
+  const float *lse, *lse_residual, *delta;
+  u32* timeline;
+};
+
+// What a block needs to know of each of its queries. One that sees no key, or does not exist, has an LSE of +inf.
+struct alignas(16) QueryFacts {
+  float lse[BLOCK_QUERIES];  // in powers of two if `fusable`
+  float residual[BLOCK_QUERIES], delta[BLOCK_QUERIES];
+  u32 dropout_words[BLOCK_QUERIES];
+  int fusable;
+};
+
+using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
+using VTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
+
+struct Shared {
+  KTile k[K_STAGES];
+  VTile v[V_STAGES];
+  SharedTile<BLOCK_QUERIES, HEAD_DIM> q[Q_STAGES];
+  SharedTile<BLOCK_QUERIES, VALUE_DIM> dout[DOUT_STAGES];
+  SharedTile<BLOCK_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
+  Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
+  QueryFacts facts[Q_STAGES];
+  Ring<K_STAGES> k_ring;
+  Ring<V_STAGES> v_ring;
+  Ring<Q_STAGES> q_ring;  // of `facts` too
+  Ring<DOUT_STAGES> dout_ring;
+  Ring<DS_STAGES> ds_ring, weights_ring;  // when SPLIT, a buffer carries the weights before it carries dS
+  Ring<2> bias_ring;
+  TileQueue queue;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
+
+// Calls `visit(head, query)` for each block of a tile, with the head counted from the tile's first.
+template <class Visit> DEV void for_each_block(const Params& p, const Tile& tile, u32& step, Visit visit) {
+  const int first = uniform(tile.column), end = first + uniform(tile.blocks) * BLOCK_QUERIES;
+  int head = 0, query = first;
+#pragma unroll 1
+  do {
+    visit(head, query);
+    step++, query += BLOCK_QUERIES;
+    if (query == end) head++, query = first;
+  } while (head < p.schedule.head_step);
+}
+
+DEV Slice query_slice(const Operand& of, const Tile& tile, int head) {
+  return of.slice(tile.query_head.plus(head), tile.sequence.queries.start, tile.sequence.queries.length);
+}
+
+// The loading warps
+
+DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
+  Scheduler<BLOCK_KEYS, true> scheduler{p.schedule, p.mask};
+  u32 round = 0, step = 0;
+  for (Tile claimed; scheduler.next(claimed);) {
+    if (claimed.row >= claimed.sequence.keys.length) continue;
+    const Range reach = p.mask.band(claimed.sequence).transposed().reach<8>(claimed.row, BLOCK_KEYS);
+    // Keys that nothing sees visit one block of no queries, and need no path of their own.
+    if (reach.length == 0) claimed.sequence.queries.length = 0;
+    claimed.column = reach.start, claimed.blocks = max(ceil_div(reach.length, BLOCK_QUERIES), 1);
+    const Tile& tile = shared.queue.post(round++, claimed);
+    for_each_block(p, tile, step, [&](int head, int query) {
+      fill(shared.q_ring, shared.q, step, query_slice(p.q, tile, head), query);
+      timeline.mark(LOAD);
+      fill(shared.dout_ring, shared.dout, step, query_slice(p.dout, tile, head), query);
+      timeline.mark(WAIT);
+    });
+  }
+  shared.queue.close(round);
+}
+
+DEV void load_keys_and_values(const Params& p, Shared& shared) {
+  shared.queue.for_each([&](const Tile& tile, u32 round) {
+    const Range keys = tile.sequence.keys;
+    const Slice k = p.k.slice(tile.kv_head, keys.start, keys.length), v = p.v.slice(tile.kv_head, keys.start, keys.length);
+    // A single buffer comes free only when it is needed again: have the rows in L2 by then.
+    if (round > 0 && ptx::elect_one()) k.prefetch<KTile>(tile.row), v.prefetch<VTile>(tile.row);
+    if constexpr (K_STAGES > V_STAGES) fill(shared.k_ring, shared.k, round, k, tile.row);
+    fill(shared.v_ring, shared.v, round, v, tile.row);
+    if constexpr (K_STAGES <= V_STAGES) fill(shared.k_ring, shared.k, round, k, tile.row);
+  });
+}
+
+DEV void load_query_facts(const Params& p, Shared& shared) {
+  constexpr int EACH = BLOCK_QUERIES / 32;
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    for_each_block(p, tile, step, [&](int head, int query) {
+      const i64 first = p.scoring.flat_head(tile, head) * p.mask.query_rows + tile.sequence.queries.start + query + lane();
+      float lse[EACH], residual[EACH], delta[EACH];
+      bool fusable = BIAS == NO_BIAS;
+      UNROLL for (int n = 0; n < EACH; n++) {
+        const bool exists = query + 32 * n + lane() < tile.sequence.queries.length;
+        lse[n] = exists ? p.lse[first + 32 * n] : -INF;
+        delta[n] = exists ? p.delta[first + 32 * n] : 0.f;
+        residual[n] = BIAS != NO_BIAS && exists && p.lse_residual ? p.lse_residual[first + 32 * n] : 0.f;
+      }
+      UNROLL for (int n = 0; n < EACH; n++) fusable &= lse[n] == -INF || fabsf(lse[n] * LOG2_E) < FUSABLE_OFFSET;
+      fusable = __all_sync(ALL_LANES, fusable);
+
+      QueryFacts& facts = shared.facts[shared.q_ring.reserve(step)];
+      facts.fusable = fusable;
+      UNROLL for (int n = 0; n < EACH; n++) {
+        const int i = 32 * n + lane();
+        facts.lse[i] = lse[n] == -INF ? INF : fusable ? lse[n] * LOG2_E : lse[n];
+        facts.delta[i] = delta[n];
+        if constexpr (BIAS != NO_BIAS) facts.residual[i] = residual[n];
+        if constexpr (DROPOUT) facts.dropout_words[i] = Dropout::query_word(p.scoring, tile, head, query + i);
+      }
+      shared.q_ring.publish(step);
+    });
+  });
+}
+
+DEV void load_bias(const Params& p, Shared& shared) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    if constexpr (TILED)
+      for_each_block(p, tile, step, [&](int head, int query) {
+        fill(shared.bias_ring, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
+      });
+  });
+}
+
+// The warps that own keys
+
+template <bool FOR_V, bool FOR_K> struct KeyOwner {
+  // dS = weights (dP - delta). The weights are P times the softcap's slope, and negative where dropout struck.
+  // Without either they are P itself, and one copy serves both.
+  static constexpr bool WEIGHTS_ARE_PROBS = !SOFTCAP && !DROPOUT;
+
+  const Params& p;
+  Shared& shared;
+  Timeline timeline;
+  const int warp, group_row = warp / 4 * GROUP_ROWS;  // among the warps that share a product
+
+  u32 step = 0;
+  Accumulator<VALUE_DIM> dv;
+  Accumulator<HEAD_DIM> dk;
+
+  DEV void run() {
+    shared.queue.for_each([&](const Tile& tile, u32 round) {
+      timeline.mark(WAIT);
+      const Descriptor k(shared.k[FOR_V ? shared.k_ring.acquire(round) : 0], group_row);
+      const Descriptor v(shared.v[FOR_K ? shared.v_ring.acquire(round) : 0], group_row);
+      const u32 first_step = step;
+      for_each_block(p, tile, step, [&](int head, int query) {
+        add_block(k, v, Place<true>{tile, head, first_key(tile), query}, step != first_step);
+      });
+      if constexpr (FOR_V) shared.k_ring.release(round);
+      if constexpr (FOR_K) shared.v_ring.release(round);
+      timeline.mark(STORE);
+      if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
+      if constexpr (FOR_K) store(dk, p.scoring.scale, p.dk, tile);
+    });
+  }
+
+  DEV int first_key(const Tile& tile) const { return tile.row + warp * WARP_ROWS; }
+
+  DEV void add_block(Descriptor<KTile> k, Descriptor<VTile> v, const Place<true>& place, bool has_sums) {
+    Accumulator<BLOCK_QUERIES> scores, dprobs;
+    Packed<BLOCK_QUERIES> weights, own_probs, dscores;
+    Packed<BLOCK_QUERIES>& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
+    const auto& q = shared.q[shared.q_ring.stage(step)];
+    const auto& dout = shared.dout[shared.dout_ring.stage(step)];
+    auto& ds = shared.ds[shared.ds_ring.stage(step)];
+    const QueryFacts& facts = shared.facts[shared.q_ring.stage(step)];
+
+    if constexpr (FOR_V) {
+      timeline.mark(WAIT), shared.q_ring.acquire(step), timeline.mark(MULTIPLY);
+      multiply_transposed(scores, k, Descriptor(q));
+      await(scores), timeline.mark(SOFTMAX);
+      recompute(scores, probs, weights, facts, place);
+    }
+    if constexpr (!FOR_K) {
+      shared.q_ring.release_after_reads(step);
+      shared.ds_ring.reserve(step), weights.store(ds, warp * WARP_ROWS), shared.weights_ring.publish(step);
+    }
+
+    // dV's product runs under the arithmetic of dS, unless a second copy of P leaves no registers for that.
+    constexpr bool OVERLAP = FOR_V && FOR_K && WEIGHTS_ARE_PROBS;
+    timeline.mark(WAIT), shared.dout_ring.acquire(step), timeline.mark(MULTIPLY);
+    if constexpr (FOR_V && !OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums), await(dv), probs.pin();
+    if constexpr (FOR_K) multiply_transposed(dprobs, v, Descriptor(dout));
+    if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
+    if constexpr (FOR_K) await<OVERLAP>(dprobs);
+    if constexpr (!OVERLAP) shared.dout_ring.release(step);
+
+    if constexpr (FOR_K) {
+      if constexpr (!FOR_V) shared.q_ring.acquire(step), shared.weights_ring.acquire(step), weights.load(ds, warp * WARP_ROWS);
+      timeline.mark(GRADIENT);
+      differentiate(dscores, dprobs, weights, facts);
+      timeline.mark(MULTIPLY);
+      multiply_add(dk, dscores, Descriptor(q), has_sums);
+      if constexpr (OVERLAP) await<1>(dv), probs.pin(), shared.dout_ring.release(step);
+      if constexpr (FOR_V) shared.ds_ring.reserve(step);
+      dscores.store(ds, warp * WARP_ROWS), ptx::fence_async(), shared.ds_ring.publish(step);
+      await(dk), dscores.pin(), shared.q_ring.release(step);
+    }
+  }
+
+  DEV void recompute(Accumulator<BLOCK_QUERIES>& scores, Packed<BLOCK_QUERIES>& probs, Packed<BLOCK_QUERIES>& weights,
+                     const QueryFacts& facts, const Place<true>& place) {
+    Packed<BLOCK_QUERIES> slopes;  // of the softcap, in float16
+    scale_scores(scores, p.scoring, [&](int w, float a, float b) { slopes[w] = ptx::pack<FLOAT16>(a, b); });
+    if constexpr (TILED) {
+      add_bias_tile<true>(scores, shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
+      shared.bias_ring.release_after_reads(step);
+    }
+    add_terms(scores, p.scoring, place);
+    const Band band = p.mask.band(place.tile.sequence).transposed();
+    const int2 interior = band.interior(place.row);
+    if (place.column < interior.x || place.column + BLOCK_QUERIES > interior.y || place.row + WARP_ROWS > band.rows)
+      band.hide<true, true>(scores, place.row, place.column);
+
+    const float unit = p.scoring.unit(), *lse = facts.lse + first_column(), *residual = facts.residual + first_column();
+    if (BIAS == NO_BIAS && facts.fusable) {
+      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = ptx::exp2(scores[i] * (unit * LOG2_E) - lse[scores.column(i)]);
+    } else {
+      UNROLL for (int i = 0; i < scores.SIZE; i++) {
+        const float below = __fmul_rn(scores[i], unit) - lse[scores.column(i)];
+        // Another backend's LSE may lie a rounding below this score, which at this size would overflow.
+        scores[i] = ptx::exp2(ptx::min_or_nan(BIAS == NO_BIAS ? below : below - residual[scores.column(i)], 0.f) * LOG2_E);
+      }
+    }
+
+    u32 key_words[2];
+    if constexpr (DROPOUT)
+      UNROLL for (int half = 0; half < 2; half++)
+        key_words[half] = Dropout::key_word(p.scoring, place.tile, place.head, place.row + row_in_warp(half));
+    UNROLL for (int w = 0; w < probs.SIZE; w++) {
+      float pair[2];
+      UNROLL for (int n = 0; n < 2; n++) {
+        const int i = 2 * w + n;
+        const bool kept = !DROPOUT || Dropout::keeps(p.scoring, facts.dropout_words[first_column() + scores.column(i)], key_words[w % 2]);
+        pair[n] = kept ? scores[i] : -scores[i];
+      }
+      probs[w] = DROPOUT ? ptx::pack_positive(pair[0], pair[1]) : ptx::pack(pair[0], pair[1]);
+      if constexpr (SOFTCAP) UNROLL for (int n = 0; n < 2; n++) pair[n] *= ptx::unpack<FLOAT16>(slopes[w], n);
+      weights[w] = ptx::pack(pair[0], pair[1]);
+    }
+  }
+
+  DEV void differentiate(Packed<BLOCK_QUERIES>& dscores, const Accumulator<BLOCK_QUERIES>& dprobs,
+                         const Packed<BLOCK_QUERIES>& weights, const QueryFacts& facts) const {
+    const auto gradient = [&](int i) {
+      const float weight = weights.element(i), delta = facts.delta[first_column() + dprobs.column(i)];
+      if constexpr (DROPOUT) return fabsf(weight) * (weight > 0.f ? dprobs[i] * p.scoring.keep_scale - delta : -delta);
+      else return weight * (dprobs[i] - delta);
+    };
+    UNROLL for (int w = 0; w < dscores.SIZE; w++) dscores[w] = ptx::pack(gradient(2 * w), gradient(2 * w + 1));
+  }
+
+  template <int N> DEV void store(const Accumulator<N>& sums, float factor, const Strided& to, const Tile& tile) const {
+    const Range keys = tile.sequence.keys;
+    char* first = to.at(tile.kv_head, keys.start + first_key(tile));
+    store_direct<SHARED_KEYS ? FLOAT32 : ELEMENT, SHARED_KEYS>(sums, {factor, factor}, first, to.row_stride, keys.length - first_key(tile));
+  }
+};
+
+// The warps that sum dQ
+
+// Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `done` when dS is no longer needed.
+template <int COLUMN = 0, class DsTile, class Done>
+DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, float* sums, int rows, Timeline& timeline, Done done) {
+  constexpr int WIDTH = HEAD_DIM - COLUMN < QUERY_COLUMNS ? HEAD_DIM - COLUMN : QUERY_COLUMNS;
+  constexpr bool LAST = COLUMN + WIDTH == HEAD_DIM;
+  Accumulator<WIDTH> dq;
+  timeline.mark(MULTIPLY);
+  transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
+  await(dq), timeline.mark(STORE);
+  if constexpr (LAST) done();
+  if (rows > 0) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
+  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, sums, rows, timeline, done);
+}
+
+DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32 round) {
+    shared.k_ring.acquire(round);
+    for_each_block(p, tile, step, [&](int head, int query) {
+      timeline.mark(WAIT);
+      const auto& ds = shared.ds[shared.ds_ring.acquire(step)];
+#pragma unroll 1
+      for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
+        // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
+        const KTile& k = shared.k[uniform(shared.k_ring.stage(round))];
+        const int row = query + part + warp * WARP_ROWS;
+        float* sums = p.dq.at(p.scoring.flat_head(tile, head), 0, tile.sequence.queries.start + row);
+        add_query_gradients(p, Descriptor(ds, 0, part), k, sums, uniform(tile.sequence.queries.length) - row, timeline, [&] {
+          if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_ring.release(step);
+        });
+      }
+    });
+    shared.k_ring.release(round);
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  if (threadIdx.x == 0) {
+    shared.k_ring.init(1, WARPS_PER_PRODUCT + QUERY_WARPS), shared.v_ring.init(1, WARPS_PER_PRODUCT);
+    shared.q_ring.init(2, KEY_WARPS), shared.dout_ring.init(1, KEY_WARPS);
+    shared.ds_ring.init(WARPS_PER_PRODUCT, QUERY_WARPS), shared.weights_ring.init(WARPS_PER_PRODUCT, 1);
+    shared.bias_ring.init(1, WARPS_PER_PRODUCT);
+    shared.queue.init(KEY_WARPS + QUERY_WARPS + 3);
+  }
+  open_pipelines();
+
+  const int warp = warp_index();
+  const Timeline timeline{p.timeline};
+  if (warp < 4) {
+    ptx::set_registers<LOADER_REGISTERS>();
+    if (warp == 0) schedule_and_load_queries(p, shared, timeline);
+    else if (warp == 1) load_keys_and_values(p, shared);
+    else if (warp == 2) load_query_facts(p, shared);
+    else load_bias(p, shared);
+  } else if (warp < 4 + KEY_WARPS) {
+    ptx::set_registers<KEY_REGISTERS>();
+    if constexpr (!SPLIT) KeyOwner<true, true>{p, shared, timeline, warp - 4}.run();
+    else if (warp < 8) KeyOwner<true, false>{p, shared, timeline, warp - 4}.run();
+    else KeyOwner<false, true>{p, shared, timeline, warp - 8}.run();
+  } else {
+    ptx::set_registers<QUERY_REGISTERS>();
+    sum_query_gradients(p, shared, warp - 4 - KEY_WARPS, timeline);
+  }
+}

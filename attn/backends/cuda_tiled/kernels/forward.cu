@@ -1,0 +1,284 @@
+// Attention's forward pass on Hopper.
+//
+// Blocks are persistent. In each, one warpgroup loads: a warp each for K, V, Q and the bias, so that none waits
+// behind another. GROUPS more warpgroups own 64 queries each and take turns on the tensor cores. In a turn a group
+// issues the next block's Q K^T and the last block's P V; then it does the softmax while the others multiply.
+// "The next block" may belong to the next tile, so the tensor cores stay busy while a tile's output is stored.
+#include "epilogue.cuh"
+#include "scores.cuh"
+#include "softmax.cuh"
+#include "timeline.cuh"
+
+constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
+constexpr bool STAGED = STAGING_COLUMNS > 0, TILED = BIAS == TILED_BIAS;
+constexpr int LOADER_REGISTERS = GROUPS == 2 ? 40 : 32, COMPUTE_REGISTERS = GROUPS == 2 ? 232 : 160;
+
+struct Pages {
+  const int* table;
+  i64 stride;
+  Divisor size;
+  int count;
+};
+
+struct Params {
+  Operand q, k, v, out, bias;
+  Mask mask;
+  Schedule schedule;
+  Scoring scoring;
+  Pages pages;
+  const float* sinks;
+  float *lse, *lse_residual;
+  u32* timeline;
+};
+
+using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
+using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
+
+struct Shared {
+  QTile q[GROUPS];
+  SharedTile<BLOCK_KEYS, HEAD_DIM> k[STAGES];
+  SharedTile<BLOCK_KEYS, VALUE_DIM> v[STAGES];
+  Buffers<BiasTile, TILED ? 2 : 0> bias;
+  Buffers<SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>, STAGED ? COMPUTE_WARPS : 0> staging;
+  u32 key_words[2][BLOCK_KEYS];
+  Ring<1> q_ring[GROUPS];
+  Ring<STAGES, CLUSTER> k_ring, v_ring;
+  Ring<2> bias_ring, dropout_ring;
+  TileQueue queue;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
+
+// Blocks run from the last keys to the first: the diagonal, which tends to hold a row's maximum, comes first.
+DEV int first_key(const Tile& tile, int block) { return tile.column + block * BLOCK_KEYS; }
+
+// The loading warps
+
+// K or V for one tile. Pages are fetched in runs of PAGE_RUN rows, one run a lane.
+template <class KvRing, class KvTile>
+DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile* tiles, u32& step, const Tile& tile, Timeline& timeline) {
+  const Range keys = tile.sequence.keys;
+  const Slice slice = from.slice(tile.kv_head, keys.start, keys.length);
+  for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
+    if constexpr (PAGE_RUN == 0) {
+      fill(ring, tiles, step, slice, first_key(tile, block));
+    } else {
+      const int row = lane() * PAGE_RUN, key = first_key(tile, block) + row;
+      const int rows = row < BLOCK_KEYS ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
+      const int page = rows > 0 ? p.pages.table[tile.sequence.index * p.pages.stride + p.pages.size.quotient(key)] : 0;
+      const Head head = {clamp(page, 0, p.pages.count - 1), tile.kv_head.group, tile.kv_head.index};
+      KvTile& to = tiles[ring.reserve(step)];
+      if (lane() == 0) ring.expect(step, KvTile::BYTES);
+      if (row < BLOCK_KEYS) from.slice(head, p.pages.size.remainder(key), rows).load(to, ring.barrier(step), 0, 0, row);
+      __syncwarp();
+    }
+    timeline.mark(LOAD), timeline.mark(WAIT);
+  }
+}
+
+// K runs furthest ahead, so its warp claims the tiles: as late as it can, which balances the blocks best.
+DEV void schedule_and_load_keys(const Params& p, Shared& shared, Timeline timeline) {
+  Scheduler<CLUSTER * BLOCK_QUERIES, false> scheduler{p.schedule, p.mask};
+  u32 round = 0, step = 0;
+  for (Tile tile; scheduler.next(tile); round++) {
+    const Range reach = p.mask.band(tile.sequence).reach<(PAGE_RUN > 8 ? PAGE_RUN : 8)>(tile.row, CLUSTER * BLOCK_QUERIES);
+    // Rows that see nothing visit one block of no keys, and need no path of their own.
+    if (reach.length == 0) tile.sequence.keys.length = 0;
+    tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, BLOCK_KEYS), 1);
+    tile.row += rank_in_cluster() * BLOCK_QUERIES;
+    load_blocks(p, p.k, shared.k_ring, shared.k, step, shared.queue.post(round, tile), timeline);
+  }
+  shared.queue.close(round);
+  shared.k_ring.close(step);
+}
+
+DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) { load_blocks(p, p.v, shared.v_ring, shared.v, step, tile, timeline); });
+  shared.v_ring.close(step);
+}
+
+DEV void load_queries(const Params& p, Shared& shared) {
+  shared.queue.for_each([&](const Tile& tile, u32 round) {
+    const Slice queries = p.q.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
+    // Q has one buffer, free for only part of a turn: long enough for a load from L2, but not from memory.
+    if (round > 0 && ptx::elect_one())
+      for (int group = 0; group < GROUPS; group++) queries.prefetch<QTile>(tile.row + group * GROUP_ROWS);
+    for (int group = 0; group < GROUPS; group++)
+      fill(shared.q_ring[group], &shared.q[group], round, queries, tile.row + group * GROUP_ROWS);
+  });
+}
+
+DEV void load_bias_and_dropout(const Params& p, Shared& shared) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    if constexpr (TILED || DROPOUT)
+      for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
+        if constexpr (TILED) {
+          const Slice bias = p.bias.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
+          fill(shared.bias_ring, &shared.bias[0], step, bias, tile.row, first_key(tile, block));
+        }
+        if constexpr (DROPOUT) {
+          u32* words = shared.key_words[shared.dropout_ring.reserve(step)];
+          for (int j = lane(); j < BLOCK_KEYS; j += 32) words[j] = Dropout::key_word(p.scoring, tile, 0, first_key(tile, block) + j);
+          shared.dropout_ring.publish(step);
+        }
+      }
+  });
+}
+
+// The computing warps
+
+struct Attender {
+  const Params& p;
+  Shared& shared;
+  Timeline timeline;
+  const int warp, group = warp / 4;  // among the computing ones
+  const Turns<GROUPS> turns{group};
+
+  u32 round = 0, step = 0;  // the tile and the block whose scores are newest
+  const Tile* tile;
+  int key, blocks_left;
+  int2 interior;
+  u32 query_words[2];
+
+  Packed<ceil_div(HEAD_DIM, 16) * 16> q;
+  Accumulator<BLOCK_KEYS> scores;
+  Packed<BLOCK_KEYS> probs;
+  Accumulator<VALUE_DIM> out;
+  Softmax softmax;
+
+  DEV void run() {
+    if (!open_tile()) return;
+    issue_scores(), turns.pass();
+    await(scores), prepare_scores();
+    softmax.start(scores), first_probabilities();
+
+    for (;;) {
+      bool has_output = false;
+      for (; blocks_left > 0; has_output = true) {
+        step++, blocks_left--, key -= BLOCK_KEYS;
+        issue_scores(), issue_output(has_output), turns.pass();
+        await<1>(scores), prepare_scores();
+        await_output(), later_probabilities();
+      }
+      const Tile& finished = *tile;
+      const Softmax totals = softmax;
+      step++, round++;
+      if (!open_tile()) {
+        turns.take(), issue_output(has_output), turns.pass();
+        await_output(), store(finished, totals);
+        return ptx::tma_wait_until_read();
+      }
+      issue_scores(), issue_output(has_output), turns.pass();
+      await<1>(scores), prepare_scores(), softmax.start(scores);
+      await_output(), store(finished, totals), first_probabilities();
+    }
+  }
+
+  DEV int first_row(const Tile& of) const { return of.row + warp * WARP_ROWS; }
+
+  DEV bool open_tile() {
+    timeline.mark(WAIT);
+    tile = &shared.queue.take(round);
+    blocks_left = uniform(tile->blocks) - 1;
+    if (blocks_left < 0) return false;
+    key = first_key(*tile, blocks_left);
+    interior = p.mask.band(tile->sequence).interior(first_row(*tile));
+    if constexpr (DROPOUT)
+      UNROLL for (int half = 0; half < 2; half++)
+        query_words[half] = Dropout::query_word(p.scoring, *tile, 0, first_row(*tile) + row_in_warp(half));
+    shared.q_ring[group].acquire(round);
+    if constexpr (Q_IN_REGISTERS) q.load(shared.q[group], warp % 4 * WARP_ROWS), shared.q_ring[group].release_after_reads(round);
+    return true;
+  }
+
+  DEV void issue_scores() {
+    timeline.mark(WAIT);
+    const Descriptor keys(shared.k[shared.k_ring.acquire(step)]);
+    turns.take();
+    timeline.mark(MULTIPLY);
+    if constexpr (Q_IN_REGISTERS) multiply_transposed(scores, q, keys);
+    else multiply_transposed(scores, Descriptor(shared.q[group]), keys);
+  }
+
+  DEV void issue_output(bool has_output) {
+    multiply_add(out, probs, Descriptor(shared.v[shared.v_ring.acquire(step - 1)]), has_output);
+  }
+
+  DEV void await_output() {
+    await(out), probs.pin();
+    shared.v_ring.release(step - 1);
+  }
+
+  DEV void prepare_scores() {
+    shared.k_ring.release(step);
+    if (!Q_IN_REGISTERS && blocks_left == 0) shared.q_ring[group].release(round);
+    scale_scores(scores, p.scoring, [](int, float, float) {});
+    if constexpr (TILED) {
+      add_bias_tile<false>(scores, shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
+      shared.bias_ring.release_after_reads(step);
+    }
+    add_terms(scores, p.scoring, Place<false>{*tile, 0, first_row(*tile), key});
+    if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
+      p.mask.band(tile->sequence).hide<LEFT_BOUND, false>(scores, first_row(*tile), key);
+  }
+
+  // Runs `exponentiate(scale, kept)` with this block's dropout.
+  template <class Exponentiate> DEV void with_dropout(Exponentiate exponentiate) {
+    timeline.mark(SOFTMAX);
+    const u32* words = DROPOUT ? shared.key_words[shared.dropout_ring.acquire(step)] + first_column() : nullptr;
+    exponentiate(p.scoring.unit() * LOG2_E, [&](int i, float probability) {
+      return !DROPOUT || Dropout::keeps(p.scoring, query_words[scores.half(i)], words[scores.column(i)]) ? probability : 0.f;
+    });
+    if constexpr (DROPOUT) shared.dropout_ring.release_after_reads(step);
+  }
+  DEV void first_probabilities() { with_dropout([&](float scale, auto kept) { softmax.add_carefully(scores, probs, scale, kept); }); }
+  DEV void later_probabilities() { with_dropout([&](float scale, auto kept) { softmax.add(scores, probs, out, scale, kept); }); }
+
+  DEV void store(const Tile& finished, const Softmax& totals) {
+    timeline.mark(STORE);
+    const Range queries = finished.sequence.queries;
+    const int row = first_row(finished);
+    const float sink = SINKS ? p.sinks[finished.head] : -INF, kept = DROPOUT ? p.scoring.keep_scale : 1.f;
+    const RowTotals total[2] = {totals.finish(0, p.scoring.unit(), sink), totals.finish(1, p.scoring.unit(), sink)};
+    const float factor[2] = {total[0].inverse * kept, total[1].inverse * kept};
+    if constexpr (STAGED)
+      store_staged<OUT_TYPE>(out, factor, shared.staging[warp], p.out.slice(finished.query_head, queries.start, queries.length), row);
+    else
+      store_direct<OUT_TYPE>(out, factor, p.out.tensor.at(finished.query_head, queries.start + row), p.out.tensor.row_stride, queries.length - row);
+
+    // After the output, whose fence would otherwise wait for these stores.
+    const int half = lane() % 2, own_row = row + row_in_warp(half);
+    const bool writes = p.lse && lane() % 4 < 2 && own_row < queries.length;
+    const i64 index = p.scoring.flat_head(finished) * p.mask.query_rows + queries.start + own_row;
+    ptx::store(writes, p.lse + index, half ? total[1].lse : total[0].lse);
+    if constexpr (BIAS != NO_BIAS)
+      ptx::store(writes && p.lse_residual, p.lse_residual + index, half ? total[1].residual : total[0].residual);
+    shared.queue.done(round - 1);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTERED attn_forward(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  if (threadIdx.x == 0) {
+    for (auto& ring : shared.q_ring) ring.init(1, 4);
+    shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
+    shared.bias_ring.init(1, COMPUTE_WARPS), shared.dropout_ring.init(1, COMPUTE_WARPS);
+    shared.queue.init(COMPUTE_WARPS + 3);
+  }
+  open_pipelines();
+
+  const int warp = warp_index();
+  const Timeline timeline{p.timeline};
+  if (warp < 4) {
+    ptx::set_registers<LOADER_REGISTERS>();
+    if (warp == 0) schedule_and_load_keys(p, shared, timeline);
+    else if (warp == 1) load_values(p, shared, timeline);
+    else if (warp == 2) load_queries(p, shared);
+    else load_bias_and_dropout(p, shared);
+  } else {
+    ptx::set_registers<COMPUTE_REGISTERS>();
+    Attender{p, shared, timeline, warp - 4}.run();
+  }
+}

@@ -1,0 +1,68 @@
+// Tensors in global memory, and the copies between them and shared tiles. operands.py builds the host's side.
+#pragma once
+#include "pipeline.cuh"
+#include "tiles.cuh"
+
+struct Head {
+  int batch, group, index;
+  DEV Head plus(int heads) const { return {batch, group, index + heads}; }
+};
+
+// A tensor [batch, row, group, head, column] with any strides, in bytes.
+struct Strided {
+  char* data;
+  i64 batch_stride, row_stride, group_stride, head_stride;
+
+  DEV i64 offset(Head head, int row) const {
+    return head.batch * batch_stride + head.group * group_stride + head.index * head_stride + row * row_stride;
+  }
+  DEV char* at(Head head, int row) const { return data + offset(head, row); }
+};
+
+// The rows of one head of one sequence. TMA reads zeros past the last, and writes nothing there.
+struct Slice {
+  const ptx::TensorMap& map;
+  int first_row, low, high;
+
+  DEV int4 box(int row, int column) const { return {column, first_row + row, low, high}; }
+
+  // Rows from `row` and columns from `column` go to the tile's rows from `to_row`: as many as the map's box has.
+  template <int BLOCKS = 1, class Tile> DEV void load(Tile& tile, u32 barrier, int row, int column = 0, int to_row = 0) const {
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) {
+      const u32 to = address(tile) + Tile::offset(to_row, c);
+      if constexpr (BLOCKS == 1) ptx::tma_load(map, box(row, column + c), to, barrier);
+      else ptx::tma_multicast(map, box(row, column + c), to, barrier, (1 << BLOCKS) - 1);
+    }
+  }
+  template <class Tile> DEV void prefetch(int row, int column = 0) const {
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c));
+  }
+  template <class Tile> DEV void store(const Tile& tile, int row, int column) const {
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
+      ptx::tma_store(map, box(row, column + c), address(tile) + Tile::offset(0, c));
+    ptx::tma_commit();
+  }
+};
+
+// A tensor that TMA can reach. Its map is a window of `window` rows that ends where the tensor begins, with two
+// more dimensions that slide it forward by any multiple of 16 bytes. Sliding the window's end to a sequence's end
+// has the hardware bound that sequence, so a neighbour's NaN never meets a zero probability; and one map serves
+// every batch, group, head and page, whatever their strides.
+struct Operand {
+  ptx::TensorMap map;
+  Strided tensor;
+  int window;
+
+  DEV Slice slice(Head head, int start, int length) const {
+    const i64 slide = tensor.offset(head, start + length) >> 4;
+    return {map, window - length, (int)(slide & (1 << 30) - 1), (int)(slide >> 30)};
+  }
+};
+
+// One step of a loader warp. In a cluster each block fetches its share of the rows for all of them.
+template <int STAGES, int BLOCKS, class Tile>
+DEV void fill(Ring<STAGES, BLOCKS>& ring, Tile* tiles, u32 step, const Slice& from, int row, int column = 0) {
+  Tile& tile = tiles[ring.reserve(step)];
+  const int share = BLOCKS == 1 ? 0 : rank_in_cluster() * (Tile::ROWS / BLOCKS);
+  if (ptx::elect_one()) from.load<BLOCKS>(tile, ring.expect(step, Tile::BYTES), row + share, column, share);
+}

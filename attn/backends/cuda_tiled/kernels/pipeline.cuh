@@ -1,0 +1,78 @@
+// How warps hand work to each other: rings of buffers, and turns on the tensor cores.
+#pragma once
+#include "ptx.cuh"
+
+DEV int rank_in_cluster() { return CLUSTER == 1 ? 0 : blockIdx.x % CLUSTER; }
+
+// An array that a variant may leave empty.
+template <class T, int N> struct Buffers {
+  T items[N];
+  DEV T& operator[](int i) { return items[i]; }
+};
+template <class T> struct Buffers<T, 0> {
+  DEV T& operator[](int) { return *(T*)this; }
+};
+
+// The barriers of STAGES buffers that one side fills and the other drains. Both sides count their steps from 0;
+// step s uses buffer `stage(s)`. With BLOCKS > 1 a fill lands in every block of the cluster, so all must have drained.
+template <int STAGES, int BLOCKS = 1> struct Ring {
+  u64 filled[STAGES], drained[STAGES];
+
+  static DEV u32 stage(u32 step) { return step % STAGES; }
+  static DEV u32 lap(u32 step) { return step / STAGES % 2; }
+
+  DEV void init(int filling_warps, int draining_warps) {
+    for (int s = 0; s < STAGES; s++) {
+      ptx::barrier_init(address(filled[s]), filling_warps);
+      ptx::barrier_init(address(drained[s]), draining_warps * BLOCKS);
+    }
+  }
+
+  // The filling side: `reserve`, then `expect` (one thread, for TMA) or `publish` (a warp, after its own writes).
+  DEV u32 reserve(u32 step) {
+    ptx::barrier_wait(address(drained[stage(step)]), lap(step) ^ 1);
+    return stage(step);
+  }
+  DEV u32 barrier(u32 step) const { return address(filled[stage(step)]); }
+  DEV u32 expect(u32 step, u32 bytes) {
+    ptx::barrier_expect(barrier(step), bytes);
+    return barrier(step);
+  }
+  DEV void publish(u32 step) {
+    __syncwarp();
+    ptx::barrier_arrive(lane() == 0, barrier(step));
+  }
+  // A block must outlive the arrivals that its neighbours still owe it.
+  DEV void close(u32 step) {
+    if constexpr (BLOCKS > 1) for (int s = 0; s < STAGES; s++) reserve(step + s);
+  }
+
+  // The draining side, a warp at a time.
+  DEV u32 acquire(u32 step) {
+    ptx::barrier_wait(barrier(step), lap(step));
+    return stage(step);
+  }
+  DEV void release(u32 step) {
+    const u32 barrier = address(drained[stage(step)]);
+    if constexpr (BLOCKS == 1) ptx::barrier_arrive(lane() == 0, barrier);
+    else ptx::barrier_arrive_in(lane() < BLOCKS, barrier, lane() % BLOCKS);
+  }
+  // For a buffer that lanes read themselves, rather than through a finished wgmma.
+  DEV void release_after_reads(u32 step) { __syncwarp(), release(step); }
+};
+
+// Makes freshly initialised rings visible to every thread of the cluster and to TMA.
+DEV void open_pipelines() {
+  ptx::fence_async();
+  if constexpr (CLUSTER > 1) ptx::cluster_sync();
+  else __syncthreads();
+}
+
+// Warpgroups issue their products in rotation, so that one's softmax runs under the others' products.
+template <int GROUPS> struct Turns {
+  const int group;
+
+  DEV explicit Turns(int group) : group(group) { if (group == GROUPS - 1) pass(); }
+  DEV void take() const { if constexpr (GROUPS > 1) ptx::named_sync(1 + group, 256); }
+  DEV void pass() const { if constexpr (GROUPS > 1) ptx::named_arrive(group == GROUPS - 1 ? 1 : group + 2, 256); }
+};

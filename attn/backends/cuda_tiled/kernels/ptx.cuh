@@ -1,0 +1,155 @@
+// One thin wrapper for each PTX instruction that the kernels use. Shared memory goes by 32-bit address.
+#pragma once
+#include "config.cuh"
+
+#define INF __int_as_float(0x7f800000)
+constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+constexpr u32 ALL_LANES = ~0u;
+
+template <class T> DEV u32 address(const T& shared) { return (u32)__cvta_generic_to_shared(&shared); }
+DEV int lane() { return threadIdx.x % 32; }
+// Tells the compiler that a value is the same in all lanes, so that it can live in a uniform register.
+DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEV int warp_index() { return uniform(threadIdx.x / 32); }
+DEV constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEV int clamp(int value, int low, int high) { return min(max(value, low), high); }
+
+// Predicates an instruction on operand 0. After a branch that lanes may take apart, ptxas can stop believing that
+// a loop's counters are uniform; they and every wgmma descriptor then move into scarce ordinary registers.
+#define IF_ACTIVE(instruction) "{.reg .pred p; setp.ne.b32 p, %0, 0; @p " instruction "}"
+
+namespace ptx {
+
+// Arithmetic
+
+DEV float exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+DEV float log2(float x) { float y; asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+DEV float reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+DEV float min_or_nan(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+
+// Two 16-bit floats in one register, the first in its low half.
+template <Dtype TYPE = ELEMENT> DEV u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (TYPE == BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+DEV u32 pack_positive(float low, float high) {  // negative values become 0
+  u32 pair;
+  if constexpr (ELEMENT == BFLOAT16) asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+template <Dtype TYPE = ELEMENT> DEV float unpack(u32 pair, int half) {
+  if constexpr (TYPE == BFLOAT16) return __uint_as_float(half ? pair & 0xffff0000 : pair << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)(half ? pair >> 16 : pair)));
+  return value;
+}
+
+// Warps and clusters
+
+DEV bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+template <int COUNT> DEV void set_registers() {
+  constexpr int AT_LAUNCH = 65536 / THREADS / 8 * 8;
+  if constexpr (COUNT > AT_LAUNCH) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+DEV void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEV void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEV void cluster_sync() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// Barriers in shared memory
+
+DEV void barrier_init(u32 barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+DEV void barrier_arrive(bool active, u32 barrier) {
+  asm volatile(IF_ACTIVE("mbarrier.arrive.shared::cta.b64 _, [%1];") ::"r"((int)active), "r"(barrier) : "memory");
+}
+DEV void barrier_arrive_in(bool active, u32 barrier, u32 block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(block));
+  asm volatile(IF_ACTIVE("mbarrier.arrive.shared::cluster.b64 _, [%1];") ::"r"((int)active), "r"(barrier) : "memory");
+}
+DEV void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+DEV void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+// Makes this thread's writes to shared memory visible to TMA and to the tensor cores.
+DEV void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The tensor memory accelerator
+
+struct alignas(64) TensorMap { char opaque[128]; };
+
+#define BOX(map, at) "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+DEV void tma_load(const TensorMap& map, int4 at, u32 to, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
+}
+DEV void tma_multicast(const TensorMap& map, int4 at, u32 to, u32 barrier, u16 blocks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+               "[%5], [%0, {%1, %2, %3, %4}], [%6], %7;" ::BOX(map, at), "r"(to), "r"(barrier), "h"(blocks) : "memory");
+}
+DEV void tma_prefetch(const TensorMap& map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::BOX(map, at) : "memory");
+}
+DEV void tma_store(const TensorMap& map, int4 at, u32 from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::BOX(map, at), "r"(from) : "memory");
+}
+#undef BOX
+DEV void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEV void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// Tensor cores. The products themselves, whose operand lists depend on the width, are generated: see wgmma.py.
+
+DEV void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEV void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// Keeps the compiler from moving a use of the register across this point.
+DEV void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEV void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+// Four 8 x 8 matrices between shared memory and a warp's registers
+
+template <bool TRANSPOSE = false> DEV void load_matrices(u32* to, u32 row) {
+#define OPERANDS : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory"
+  if constexpr (TRANSPOSE) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" OPERANDS);
+  else asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" OPERANDS);
+#undef OPERANDS
+}
+DEV void store_matrices(u32 row, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
+// Global memory
+
+DEV void store(bool active, void* to, const u32 (&words)[4]) {
+  asm volatile(IF_ACTIVE("st.global.v4.b32 [%1], {%2, %3, %4, %5};")
+               ::"r"((int)active), "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+DEV void store(bool active, float* to, float a, float b) {
+  asm volatile(IF_ACTIVE("st.global.v2.f32 [%1], {%2, %3};") ::"r"((int)active), "l"(to), "f"(a), "f"(b));
+}
+DEV void store(bool active, float* to, float a) {
+  asm volatile(IF_ACTIVE("st.global.f32 [%1], %2;") ::"r"((int)active), "l"(to), "f"(a));
+}
+// ptxas would turn a predicate here into a branch, so an idle lane adds zero, and needs a valid address too.
+DEV void add_to(bool active, float* sum, float a, float b) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sum), "f"(active ? a : 0.f), "f"(active ? b : 0.f));
+}
+DEV void add_to(bool active, float* sum, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+               ::"l"(sum), "f"(active ? a : 0.f), "f"(active ? b : 0.f), "f"(active ? c : 0.f), "f"(active ? d : 0.f));
+}
+
+}  // namespace ptx

@@ -1,0 +1,124 @@
+// Shares tiles out among persistent blocks. One warp of each block claims them and queues them for the others.
+#pragma once
+#include "mask.cuh"
+#include "operand.cuh"
+
+// Division by a number that the host knows, as a multiplication.
+struct Divisor {
+  u32 value, magic, shift;
+  DEV int quotient(int n) const { return (__umulhi(n, magic) + n) >> shift; }
+  DEV int remainder(int n) const { return n - quotient(n) * value; }
+};
+
+// A run of rows (queries in the forward pass, keys in the backward) of one head of one sequence.
+struct Tile {
+  int blocks;  // of columns to visit; 0 ends the queue
+  int row, column;
+  int head;    // among all query heads; in the backward pass, the first of those that the tile sums over
+  Head query_head, kv_head;
+  Sequence sequence;
+};
+
+struct Schedule {
+  u32* counters;  // tiles claimed and blocks finished, both left at zero; null for a fixed rotation
+  Divisor heads, batches, heads_per_group, heads_per_kv_head;
+  int head_step;      // query heads that one tile covers
+  int section;        // heads whose streamed operands fit in L2 together
+  int batch_fastest;  // keeps the batch elements that share a bias in one section
+};
+
+// ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.
+template <int ROWS, bool BY_KEYS> struct Scheduler {
+  const Schedule& schedule;
+  const Mask& mask;
+  int round = 0;
+  int sequence = BY_KEYS ? 0 : -1, passed = 0;  // a packed batch: where the search stands, and the tiles before it
+
+  // All but `blocks` and `column`. False when no tile is left.
+  DEV bool next(Tile& tile) {
+    int id = claim(), row_blocks, heads = schedule.heads.value;
+    if constexpr (PACKED) {
+      if (!find_sequence(id, row_blocks)) return finish();
+    } else {
+      row_blocks = ceil_div(BY_KEYS ? mask.key_capacity : mask.query_rows, ROWS);
+      heads *= mask.sequences;
+      if (id >= heads * row_blocks) return finish();
+    }
+    // Section by section, and inside each the rows that a causal mask makes longest first.
+    const u32 first = (u32)id / (u32)(schedule.section * row_blocks) * schedule.section;
+    const u32 rest = id - first * row_blocks, width = min(schedule.section, heads - (int)first);
+    const int rank = rest / width;
+    tile.row = (BY_KEYS ? rank : row_blocks - 1 - rank) * ROWS;
+    name_heads(tile, first + rest - rank * width);
+    tile.sequence = mask.sequence(PACKED ? sequence : tile.query_head.batch);
+    return true;
+  }
+
+ private:
+  DEV int claim() {
+    const int me = blockIdx.x / CLUSTER, all = gridDim.x / CLUSTER, lap = round++;
+    // The fixed rotation runs back and forth, which evens out tiles that come longest first.
+    if (lap == 0 || !schedule.counters) return lap * all + (lap % 2 ? all - 1 - me : me);
+    return all + uniform(lane() == 0 ? atomicAdd(schedule.counters, 1) : 0);
+  }
+
+  DEV bool finish() {
+    if (schedule.counters && lane() == 0 && atomicInc(schedule.counters + 1, gridDim.x - 1) == gridDim.x - 1)
+      atomicExch(schedule.counters, 0);
+    return false;
+  }
+
+  // Ids only grow, so the search goes on from where it stopped, 32 sequences at a time. Leaves `id` relative.
+  DEV bool find_sequence(int& id, int& row_blocks) {
+    for (const int end = mask.sequences + !BY_KEYS; sequence < end; sequence += 32) {
+      const int s = sequence + lane();
+      const int own = s < end ? ceil_div((BY_KEYS ? mask.keys(s) : mask.queries(s)).length, ROWS) : 0;
+      int through = own;
+      UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+        const int below = __shfl_up_sync(ALL_LANES, through, gap);
+        if (lane() >= gap) through += below;
+      }
+      const int skipped = __popc(__ballot_sync(ALL_LANES, passed + through * (int)schedule.heads.value <= id));
+      if (skipped > 0) passed += __shfl_sync(ALL_LANES, through, skipped - 1) * schedule.heads.value;
+      if (skipped < 32) {
+        sequence += skipped, id -= passed, row_blocks = __shfl_sync(ALL_LANES, own, skipped);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  DEV void name_heads(Tile& tile, int flat) const {
+    const Schedule& s = schedule;
+    const int batch = s.batch_fastest ? s.batches.remainder(flat) : s.heads.quotient(flat);
+    tile.head = (s.batch_fastest ? s.batches.quotient(flat) : s.heads.remainder(flat)) * s.head_step;
+    tile.query_head = {batch, s.heads_per_group.quotient(tile.head), s.heads_per_group.remainder(tile.head)};
+    tile.kv_head = {batch, tile.query_head.group, s.heads_per_kv_head.quotient(tile.query_head.index)};
+  }
+};
+
+// Readers look at a tile in place, which spares their registers, and say when they are done with it.
+struct TileQueue {
+  static constexpr int DEPTH = 4;
+  Ring<DEPTH> ring;
+  Tile tiles[DEPTH];
+
+  DEV void init(int reading_warps) { ring.init(1, reading_warps); }
+  DEV const Tile& post(u32 round, const Tile& tile) {
+    Tile& slot = tiles[ring.reserve(round)];
+    if (lane() == 0) slot = tile;
+    ring.publish(round);
+    return slot;
+  }
+  DEV void close(u32 round) { post(round, Tile{}); }
+  DEV const Tile& take(u32 round) { return tiles[ring.acquire(round)]; }
+  DEV void done(u32 round) { ring.release_after_reads(round); }
+
+  template <class Visit> DEV void for_each(Visit visit) {
+    for (u32 round = 0;; done(round++)) {
+      const Tile& tile = take(round);
+      if (uniform(tile.blocks) == 0) return;
+      visit(tile, round);
+    }
+  }
+};

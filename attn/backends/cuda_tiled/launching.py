@@ -1,0 +1,70 @@
+"""What the two passes share on the way to a launch: remembering it, sizing its grid, and its tile counters."""
+
+import functools
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from attn.backends.cuda_tiled import driver
+from attn.backends.cuda_tiled.variants import Variant, function_of
+from attn.core.problem import Problem
+
+Prepared = TypeVar("Prepared")
+
+
+class Memo(dict[Hashable, Prepared], Generic[Prepared]):
+    """Prepared launches by `signature`. The caching allocator hands out the same addresses step after step."""
+
+    LIMIT = 4096
+
+    def remember(self, key: Hashable, prepared: Prepared) -> Prepared:
+        if len(self) >= self.LIMIT:
+            self.clear()
+        self[key] = prepared
+        return prepared
+
+
+def signature(problem: Problem, *others: Tensor | None) -> Hashable:
+    """All that a launch is made from, without keeping any tensor alive."""
+    query, key, value, mask, scale, softcap, sinks, dropout, spare_sms = problem[:9]
+    p, seed = dropout or (0.0, None)
+    parts = (query, key, value, sinks, seed, *others, *mask)
+    described = [(x.data_ptr(), x.shape, x.stride(), x.dtype) if type(x) not in _PLAIN else x for x in parts]
+    return (scale, softcap, p, spare_sms, *described)
+
+
+_PLAIN = frozenset({type(None), int, bool})
+
+
+def multiprocessors(problem: Problem) -> int:
+    return max(1, torch.cuda.get_device_properties(problem.query.device).multi_processor_count - problem.spare_sms)
+
+
+def tile_counters(problem: Problem, stream: int) -> tuple[int, Tensor | None]:
+    """The address of two zeros, which the kernel leaves as it found them, and what keeps them alive until the launch.
+
+    The address is 0 where tiles are alike, and a fixed rotation does as well.
+    """
+    mask = problem.mask
+    if not (mask.banded or mask.packed or mask.ragged_keys):
+        return 0, None
+    if torch.cuda.is_current_stream_capturing():  # graphs may replay on any stream, and beside each other
+        counters = problem.query.new_zeros(2, dtype=torch.int32)
+        return counters.data_ptr(), counters
+    return _counters_of_stream(problem.query.get_device(), stream), None
+
+
+@functools.cache
+def _counters_of_stream(device: int, stream: int) -> int:
+    """Not from torch's allocator: `torch.compile` warms graphs up in a pool where nothing may outlive the call."""
+    driver.enter_context(device)
+    return driver.zeroed_words(2, stream)
+
+
+def persistent_launch(variant: Variant, name: str, problem: Problem, tiles: int, params: bytes) -> driver.Launch:
+    device, shared = problem.query.device.index, variant.shared_bytes
+    blocks = max(1, min(tiles, multiprocessors(problem) // variant.cluster)) * variant.cluster
+    function = function_of(variant, device, name, shared)
+    return driver.Launch(function, device, blocks, variant.threads, shared, params.ljust(variant.PARAMS_BYTES, b"\0"))

@@ -1,0 +1,113 @@
+"""What a kernel is compiled for: frozen records whose fields become its constants, and so its cache key."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable
+from ctypes import c_void_p
+from typing import ClassVar
+
+import torch
+
+from attn.backends.cuda_tiled import compiler, driver, wgmma
+from attn.core import dropout
+
+SHARED_LIMIT = 227 * 1024
+BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
+GROUP_ROWS, WARP_ROWS, CHUNK = 64, 16, 64
+
+_DTYPES = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
+DTYPES = tuple(_DTYPES)
+
+
+class Bias(enum.Enum):
+    NO_BIAS = enum.auto()
+    TILED_BIAS = enum.auto()  # TMA brings it
+    GATHERED_BIAS = enum.auto()  # any dtype and strides, read an element at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    element: torch.dtype = torch.bfloat16
+    head_dim: int = 128
+    value_dim: int = 128
+    packed: bool = False
+    ragged: bool = False
+    left_bound: bool = False
+    positive_scale: bool = True
+    softcap: bool = False
+    alibi: bool = False
+    bias: Bias = Bias.NO_BIAS
+    bias_type: torch.dtype = torch.float32  # of a gathered bias
+    keep: bool = False
+    dropout: bool = False
+
+    @property
+    def gathers(self) -> bool:
+        return self.keep or self.bias is Bias.GATHERED_BIAS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Variant:
+    FILE: ClassVar[str]
+    PARAMS_BYTES: ClassVar[int]
+
+    features: Features
+    cluster: int = 1
+    timeline: int = 0  # marks that each warp may leave
+
+    @property
+    def threads(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def shared_bytes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def product_widths(self) -> Iterable[int]:
+        raise NotImplementedError
+
+    def source(self) -> compiler.Source:
+        constants = vars(self.features) | vars(self)
+        del constants["features"]
+        constants |= {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.PARAMS_BYTES}
+        config = [
+            "#pragma once",
+            "typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64; typedef long long i64;",
+            "#define DEV __device__ __forceinline__",
+            '#define UNROLL _Pragma("unroll")',
+            f"#define CLUSTERED {f'__cluster_dims__({self.cluster})' if self.cluster > 1 else ''}",
+            f"enum Dtype {{ {', '.join(_DTYPES.values())} }};",
+            f"enum Bias {{ {', '.join(Bias.__members__)} }};",
+            f"constexpr u32 MIX_1 = {dropout.MIX_1}u, MIX_2 = {dropout.MIX_2}u;",
+            *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()),
+        ]
+        element = "bf16" if self.features.element is torch.bfloat16 else "f16"
+        generated = {"config.cuh": "\n".join(config), "wgmma.cuh": wgmma.header(self.product_widths, element)}
+        return compiler.Source(self.FILE, generated)
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, torch.dtype):
+        return _DTYPES[value]
+    return value.name if isinstance(value, Bias) else str(value).lower()
+
+
+@functools.cache
+def _module_of(variant: Variant, device: int) -> c_void_p:
+    return driver.load_module(compiler.cubin_of(variant.source()))
+
+
+@functools.cache
+def function_of(variant: Variant, device: int, name: str, shared_bytes: int) -> c_void_p:
+    """`device` must be the current one."""
+    return driver.find_function(_module_of(variant, device), name, shared_bytes)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def tile_bytes(rows: int, columns: int) -> int:
+    return rows * ceil_div(columns, CHUNK) * CHUNK * 2

@@ -1,0 +1,38 @@
+"""Writes `wgmma.cuh`. An instruction names each accumulator register, so every width needs its own wrappers."""
+
+from collections.abc import Iterable
+
+
+def header(widths: Iterable[int], element: str) -> str:
+    """`element` is PTX's name for the operands' type."""
+    structs = "".join(_struct(width, element) for width in sorted(set(widths)))
+    return f'#pragma once\n#include "config.cuh"\ntemplate <int N> struct Wgmma;\n{structs}'
+
+
+def _struct(width: int, element: str) -> str:
+    size = width // 2
+
+    def wrapper(name: str, left_in_registers: bool) -> str:
+        a, b, c, d, e, f, g = (f"%{size + i}" for i in range(7))
+        # `assign` must not read the accumulator, or its registers would be live from the kernel's start.
+        outputs = ", ".join(f'"{"=" if name == "assign" else "+"}f"(c[{i}])' for i in range(size))
+        keep = "false" if name == "assign" else "true"
+        if left_in_registers:
+            template, left = "int TRANSPOSE_B", "const u32* a"
+            inputs = '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)keep), "n"(TRANSPOSE_B)'
+            operands, flag = f"{{{a}, {b}, {c}, {d}}}, {e}, p, 1, 1, {g}", f
+        else:
+            template, left = "int TRANSPOSE_A, int TRANSPOSE_B", "u64 a"
+            inputs = '"l"(a), "l"(b), "r"((int)keep), "n"(TRANSPOSE_A), "n"(TRANSPOSE_B)'
+            operands, flag = f"{a}, {b}, p, 1, 1, {d}, {e}", c
+        accumulators = ", ".join(f"%{i}" for i in range(size))
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{element}.{element}"
+        return (
+            f"  template <{template}> static DEV void {name}(float* c, {left}, u64 b, bool keep = {keep}) {{\n"
+            f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, {flag}, 0; "\n'
+            f'                 "{instruction} {{{accumulators}}}, {operands};}}"\n'
+            f"                 : {outputs} : {inputs});\n  }}\n"
+        )
+
+    wrappers = "".join(wrapper(name, left) for name in ("assign", "add") for left in (False, True))
+    return f"template <> struct Wgmma<{width}> {{\n{wrappers}}};\n"
