@@ -15,16 +15,26 @@ GFX9: Table = {
     96:  (mfma(Tiles(128, 64, 4, 1), waves=2), mfma(Tiles(64, 32, 4, 1))),
     128: (mfma(Tiles(128, 32, 4, 1), waves=2), mfma(Tiles(64, 32, 4, 1))),
     256: (mfma(Tiles(64, 32, 4, 1), waves=2),  mfma(Tiles(64, 16, 4, 1))),
-    512: (mfma(Tiles(64, 32, 4, 1)),           mfma(Tiles(64, 16, 4, 1, 128))),
+    512: (mfma(Tiles(64, 32, 4, 1)),           mfma(Tiles(64, 16, 4, 1, 256))),
 }
 
 GFX950: Table = GFX9 | {
     128: (mfma(Tiles(128, 64, 4, 1), rows=32, waves=2), mfma(Tiles(64, 32, 4, 1))),
 }
 
-GFX12: Table = {
-    128: (Tiles(64, 32, 4, 1),       Tiles(64, 16, 4, 1)),
+# A lane has 256 registers, of which Q alone takes half the head dimension on gfx11, and a quarter on gfx12.
+GFX11: Table = {
     512: (Tiles(128, 16, 8, 1, 128), Tiles(128, 16, 8, 1, 128)),
+}
+
+GFX12: Table = GFX11 | {
+    128: (Tiles(128, 32, 8, 1), Tiles(128, 16, 8, 1)),
+}
+
+# A lane has up to 1024 registers, and a matrix instruction sums over 32 keys.
+GFX125: Table = {
+    256: (Tiles(64, 32, 4, 1),      Tiles(64, 32, 4, 1)),
+    512: (Tiles(64, 32, 4, 1, 256), Tiles(64, 32, 4, 1, 128)),
 }
 
 # For `op="rocm_qr"` on NVIDIA, and for the interpreter.
@@ -35,7 +45,7 @@ OTHER: Table = {
 }
 # fmt: on
 
-TABLES: dict[Family, Table] = {"gfx9": GFX9, "gfx950": GFX950, "gfx11": GFX12, "gfx12": GFX12, "gfx125": GFX12}
+TABLES: dict[Family, Table] = {"gfx9": GFX9, "gfx950": GFX950, "gfx11": GFX11, "gfx12": GFX12, "gfx125": GFX125}
 
 
 @functools.cache

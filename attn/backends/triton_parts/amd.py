@@ -31,18 +31,20 @@ def mfma(tiles: Tiles, rows: int = 16, waves: int = 0) -> Tiles:
 
 def is_plain(problem: Problem) -> bool:
     """Whether a kernel needs registers for little but its tiles. Other calls would spill, and take smaller ones."""
+    if problem.batch_invariant:
+        return False  # its tiles decide its bits, so they must not change as the tensors grow
     mask = problem.mask
-    extras = mask.bias, mask.keep, mask.slopes, mask.block_tables, problem.softcap, problem.dropout
-    return all(extra is None for extra in extras) and all(map(_has_cheap_addresses, problem[:3]))
+    scoring = mask.bias, mask.keep, mask.slopes, problem.softcap, problem.dropout
+    loading = mask.block_tables, problem.key_coefficients, problem.value_coefficients
+    return all(extra is None for extra in scoring + loading) and all(map(_has_cheap_addresses, problem[:3]))
 
 
-def _has_cheap_addresses(tensor: object) -> bool:
+def _has_cheap_addresses(tensor: Tensor) -> bool:
     """One 32-bit offset then serves 16 bytes. At worst, each element takes a 64-bit address."""
-    if not isinstance(tensor, Tensor) or tensor.stride(-1) != 1:
-        return False
     strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
     return (
-        tensor.data_ptr() % VECTOR_BYTES == 0
+        tensor.stride(-1) == 1
+        and tensor.data_ptr() % VECTOR_BYTES == 0
         and all(count * tensor.itemsize % VECTOR_BYTES == 0 for count in (tensor.shape[-1], *strides))
         and tensor.untyped_storage().size() <= BUFFER_LOAD_REACH
     )

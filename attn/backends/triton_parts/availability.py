@@ -12,6 +12,9 @@ from attn.core.target import Target
 
 OLDEST_TRITON = (3, 6)
 OLDEST_NVIDIA = 80
+# Triton 3.6 gives gfx1250 no matrix instructions, and spills heavily.
+OLDEST_TRITON_BY_ARCH = {"gfx1250": (3, 7, 1)}
+AMD_WITHOUT_MATRIX_CORES = re.compile(r"gfx([678]\w\w|90[0-79c]|10\w\w)")
 
 
 def interpreting() -> bool:
@@ -33,6 +36,8 @@ def machine_refusals(target: Target) -> Iterator[Refusal]:
         yield Refusal(f"needs an NVIDIA or AMD GPU, not {target}")
     elif target.platform == "cuda" and int(target.arch.removeprefix("sm_")) < OLDEST_NVIDIA:
         yield Refusal(f"needs sm_{OLDEST_NVIDIA} or later, not {target}")
+    elif AMD_WITHOUT_MATRIX_CORES.fullmatch(target.arch):
+        yield Refusal(f"needs matrix cores, which {target} lacks")
     elif target.here:
         yield from _installation_refusals(target)
 
@@ -49,6 +54,9 @@ def _installation_refusals(target: Target) -> Iterator[Refusal]:
         yield Refusal("Triton cannot be imported", mend)
     elif version < OLDEST_TRITON:
         yield Refusal(f"needs Triton {_dotted(OLDEST_TRITON)} or later, not {_dotted(version)}", mend)
+    elif version < (oldest := OLDEST_TRITON_BY_ARCH.get(target.arch, OLDEST_TRITON)):
+        reason = f"needs Triton {_dotted(oldest)} or later on {target}, not {_dotted(version)}"
+        yield Refusal(reason, "install a newer ROCm build of torch, which brings its own Triton")
     elif target.is_gpu and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         yield Refusal("Triton finds no C compiler to build its launchers", "install gcc or clang, or set CC")
 

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from attn.backends.triton_parts.amd import is_plain
 from attn.backends.triton_parts.launch import Tiles, cdiv, dot_precision, launch_target, padded
+from attn.backends.triton_tiled.amd_tables import amd_tiles_for
 from attn.backends.triton_tiled.tables import Kernel, tiles_for
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
@@ -27,8 +29,12 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
     query, mask = problem.query, problem.mask
     head_dim, value_dim = query.shape[-1], features_in(problem.value)
     target = launch_target(query.device)
-    dense_bytes = sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None)
-    tiles = tiles_for(kernel, target, query.itemsize, padded(max(head_dim, value_dim)), dense_bytes)
+    width = padded(max(head_dim, value_dim))
+    if target.platform == "rocm":
+        tiles = amd_tiles_for(kernel, target, query.itemsize, width, is_plain(problem))
+    else:
+        dense_bytes = sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None)
+        tiles = tiles_for(kernel, target, query.itemsize, width, dense_bytes)
     return _plan(kernel, tiles, head_dim, value_dim, dot_precision(query.dtype, target)), tiles
 
 
