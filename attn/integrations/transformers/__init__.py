@@ -1,0 +1,29 @@
+"""Makes `attn_implementation="attn"` work in Hugging Face transformers.
+
+transformers builds a mask once for each forward pass, and hands it to every layer:
+
+    _rules      what the closures that describe a mask mean
+    _pattern    that meaning, the padding and the packing as tables of linear size
+    _mask       the mask builder, and the stand-in tensor that carries a pattern to the layers
+    _attention  what a layer calls
+    _deferred   the same under a compiler, which cannot know how a batch is padded or packed
+"""
+
+import importlib.util
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Adds "attn" to transformers' attention implementations. Calling it again does nothing."""
+    if importlib.util.find_spec("transformers") is None:
+        raise ModuleNotFoundError(
+            "transformers is not installed: pip install 'attn[transformers]'", name="transformers"
+        )
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from attn.integrations.transformers import _attention, _mask, _rules
+
+    _rules.label_mask_functions()
+    AttentionInterface.register("attn", _attention.attend)
+    AttentionMaskInterface.register("attn", _mask.build_mask)

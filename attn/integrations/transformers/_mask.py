@@ -1,0 +1,113 @@
+"""The mask builder that transformers calls once for each forward pass, and the tensor that it returns."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
+
+from attn.integrations.transformers._pattern import Pattern
+from attn.integrations.transformers._rules import MaskFunction, rule_of
+
+# What can be answered, or done, without the values. `__get__` and `__set__` stand for properties such as `shape`.
+_METADATA = frozenset(
+    {"__get__", "__set__", "__len__", "size", "dim", "ndimension", "numel", "stride", "storage_offset"}
+    | {"is_floating_point", "is_complex", "is_conj", "is_neg", "is_inference", "element_size", "requires_grad_"}
+    | {"_is_view", "untyped_storage", "is_contiguous"}
+)
+_VALUE_PROPERTIES = (Tensor.data.__get__, Tensor.T.__get__, Tensor.mT.__get__)  # type: ignore[attr-defined]
+
+
+class LazyMask(Tensor):
+    """Stands for the additive [B, 1, Mq, Mk] mask of eager attention, and holds only its `Pattern`.
+
+    It has to be a 4-D tensor, since `generate` sends masks through the builder twice. A model that computes with
+    its mask gets the real values, and attention then uses those too, in case they were changed in place.
+    """
+
+    pattern: Pattern
+    dense: Tensor | None
+
+    @staticmethod
+    def of(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> "LazyMask":
+        # NaN, so that anything which reaches around `__torch_function__` cannot go unnoticed.
+        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+        mask.pattern, mask.dense = pattern, None
+        return mask
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = func.__name__, kwargs or {}
+        if name in _METADATA and (torch.compiler.is_dynamo_compiling() or func not in _VALUE_PROPERTIES):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        mask = args[0] if args else None
+        if isinstance(mask, LazyMask) and mask.dense is None:
+            if name in ("contiguous", "detach"):
+                return mask
+            if name == "to" and (like := _empty_like(mask).to(*args[1:], **kwargs)).is_floating_point():
+                return LazyMask.of(mask.pattern.to(like.device), mask.shape, like.dtype, like.device)
+        return func(*with_values(args), **{key: with_values(value) for key, value in kwargs.items()})
+
+
+def _empty_like(mask: LazyMask) -> Tensor:
+    return torch.empty(0, dtype=mask.dtype, device=mask.device)
+
+
+def with_values(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return type(argument)([with_values(item) for item in argument])
+    if not isinstance(argument, LazyMask):
+        return argument
+    if argument.dense is None:
+        if not torch.compiler.is_compiling():
+            warnings.warn("this model computes with its attention mask, so attn has to build it in full", stacklevel=1)
+        dense = argument.pattern.by_row().materialize(argument.shape, argument.dtype, argument.device)
+        argument.dense = dense.clamp(min=torch.finfo(argument.dtype).min)
+    return argument.dense
+
+
+def build_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **hints: Any,
+) -> Tensor | None:
+    """A `LazyMask` if the function is one that we know, and otherwise what eager attention would get."""
+    rule = rule_of(mask_function)
+    if rule is not None and rule.documents is not None:
+        # Under `use_vmap` the numbers are a model's own, and one document may then lie in several places.
+        alone = attention_mask is None and q_length == kv_length == rule.documents.shape[1]
+        rule = rule if alone and not hints.get("use_vmap") else None
+    if rule is None or (rule.restarts and rule.documents is None) or 0 in (batch_size, q_length, kv_length):
+        place = batch_size, q_length, kv_length, q_offset, kv_offset
+        return masking_utils.eager_mask(*place, mask_function, attention_mask, dtype, device=device, **hints)
+
+    offset = q_offset - kv_offset  # a copy, as it must be: the first layer advances a static cache's own tensor
+    if isinstance(offset, Tensor):
+        offset = offset.to(device, torch.int32).expand(batch_size).contiguous()
+    pattern = Pattern(rule.left, rule.right, offset)
+    unmasked_is_none = hints.get("allow_is_bidirectional_skip", False)
+    if attention_mask is not None:
+        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        padding = padding[:, kv_offset : kv_offset + kv_length].to(device, torch.bool).expand(batch_size, -1)
+        # transformers forbids skipping where a compiled step needs every mask in the same form.
+        may_skip = unmasked_is_none or hints.get("allow_is_causal_skip", False)
+        if not may_skip or is_tracing(padding) or not padding.all():
+            pattern = pattern.padded(padding)
+    elif rule.documents is not None:
+        pattern = pattern.packed(rule.documents.to(device))
+    if unmasked_is_none and pattern.starts is None and rule.left is None and rule.right is None:
+        return None
+    return LazyMask.of(pattern, (batch_size, 1, q_length, kv_length), dtype, device)

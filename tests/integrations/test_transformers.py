@@ -1,0 +1,207 @@
+import copy
+
+import pytest
+import torch
+
+from attn.integrations.transformers import register
+from tests.integrations.tiny_models import (
+    LENGTH,
+    WINDOW,
+    assert_same,
+    batch,
+    check_against_eager,
+    check_generation,
+    is_linear,
+    logits_and_gradients,
+    masks_seen,
+    tiny,
+    transformers,
+    using,
+)
+
+DECODERS = ["llama", "gpt2", "gemma2", "gemma3_text", "gpt_oss"]
+KINDS = ["plain", "ones", "left", "right", "holes", "packed"]
+
+
+def assert_fast(masks, kind):
+    assert len(masks) == 2 and all(map(is_linear, masks))
+    assert all((mask.keep is not None) == (kind == "holes") for mask in masks)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", [*DECODERS, "modernbert"])
+def test_outputs_and_gradients_match_eager_with_no_dense_mask(name, kind):
+    masks = check_against_eager(tiny(name), batch(kind))
+    assert_fast(masks, kind)
+    if name in ("gemma2", "gemma3_text", "gpt_oss"):
+        assert masks[0].left == WINDOW - 1
+    if (name, kind) == ("llama", "packed"):
+        assert masks[0].q_starts.tolist() == [0, 7, 13, 26, 28, 32, 36, 39]
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["plain", "left", "holes"])
+@pytest.mark.parametrize("name", DECODERS)
+def test_generation_matches_eager(name, kind, cache):
+    masks = check_generation(tiny(name), batch(kind), tokens=4, cache_implementation=cache)
+    assert len(masks) == 8 and all(map(is_linear, masks))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_grows_past_the_window(cache):
+    assert check_generation(tiny("gemma2"), batch("left", length=6), cache_implementation=cache)
+    assert check_generation(tiny("gemma2"), batch("plain", length=2), cache_implementation=cache)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"prefill_chunk_size": 4, "cache_implementation": "static"}])
+def test_other_ways_to_generate(options):
+    assert check_generation(tiny("llama"), batch("left"), tokens=3, **options)
+
+
+def test_cu_seq_lens_pack_a_batch_even_with_a_cache():
+    model, tokens = tiny("gemma2"), batch("plain")["input_ids"][:1]
+    starts = torch.tensor([0, 9, LENGTH], dtype=torch.int32)
+    positions = torch.cat([torch.arange(9), torch.arange(LENGTH - 9)])[None]
+    packed = model(tokens, position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts, use_cache=True).logits
+    with using(model, "eager"):
+        apart = torch.cat([model(part).logits for part in tokens.split(9, dim=1)], dim=1)
+    assert_same({"logits": packed}, {"logits": apart})
+
+
+@pytest.mark.parametrize("kind", ["plain", "left"])
+def test_an_unknown_mask_is_evaluated(kind):
+    masks = check_against_eager(tiny("llama4_text"), batch(kind))
+    assert masks[0].bias.shape[-2:] == (LENGTH, LENGTH)
+
+
+@pytest.mark.parametrize("overlay", ["and_mask_function", "or_mask_function"])
+def test_an_overlay_is_never_dropped(overlay):
+    model, scattered = tiny("llama"), torch.arange(LENGTH)[None] % 3
+    function = transformers.masking_utils.packed_sequence_mask_function(scattered)
+
+    def build():
+        arguments = model.config, torch.empty(1, LENGTH, 1), None, None
+        return transformers.masking_utils.create_causal_mask(*arguments, **{overlay: function})
+
+    with using(model, "eager"):
+        expected = build()
+    assert torch.equal(build(), expected)
+
+
+def test_a_users_4d_mask_is_used_as_it_is():
+    model, inputs = tiny("llama"), batch("plain")
+    keep = (torch.rand(3, 1, LENGTH, LENGTH) < 0.5) | torch.eye(LENGTH, dtype=torch.bool)
+    additive = inputs | {"attention_mask": torch.where(keep, 0, -torch.inf)}
+    assert check_against_eager(model, additive)
+    assert_same(logits_and_gradients(model, inputs | {"attention_mask": keep}), logits_and_gradients(model, additive))
+
+
+def test_a_model_with_its_own_attention_gets_the_masks_values():
+    with pytest.warns(UserWarning, match="build it in full"):
+        assert check_against_eager(tiny("bloom"), batch("left")) == []
+
+
+@pytest.mark.parametrize("kind", ["left", "holes", "packed"])
+def test_the_mask_survives_moves_and_sees_changes(kind):
+    model, inputs = tiny("llama"), batch(kind)
+    arguments = torch.empty(3, LENGTH, 1), inputs.get("attention_mask"), None, inputs.get("position_ids")
+    with using(model, "eager"):
+        expected = transformers.masking_utils.create_causal_mask(model.config, *arguments)
+    mask = transformers.masking_utils.create_causal_mask(model.config, *arguments)
+    assert mask.to("meta").pattern.starts.is_meta
+    mask = mask.contiguous().detach().to(torch.float64).to("cpu", torch.float32)
+    with masks_seen() as masks:
+        model(inputs["input_ids"], attention_mask=mask)
+    assert all(map(is_linear, masks))
+
+    with pytest.warns(UserWarning, match="build it in full"):
+        assert torch.equal(mask.data, expected) and torch.equal(copy.deepcopy(mask), expected)
+    mask[..., -1] = expected[..., -1] = 2.0
+    assert torch.equal(*(model(inputs["input_ids"], attention_mask=each).logits for each in (mask, expected)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant):
+    model = tiny("gpt2").train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    masks = check_against_eager(model, batch("left"))
+    assert len(masks) == 4 and all(map(is_linear, masks))
+
+
+def test_a_layer_called_with_no_mask_keeps_its_window_and_row_sinks():
+    query, key, value = torch.randn(3, 2, 4, 9, 8)
+    sinks, distance = torch.randn(2, 4, 9, 1), torch.arange(9)[:, None] - torch.arange(9)
+    scores = (query @ key.mT).masked_fill((distance < 0) | (distance >= 3), -torch.inf)
+    expected = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1] @ value
+    attend = transformers.AttentionInterface()["attn"]
+    out, _ = attend(None, query, key, value, None, scaling=1.0, is_causal=True, sliding_window=3, sinks=sinks)
+    torch.testing.assert_close(out, expected.transpose(1, 2))
+    with pytest.raises(NotImplementedError, match="block_indices"):
+        attend(None, query, key, value, None, block_indices=torch.zeros(1))
+
+
+def test_registering_twice_changes_nothing():
+    before = transformers.masking_utils.and_masks
+    register()
+    assert transformers.masking_utils.and_masks is before
+
+
+@pytest.fixture
+def compiled():
+    torch.compiler.reset()
+    return lambda model, **options: torch.compile(model, fullgraph=True, backend="aot_eager", **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("gpt_oss", ["left", "right", "holes"]), ("gemma2", ["packed", "plain"])], ids=str
+)
+def test_one_compiled_graph_chooses_the_same_masks_as_eager(compiled, name, kinds):
+    model = tiny(name, experts_implementation="batched_mm") if name == "gpt_oss" else tiny(name)
+    run = compiled(model)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for kind in kinds:
+            inputs = {"position_ids": torch.arange(LENGTH).repeat(3, 1)} | batch(kind)
+            masks = check_against_eager(model, inputs, run)
+            assert_fast(masks, kind)
+            assert masks[0].packed == (kind == "packed")
+
+
+def test_compiled_with_dynamic_lengths_checkpointing_dropout_and_autocast(compiled):
+    model = tiny("llama", attention_dropout=0.5, num_hidden_layers=1).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    run = compiled(model, dynamic=True)
+    # transformers' own layers set a global, which the compiler otherwise refuses inside a checkpoint.
+    settings = {"error_on_recompile": True, "skip_fwd_side_effects_in_bwd_under_checkpoint": True}
+    with torch.autocast("cpu"), torch._dynamo.config.patch(settings):
+        for length in (LENGTH, 19):
+            results = []
+            for each in (run, model):
+                torch.manual_seed(2)
+                results.append(logits_and_gradients(model, batch("left", length=length), each))
+            assert_same(*results, tolerance=0.02)
+
+
+def test_a_compiled_decoding_step_takes_the_mask_from_generate(compiled):
+    config = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+    config._compile_all_devices = True
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        masks = check_generation(tiny("llama"), batch("left"), 4, cache_implementation="static", compile_config=config)
+    assert all(mask.keep is None and mask.bias is None for mask in masks)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["left", "packed"])
+def test_bf16_training_on_a_gpu(compiled, kind):
+    model = tiny("llama", "cuda", head_dim=128, initializer_range=0.1).bfloat16()
+    inputs = batch(kind, "cuda", length=300)
+    for run in (model, compiled(model)):
+        assert_fast(check_against_eager(model, inputs, run, tolerance=0.05), kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_on_a_gpu(cache):
+    """With a static cache, transformers compiles the decoding step and replays it as a CUDA graph."""
+    model = tiny("llama", "cuda", num_hidden_layers=1)
+    assert check_generation(model, batch("left", "cuda"), cache_implementation=cache)
