@@ -4,11 +4,12 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, NamedTuple, cast
 
 from attn.backends import cuda_tiled, reference, rocm_qr, split_k, triton_tiled
 from attn.backends.base import Backend, Refusal
 from attn.core.facts import Facts
+from attn.core.problem import Outputs, Problem
 
 Pass = Literal["forward", "backward"]
 
@@ -83,9 +84,35 @@ def _warn_of_mendable(refused: dict[str, list[Refusal]], chosen: Backend) -> Non
 
 def backend_to_run(direction: Pass, facts: Facts, forced: str | None) -> Backend:
     backend = choose(direction, facts, forced)
+    _record(direction, backend)
+    if facts.packed and direction == "forward" and forced is None and _is_mixed(backend.NAME, facts):
+        return cast(Backend, _BesideSplitK(backend))
+    return backend
+
+
+class _BesideSplitK(NamedTuple):
+    """The forward pass of a batch that may hold decodes among its prefills."""
+
+    tiled: Backend
+
+    def forward(self, problem: Problem, outputs: Outputs) -> None:
+        if problem.sequences == 1 and not problem.batch_invariant:
+            self.tiled.forward(problem, outputs)
+        else:
+            _record("forward", split_k)
+            split_k.forward_beside(self.tiled, problem, outputs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_mixed(chosen: str, facts: Facts) -> bool:
+    if chosen == split_k.NAME or not split_k.may_be_mixed(facts):
+        return False
+    return not refusals(split_k, "forward", facts, forced=True)
+
+
+def _record(direction: Pass, backend: Backend) -> None:
     for launches in _recordings:
         launches.append((direction, backend.NAME))
-    return backend
 
 
 @contextlib.contextmanager

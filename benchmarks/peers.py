@@ -13,7 +13,7 @@ from benchmarks.candidate import Builder, Candidate, Refused, bias_from, operand
 from benchmarks.workload import Inputs
 
 
-def _installed(module: str) -> ModuleType:
+def installed(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -68,7 +68,7 @@ def fa3(inputs: Inputs, pass_name: str) -> Candidate:
             "takes only bf16 and head dims up to 256": workload.dtype != torch.bfloat16 or workload.head_dim > 256,
         }
     )
-    interface = _installed("fa3_fwd_interface")
+    interface = installed("fa3_fwd_interface")
     if not workload.packed:
         return Candidate(partial(interface.flash_attn_func, causal=workload.causal))
     starts = torch.tensor((0, *workload.packed), device=workload.device).cumsum(0, dtype=torch.int32)
@@ -79,7 +79,7 @@ def fa3(inputs: Inputs, pass_name: str) -> Candidate:
 def xformers(inputs: Inputs, pass_name: str) -> Candidate:
     """xformers' choice between FlashAttention-2 and its CUTLASS kernel."""
     _refuse({"needs a GPU": not inputs.query.is_cuda})
-    fmha = _installed("xformers.ops.fmha")
+    fmha = installed("xformers.ops.fmha")
     fmha._set_use_fa3(False)  # or this column would become FA3 wherever that happens to be installed
     arguments = {"attn_bias": bias_from(fmha.attn_bias, inputs), "p": inputs.workload.dropout}
     call = fmha.Inputs(*operands_for(inputs, pass_name), **arguments)

@@ -26,12 +26,12 @@ def load_features(
 ) -> tl.tensor:
     """[keys, width] of K or V in the query's dtype, from feature `first`, a multiple of `width`. Absent ones are 0."""
     rows = key_rows(call, view, sequence, head, keys, present)
-    features = first + tl.arange(0, width)
+    features = tl.arange(0, width) + first
     if coding is None:
         tile = load_tile(rows, features)
     else:
         if coding.format == "int4":
-            pairs = load_tile(rows, first // 2 + tl.arange(0, width // 2))
+            pairs = load_tile(rows, tl.arange(0, width // 2) + first // 2)
             tile = tl.interleave(pairs & 15, (pairs >> 4) & 15).to(tl.float32)
         else:
             tile = byte_values(load_tile(rows, features), coding.format)
@@ -90,13 +90,13 @@ def _by_feature(
     """Coefficients that broadcast against [keys, width], each loaded once where groups and tiles line up."""
     size: tl.constexpr = coding.group_size
     if view.width == 1 or size % width == 0:
-        groups = (0 if view.width == 1 else first // size) + tl.arange(0, 1)
+        groups = tl.arange(0, 1) + (0 if view.width == 1 else first // size)
         tile = load_coefficients(call, coding, view, sequence, head, keys, present, groups)
     elif width % size == 0:
-        groups = first // size + tl.arange(0, width // size)
+        groups = tl.arange(0, width // size) + first // size
         by_group = load_coefficients(call, coding, view, sequence, head, keys, present, groups)[:, :, None]
         tile = tl.broadcast_to(by_group, [by_group.shape[0], width // size, size]).reshape(by_group.shape[0], width)
     else:
-        groups = (first + tl.arange(0, width)) // size
+        groups = (tl.arange(0, width) + first) // size
         tile = load_coefficients(call, coding, view, sequence, head, keys, present, groups)
     return tile

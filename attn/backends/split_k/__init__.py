@@ -1,0 +1,70 @@
+"""Decoding: few queries on many keys, which are shared out among all of the GPU's multiprocessors.
+
+On the host, `tables` and `plan` choose tiles and the grid. In the first kernel, `pieces`, each program finds its
+share by `schedule` and multiplies by `operands`, which reads codes through `unpack`. The second, `merge`, joins
+what was split. `mixed` lends all this to the short sequences of a batch that also holds long ones.
+"""
+
+from collections.abc import Iterator
+
+from attn.backends import triton_tiled
+from attn.backends.base import Backend, Refusal
+from attn.backends.triton_parts import availability
+from attn.backends.triton_parts.availability import machine_refusals
+from attn.core.facts import Facts
+from attn.core.problem import Gradients, Outputs, Problem, Upstream
+
+__all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
+
+NAME = "split_k"
+BATCH_INVARIANT = True
+MAX_HEAD_DIM = triton_tiled.MAX_HEAD_DIM + 64  # MLA's keys carry 64 positional features that its values lack
+FEW_QUERIES = 16
+FEW_QUERIES_ON_A_CACHE = 64  # a tree of draft tokens, say, which would leave most of the GPU idle in other kernels
+
+
+def forward_refusals(facts: Facts) -> Iterator[Refusal]:
+    if facts.needs_gradient:
+        yield Refusal("is for inference, but a gradient is needed")
+    if facts.dropout:
+        yield Refusal("has no dropout")
+    if facts.head_dim > MAX_HEAD_DIM:
+        yield Refusal(f"takes key head dimensions up to {MAX_HEAD_DIM}, not {facts.head_dim}")
+    yield from triton_tiled.forward_refusals(facts._replace(head_dim=1))
+
+
+def backward_refusals(facts: Facts) -> Iterator[Refusal]:
+    yield Refusal("has no backward pass")
+
+
+def reservations(facts: Facts) -> Iterator[Refusal]:
+    yield from availability.reservations(facts)
+    most = FEW_QUERIES_ON_A_CACHE if facts.cached and not facts.batch_invariant else FEW_QUERIES
+    # No other kernel takes a wider head.
+    if facts.queries > most and facts.head_dim <= triton_tiled.MAX_HEAD_DIM:
+        share = f", so it takes only this batch's sequences of up to {FEW_QUERIES}" if may_be_mixed(facts) else ""
+        yield Refusal(f"is for at most {most} queries in a sequence{share}")
+
+
+def may_be_mixed(facts: Facts) -> bool:
+    """Whether sequences with few queries are worth taking from the kernel that runs the rest of the batch."""
+    return facts.packed and (facts.cached or facts.batch_invariant) and facts.target.is_gpu
+
+
+def forward(problem: Problem, outputs: Outputs) -> None:
+    from attn.backends.split_k.pieces import compute_output
+
+    compute_output(problem, outputs)
+
+
+def forward_beside(tiled: Backend, problem: Problem, outputs: Outputs) -> None:
+    """Runs the sequences of a packed batch that have few queries, and has `tiled` run the others."""
+    from attn.backends.split_k.mixed import without_keys_of_short_sequences
+    from attn.backends.split_k.pieces import compute_output
+
+    tiled.forward(without_keys_of_short_sequences(problem, FEW_QUERIES), outputs)
+    compute_output(problem, outputs, FEW_QUERIES)
+
+
+def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
+    raise NotImplementedError("split_k has no backward pass")

@@ -1,0 +1,171 @@
+"""The two products, with K and V as numbers or as codes.
+
+Codes are not dequantized. They enter the products as they are, and their coefficients are applied to the scores and
+the weights, which are far fewer:
+
+    q . (codes * scale + shift)  =  (q . codes) * scale + sum(q) * shift
+
+- Codes are read in 16-bit words, which tensor cores load and transpose as they do numbers. Each plane of a word
+  gets a product of its own, with the features of Q or of the result that belong to it.
+- With several groups, a tile has a copy of its rows for each, in which the other groups' features count for nothing.
+  Decoding leaves most of a tensor core's rows empty anyway.
+
+Layouts that don't suit this are dequantized by `load_features`, and have one plane and one group here.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn.backends.split_k.plan import Plan, Reader
+from attn.backends.split_k.unpack import INT4_CENTRE, unpack
+from attn.backends.triton_parts.arguments import Call, Coding, View
+from attn.backends.triton_parts.codes import load_coefficients, load_features
+from attn.backends.triton_parts.keys import key_rows
+from attn.backends.triton_parts.numerics import dot, narrow, widen
+from attn.backends.triton_parts.rows import Rows, load_tile
+from attn.backends.triton_parts.sequence import Head, Sequence
+
+
+class Planes(NamedTuple):
+    """Features of the query or of the result."""
+
+    tiles: tuple[tl.tensor, ...]  # each [groups * rows, words]
+    sums: tl.tensor  # [groups, rows]: what multiplies K's shift, or what V's shift adds
+
+
+@triton.jit
+def load_query(call: Call, rows: Rows, first: tl.constexpr, width: tl.constexpr, plan: Plan) -> Planes:
+    tiles, sums = (), tl.zeros([plan.key.groups, plan.block_m], tl.float32)
+    for plane in tl.static_range(plan.key.planes):
+        features = tl.arange(0, width // plan.key.planes) * plan.key.planes + (first + plane)
+        tile = load_tile(rows, features)
+        if plan.key.planes > 1:
+            copies = tl.where(_in_group(call.key_coding, features, plan.key), widen(tile)[None, :, :], 0.0)
+            sums += tl.sum(copies, 2)
+            tile = narrow(_stacked(copies), tile.dtype)
+        tiles += (tile,)
+    return Planes(tiles, sums)
+
+
+@triton.jit
+def key_products(
+    call: Call,
+    sequence: Sequence,
+    head: Head,
+    query: Planes,
+    keys: tl.tensor,
+    present: tl.tensor,
+    first: tl.constexpr,
+    width: tl.constexpr,
+    plan: Plan,
+) -> tl.tensor:
+    """[rows, keys] of q . k, over the features that `query` holds."""
+    if plan.key.planes == 1:
+        tile = load_features(call, call.key, call.key_coding, sequence, head, keys, present, first, width)
+        products = dot(query.tiles[0], tl.trans(tile), None, plan.precision)
+    else:
+        words = tl.trans(_load_words(call, call.key, sequence, head, keys, present, first, width, plan.key))
+        products = tl.zeros([plan.key.groups * plan.block_m, plan.block_n], tl.float32)
+        for plane in tl.static_range(plan.key.planes):
+            codes = unpack(words, plane, call.key_coding.format, query.tiles[0].dtype, plan.ptx)
+            products = dot(query.tiles[plane], codes, products, plan.precision)
+        scale, shift = _coefficients(call, call.key_coding, sequence, head, keys, present, plan.key)
+        products = products.reshape(plan.key.groups, plan.block_m, plan.block_n) * scale
+        if call.key_coding.shift is not None or call.key_coding.format == "int4":
+            products = tl.fma(query.sums[:, :, None], shift, products)
+        products = tl.sum(products, 0)
+    return products
+
+
+@triton.jit
+def start_result(plan: Plan) -> Planes:
+    tiles = ()
+    for _ in tl.static_range(plan.value.planes):
+        tiles += (tl.zeros([plan.value.groups * plan.block_m, plan.block_v // plan.value.planes], tl.float32),)
+    return Planes(tiles, tl.zeros([plan.value.groups, plan.block_m], tl.float32))
+
+
+@triton.jit
+def add_values(
+    call: Call,
+    view: View,
+    sequence: Sequence,
+    head: Head,
+    result: Planes,
+    weights: tl.tensor,
+    decay: tl.tensor,
+    keys: tl.tensor,
+    present: tl.tensor,
+    plan: Plan,
+) -> Planes:
+    """result * decay + weights @ V"""
+    tiles, sums = (), result.sums
+    if plan.value.planes == 1:
+        tile = load_features(call, view, call.value_coding, sequence, head, keys, present, 0, plan.block_v)
+        tiles += (dot(weights, tile, result.tiles[0] * decay[:, None], plan.precision),)
+    else:
+        words = _load_words(call, view, sequence, head, keys, present, 0, plan.block_v, plan.value)
+        scale, shift = _coefficients(call, call.value_coding, sequence, head, keys, present, plan.value)
+        if call.value_coding.shift is not None or call.value_coding.format == "int4":
+            sums = sums * decay[None, :] + tl.sum(weights[None, :, :] * shift, 2)
+        # In bfloat16 whatever the query's dtype: a small weight times a small scale would underflow float16.
+        scaled = narrow(_stacked(weights[None, :, :] * scale), tl.bfloat16)
+        decays = _stacked(tl.broadcast_to(decay[None, :, None], [plan.value.groups, plan.block_m, 1]))
+        for plane in tl.static_range(plan.value.planes):
+            codes = unpack(words, plane, call.value_coding.format, tl.bfloat16, plan.ptx)
+            tiles += (dot(scaled, codes, result.tiles[plane] * decays, plan.precision),)
+    return Planes(tiles, sums)
+
+
+@triton.jit
+def result_plane(call: Call, result: Planes, plane: tl.constexpr, plan: Plan) -> tuple[tl.tensor, tl.tensor]:
+    """Some features, and [rows, features] of their weighted sums."""
+    features = tl.arange(0, plan.block_v // plan.value.planes) * plan.value.planes + plane
+    tile = result.tiles[plane]
+    if plan.value.planes > 1:
+        copies = tile.reshape(plan.value.groups, plan.block_m, tile.shape[1]) + result.sums[:, :, None]
+        tile = tl.sum(tl.where(_in_group(call.value_coding, features, plan.value), copies, 0.0), 0)
+    return features, tile
+
+
+@triton.jit
+def _load_words(
+    call: Call,
+    view: View,
+    sequence: Sequence,
+    head: Head,
+    keys: tl.tensor,
+    present: tl.tensor,
+    first: tl.constexpr,
+    width: tl.constexpr,
+    reader: Reader,
+) -> tl.tensor:
+    starts = key_rows(call, view, sequence, head, keys, present).pointers.to(tl.pointer_type(tl.int16))
+    rows = Rows(tl.multiple_of(starts, reader.alignment), present, 1, view.width // 2)
+    return load_tile(rows, tl.arange(0, width // reader.planes) + first // reader.planes)
+
+
+@triton.jit
+def _coefficients(
+    call: Call, coding: Coding, sequence: Sequence, head: Head, keys: tl.tensor, present: tl.tensor, reader: Reader
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scale and shift of codes as `unpack` gives them, to broadcast against [groups, rows, keys]."""
+    groups = tl.arange(0, reader.groups)
+    scale = load_coefficients(call, coding, coding.scale, sequence, head, keys, present, groups)
+    shift = scale * INT4_CENTRE if coding.format == "int4" else tl.zeros_like(scale)
+    if coding.shift is not None:
+        shift += load_coefficients(call, coding, coding.shift, sequence, head, keys, present, groups)
+    return tl.trans(scale)[:, None, :], tl.trans(shift)[:, None, :]
+
+
+@triton.jit
+def _in_group(coding: Coding, features: tl.tensor, reader: Reader) -> tl.tensor:
+    """[groups, 1, features]"""
+    return (features // coding.group_size)[None, None, :] == tl.arange(0, reader.groups)[:, None, None]
+
+
+@triton.jit
+def _stacked(copies: tl.tensor) -> tl.tensor:
+    return copies.reshape(copies.shape[0] * copies.shape[1], copies.shape[2])

@@ -1,0 +1,148 @@
+"""From a problem to the constants that the kernels are compiled for. None depends on a key length."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from attn.backends.split_k.tables import Kind, table_for
+from attn.backends.triton_parts.arguments import VECTOR_BYTES
+from attn.backends.triton_parts.launch import Tiles, dot_precision, launch_target, padded
+from attn.core.problem import Coefficients, Problem
+from attn.core.quantized import features_in
+from attn.core.target import Target
+
+LEAST_TILE = 16  # in each direction, for `tl.dot`
+MOST_ROWS = 64
+MOST_GROUPS = 8
+
+
+class Reader(NamedTuple):
+    """How to read K or V. See `operands`."""
+
+    planes: tl.constexpr  # codes in a 16-bit word, or 1 to read the tile as numbers
+    groups: tl.constexpr
+    alignment: tl.constexpr  # of its rows, in bytes
+
+
+class Plan(NamedTuple):
+    key: Reader
+    value: Reader
+    heads: tl.constexpr  # query heads in a tile. Row r is query r // heads of head r % heads.
+    block_m: tl.constexpr
+    block_n: tl.constexpr
+    # K's features are a block and perhaps a tail, so that 576 of them cost 512 + 64 and not 1024.
+    block_k: tl.constexpr
+    block_tail: tl.constexpr
+    block_v: tl.constexpr
+    value_in_key: tl.constexpr  # V is K's first block, and is loaded once
+    precision: tl.constexpr
+    ptx: tl.constexpr
+    early_launch: tl.constexpr  # each kernel starts while the one before it ends
+    scan: tl.constexpr  # sequences that a program measures at once
+
+
+class Storage(NamedTuple):
+    """What a plan needs to know of K or V."""
+
+    features: int
+    row_bytes: int
+    groups: int = 0  # of coefficients; 0 if it holds numbers
+    alignment: int = 0
+
+
+def plan_for(problem: Problem, queries: int) -> tuple[Plan, Tiles, int]:
+    """The plan, its launch settings and the programs for each multiprocessor, given a sequence's likely queries."""
+    query, key, value, mask = problem[:4]
+    target = launch_target(query.device)
+    return _plan(
+        target,
+        query.dtype,
+        dot_precision(query.dtype, target),
+        query.shape[3] // key.shape[3],
+        1 if problem.batch_invariant else min(queries, MOST_ROWS),
+        _storage(key, problem.key_coefficients),
+        _storage(value, problem.value_coefficients),
+        value.data_ptr() == key.data_ptr() and value.stride() == key.stride() and value.dtype is key.dtype,
+        sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None),
+        mask.paged,
+    )
+
+
+def _storage(tensor: Tensor, coefficients: Coefficients | None) -> Storage:
+    width = tensor.shape[-1]
+    if coefficients is None:
+        return Storage(width, width * tensor.itemsize)
+    *strides, last = tensor.stride()
+    alignment = math.gcd(VECTOR_BYTES, tensor.data_ptr(), width, *strides) if last == 1 else 1
+    return Storage(features_in(tensor), width, coefficients.scale.shape[-1], alignment)
+
+
+@functools.cache
+def _plan(
+    target: Target,
+    dtype: torch.dtype,
+    precision: str,
+    heads_per_kv_head: int,
+    queries: int,
+    key: Storage,
+    value: Storage,
+    aliased: bool,
+    dense_bytes: int,
+    paged: bool,
+) -> tuple[Plan, Tiles, int]:
+    table = table_for(target)
+    key_planes, key_groups = _reading(key, dtype)
+    value_planes, value_groups = _reading(value, dtype)
+    block_k, block_tail = _blocks(key.features, LEAST_TILE * key_planes)
+    block_v = max(padded(value.features), LEAST_TILE * value_planes)
+    value_in_key = aliased and value.features == block_k == block_v
+
+    groups, width = max(key_groups, value_groups), max(block_k, block_v) * dtype.itemsize // 2
+    least_rows = max(1, LEAST_TILE // min(key_groups, value_groups))
+    most_rows = max(least_rows, min(MOST_ROWS, table["large"].most_results // width) // groups)
+    heads = max(count for count in range(1, most_rows + 1) if heads_per_kv_head % count == 0)
+    block_m = min(max(least_rows, 1 << (heads * queries - 1).bit_length()), most_rows)
+
+    kind: Kind = "coded" if key_planes > 1 or value_planes > 1 else "plain"
+    tuning = table["large" if block_m * groups * width > LEAST_TILE * 256 else kind]
+    key_bytes = _bytes_held(key, key_planes, block_k + block_tail, dtype)
+    value_bytes = 0 if value_in_key else _bytes_held(value, value_planes, block_v, dtype)
+    fitting = min(tuning.most_keys, tuning.step_bytes // (key_bytes + value_bytes + dense_bytes * block_m))
+    block_n = 1 << max(fitting, LEAST_TILE).bit_length() - 1
+    stages = max(1, tuning.stages * min(fitting, LEAST_TILE) // LEAST_TILE)
+    if paged:  # Triton shares the stages between the page table and the keys.
+        stages = 2 * stages - 1
+
+    nvidia = target.platform == "cuda"
+    early_launch = nvidia and int(target.arch.removeprefix("sm_")) >= 90
+    constants = heads, block_m, block_n, block_k, block_tail, block_v, value_in_key, precision, nvidia, early_launch
+    plan = Plan(
+        Reader(*map(tl.constexpr, (key_planes, key_groups, key.alignment))),
+        Reader(*map(tl.constexpr, (value_planes, value_groups, value.alignment))),
+        *map(tl.constexpr, (*constants, 64 * tuning.warps)),
+    )
+    options = tuning.options + ((("launch_pdl", True),) if early_launch else ())
+    return plan, Tiles(block_m, block_n, tuning.warps, stages, options=options), tuning.resident
+
+
+def _reading(storage: Storage, dtype: torch.dtype) -> tuple[int, int]:
+    """A Reader's planes and groups."""
+    groups = storage.groups
+    if dtype.itemsize == 2 and storage.alignment >= 2 and groups <= MOST_GROUPS and groups.bit_count() == 1:
+        return 2 * storage.features // storage.row_bytes, groups
+    return 1, 1
+
+
+def _blocks(features: int, least: int) -> tuple[int, int]:
+    whole = max(padded(features), least)
+    tail = max(padded(features - whole // 2), least)
+    return (whole // 2, tail) if tail < whole // 2 < features and whole >= 128 else (whole, 0)
+
+
+def _bytes_held(storage: Storage, planes: int, features: int, dtype: torch.dtype) -> int:
+    """For each key of a tile."""
+    return features * dtype.itemsize // planes

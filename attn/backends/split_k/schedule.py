@@ -1,0 +1,168 @@
+"""Shares out the work by the lengths on the device.
+
+A *lane* is the query heads of one tile. All lanes have the same work, and neighbouring programs take the same keys
+in different lanes, so that they read neighbouring memory at the same time.
+
+In a lane, a *unit* is one tile of rows of one sequence, and takes some *steps* to cross its keys. The steps of all
+units are laid end to end, and each *worker* takes an equal share. A unit done in several *pieces* leaves them in the
+workspace, as a *chain* for the merge.
+
+    flowing     a step is a tile of keys, and a worker joins its steps of a unit into one piece
+    invariant   each step is a piece, whose bounds depend on nothing but its own sequence
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn.backends.split_k.plan import Plan
+from attn.backends.triton_parts.arguments import Call, hide, reveal
+from attn.backends.triton_parts.launch import cdiv
+from attn.backends.triton_parts.numerics import clamp
+from attn.backends.triton_parts.sequence import Sequence, locate_sequence
+from attn.backends.triton_parts.visibility import key_span
+from attn.core.mask import MAX_LENGTH
+from attn.core.problem import Problem
+
+UNSPLIT_KEYS = 256  # so few are done sooner than a second kernel is launched
+INVARIANT_PIECES = 16
+INTERPRETER_MULTIPROCESSORS = 4
+CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
+STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and total, and padding to 16 bytes
+
+
+class Split(NamedTuple):
+    """All integers are hidden."""
+
+    partials: Tensor  # [slot, lane, row, block_v + STATISTICS]
+    chains: Tensor  # [chain, CHAIN_FIELDS]
+    lanes: int
+    workers: int
+    slot_rows: int
+    flowing: int
+    least_grain: int  # tiles of keys in a step
+    most_steps: int
+    most_queries: int  # sequences with more are left alone
+    alike: tl.constexpr  # no table tells the sequences apart
+
+
+class Work(NamedTuple):
+    """A sequence's."""
+
+    units: tl.tensor
+    steps: tl.tensor  # of each unit
+    grain: tl.tensor
+    first_tile: tl.tensor
+
+
+class Share(NamedTuple):
+    size: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+    number: tl.tensor  # of the sequence that holds its first step
+    sequence_start: tl.tensor
+
+
+def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) -> tuple[Split, int, int]:
+    """The split, the programs that work on it, and the chains that they may leave."""
+    query, mask = problem.query, problem.mask
+    heads, block_m, block_n = plan.heads.value, plan.block_m.value, plan.block_n.value
+    lanes = query.shape[2] * query.shape[3] // heads
+    programs = max(1, multiprocessors(query.device) - problem.spare_sms) * resident
+    workers = max(1, programs // lanes)
+    if problem.batch_invariant:
+        least_grain, most_steps = cdiv(UNSPLIT_KEYS, block_n), INVARIANT_PIECES
+        chains, slots, slot_rows = problem.sequences, problem.sequences * most_steps, heads
+    else:
+        keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
+        least_grain, most_steps = 1, MAX_LENGTH
+        chains, slots, slot_rows = workers, 2 * workers, block_m
+        if keys <= UNSPLIT_KEYS or workers == 1:
+            most_steps, chains, slots = 1, 0, 0
+
+    partials = query.new_empty(slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value), dtype=torch.float32)
+    records = query.new_empty((chains or workers) * CHAIN_FIELDS.value, dtype=torch.int32)
+    if problem.batch_invariant:
+        records.zero_()
+    numbers = lanes, workers, slot_rows, not problem.batch_invariant, least_grain, most_steps, most_queries
+    alike = tl.constexpr(not (mask.packed or mask.ragged_keys or mask.offsets is not None))
+    return Split(partials, records, *map(hide, numbers), alike), workers * lanes, chains
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return INTERPRETER_MULTIPROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@triton.jit
+def work_of(sequence: Sequence, split: Split, plan: Plan) -> Work:
+    """The fields of `sequence` may be vectors."""
+    span = key_span(sequence, 0, sequence.queries, plan.block_n)
+    tiles = span.end_tile - span.first_tile
+    flowing = reveal(split.flowing)
+    # The invariant workspace has room for one query of each sequence.
+    most_steps = tl.where((flowing == 1) | (sequence.queries == 1), reveal(split.most_steps), 1)
+    grain = tl.maximum(tl.cdiv(tiles, most_steps), reveal(split.least_grain))
+    # A flowing unit ends with an empty step, which stands for the cost of starting and finishing one.
+    steps = clamp(tl.cdiv(tiles, grain) + flowing, 1, most_steps)
+    units = tl.cdiv(sequence.queries * plan.heads, plan.block_m)
+    return Work(tl.where(sequence.queries <= reveal(split.most_queries), units, 0), steps, grain, span.first_tile)
+
+
+@triton.jit
+def take_share(call: Call, split: Split, worker: tl.tensor, plan: Plan) -> Share:
+    count, workers = reveal(call.sizes.sequences), reveal(split.workers)
+    if split.alike:
+        each = _steps_of(call, split, 0, plan)
+        total = each * count
+        size = tl.cdiv(total, workers)
+        number = (worker * size // each).to(tl.int32)
+        sequence_start = number * each
+    else:
+        # A packed batch has two more sequences, of the rows that its tables leave out.
+        extra: tl.constexpr = 0 if call.tables.q_starts is None else 1
+        total = tl.cast(0, tl.int64)
+        for first in range(-extra, count + extra, plan.scan):
+            total += tl.sum(_scan(call, split, first, count + extra, plan))
+        size = tl.cdiv(total, workers)
+
+        number, sequence_start, passed = tl.cast(-extra, tl.int32), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+        for first in range(-extra, count + extra, plan.scan):
+            steps = _scan(call, split, first, count + extra, plan)
+            before = passed + tl.cumsum(steps, 0) <= worker * size
+            number += tl.sum(before.to(tl.int32))
+            sequence_start += tl.sum(tl.where(before, steps, 0))
+            passed += tl.sum(steps)
+    return Share(size, worker * size, tl.minimum(worker * size + size, total), number, sequence_start)
+
+
+@triton.jit
+def partial_rows(
+    split: Split, chain: tl.tensor, piece: tl.tensor, lane: tl.tensor, row: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """Where rows start in the workspace.
+
+    A flowing chain is numbered by the worker that opens it. Each worker has one slot for a unit that it finds
+    begun, and one for a unit that it leaves unfinished.
+    """
+    flowing_slot = chain + tl.where(piece == 0, reveal(split.workers), piece)
+    slot = tl.where(reveal(split.flowing) == 1, flowing_slot, chain * reveal(split.most_steps) + piece).to(tl.int64)
+    return split.partials + ((slot * reveal(split.lanes) + lane) * reveal(split.slot_rows) + row) * (width + STATISTICS)
+
+
+@triton.jit
+def _steps_of(call: Call, split: Split, number: tl.tensor, plan: Plan) -> tl.tensor:
+    work = work_of(locate_sequence(call, number), split, plan)
+    return work.units.to(tl.int64) * work.steps
+
+
+@triton.jit
+def _scan(call: Call, split: Split, first: tl.tensor, end: tl.tensor, plan: Plan) -> tl.tensor:
+    numbers = first + tl.arange(0, plan.scan)
+    return tl.where(numbers < end, _steps_of(call, split, numbers, plan), 0)

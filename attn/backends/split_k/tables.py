@@ -1,0 +1,50 @@
+"""Launch settings for each target. Nothing is tuned in a user's process."""
+
+from typing import Literal, NamedTuple
+
+from attn.core.target import Target
+
+KB = 1024
+# plain: K and V are numbers. coded: one of them is quantized. large: a tile of queries or results is over 16 x 256.
+Kind = Literal["plain", "coded", "large"]
+
+
+class Tuning(NamedTuple):
+    step_bytes: int  # of K and V that a program reads in a step; this sets the keys in a tile
+    warps: int
+    stages: int
+    # Programs launched for each multiprocessor. All must fit on it at once, by shared memory and by registers.
+    resident: int
+    most_keys: int = 128  # in a tile
+    most_results: int = 8192  # rows of a tile times the head dimension
+    options: tuple[tuple[str, int], ...] = ()  # as in `Tiles`
+
+
+Table = dict[Kind, Tuning]
+
+HOPPER: Table = {
+    "plain": Tuning(32 * KB, 4, 3, 2),
+    "coded": Tuning(32 * KB, 4, 3, 2),
+    "large": Tuning(36 * KB, 4, 3, 2),
+}
+
+# For 100 KB of shared memory on a multiprocessor.
+NVIDIA: Table = {
+    "plain": Tuning(16 * KB, 4, 3, 2),
+    "coded": Tuning(16 * KB, 4, 3, 2),
+    "large": Tuning(18 * KB, 4, 3, 1),
+}
+
+# For 64 KB: any GPU without a table of its own, and the interpreter.
+SMALL: Table = {
+    "plain": Tuning(32 * KB, 4, 1, 2, 64),
+    "coded": Tuning(16 * KB, 4, 1, 2, 64),
+    "large": Tuning(18 * KB, 4, 1, 1, 64),
+}
+
+# By architecture, and failing that by platform.
+TABLES = {"sm_90": HOPPER, "cuda": NVIDIA}
+
+
+def table_for(target: Target) -> Table:
+    return TABLES.get(target.arch) or TABLES.get(target.platform, SMALL)
