@@ -48,7 +48,6 @@ class Part(NamedTuple):
     block_heads: tl.constexpr
     block_groups: tl.constexpr
     block_width: tl.constexpr
-    programs: tl.constexpr  # for each token
 
 
 class Turn(NamedTuple):
@@ -63,14 +62,14 @@ def write(job: Job) -> None:
     assert job.key.source is not None
     batch, rows = job.key.source.shape[:2]
     parts = [_part_of(transfer) for transfer in (job.query, job.key, job.value)]
-    programs = sum(part.programs.value for part in parts if part is not None)
+    programs = [0 if part is None else cdiv(part.all_heads.value, part.block_heads.value) for part in parts]
     frequencies, interleaved, first_feature, magnitude = job.rotation
     turn = None
     if frequencies is not None:
         turn = Turn(frequencies, magnitude, *map(tl.constexpr, (len(frequencies), interleaved, first_feature)))
     sequences = 0 if job.places.k_lengths is None else len(job.places.k_lengths)
-    arguments = *parts, job.places, turn, hide(rows), hide(sequences), programs
-    launch(write_kv_kernel, batch * rows * programs, SETTINGS, *arguments)
+    arguments = *parts, job.places, turn, hide(rows), hide(sequences), *programs
+    launch(write_kv_kernel, batch * rows * sum(programs), SETTINGS, *arguments)
 
 
 def _part_of(transfer: Transfer) -> Part | None:
@@ -87,7 +86,7 @@ def _part_of(transfer: Transfer) -> Part | None:
     all_heads, width = head_groups * heads, features // groups
     block_groups, block_width = _power_of_two(groups), _power_of_two(width)
     block_heads = min(_power_of_two(all_heads), cdiv(TILE_ELEMENTS, block_groups * block_width))
-    sizes = heads, all_heads, groups, width, block_heads, block_groups, block_width, cdiv(all_heads, block_heads)
+    sizes = heads, all_heads, groups, width, block_heads, block_groups, block_width
     return Part(
         view_of(source),
         view_of(target),
@@ -113,21 +112,22 @@ def write_kv_kernel(
     turn: Turn,
     hidden_rows: int,
     hidden_sequences: int,
-    programs: tl.constexpr,
+    query_programs: tl.constexpr,
+    key_programs: tl.constexpr,
+    value_programs: tl.constexpr,
 ) -> None:
+    """A part that is None has no programs. Triton 3.6 cannot ask `is None` of a record that holds a None."""
+    programs: tl.constexpr = query_programs + key_programs + value_programs
     token, block = tl.program_id(0) // programs, tl.program_id(0) % programs
     rows = reveal(hidden_rows)
     slot, position = locate(places, token, reveal(hidden_sequences))
-    if block < key.programs:
+    if block < key_programs:
         move(key, block, token, rows, slot, turn, position)
-    block -= key.programs
-    if value is not None:
-        if (block >= 0) & (block < value.programs):
-            move(value, block, token, rows, slot, None, position)
-        block -= value.programs
-    if query is not None:  # noqa: SIM102 (one test is the compiler's, and the other the program's)
-        if block >= 0:
-            move(query, block, token, rows, token.to(tl.int64), turn, position)
+    elif block < key_programs + value_programs:
+        if value_programs:
+            move(value, block - key_programs, token, rows, slot, None, position)
+    elif query_programs:
+        move(query, block - key_programs - value_programs, token, rows, token.to(tl.int64), turn, position)
 
 
 @triton.jit

@@ -214,8 +214,9 @@ class PagedKVCache:
     def _layer(self, layer: int) -> int:
         return checks.integer("layer", layer, 0, self.layers - 1)
 
-    def _batch(self, name: str, counts: Mapping[int, int], pad_sequences: int | None) -> tuple[dict[int, int], int]:
-        """The checked counts, and the sequences that the tables list."""
+    def _batch(
+        self, name: str, counts: Mapping[int, int], pad_sequences: int | None
+    ) -> tuple[dict[int, int], int | None]:
         if not isinstance(counts, Mapping):
             raise ValueError(f"{name} must be a dictionary from sequences to counts, not {type(counts).__name__}")
         if len(counts) > self.max_batch:
@@ -224,7 +225,7 @@ class PagedKVCache:
             sequence: checks.integer(f"{name}[{sequence!r}]", n, 0, MAX_LENGTH) for sequence, n in counts.items()
         }
         if pad_sequences is None:
-            return checked, len(checked)
+            return checked, None
         return checked, checks.integer("pad_sequences", pad_sequences, len(checked), self.max_batch)
 
 

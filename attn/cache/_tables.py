@@ -30,7 +30,7 @@ class Tables:
         self.pages = table(max_batch, pool.pages_for(max_length))
         self.slots, self.positions = table(max_tokens), table(max_tokens)
 
-    def step(self, counts: Mapping[int, int], sequences: int, tokens: int) -> Step:
+    def step(self, counts: Mapping[int, int], sequences: int | None, tokens: int) -> Step:
         """For the last `counts` tokens of each sequence, padded to `sequences` and `tokens`."""
         slots, positions = array("i"), array("i")
         for sequence, count in counts.items():
@@ -41,8 +41,13 @@ class Tables:
         self._fill(self.positions[:tokens], positions, 0)
         return Step(self.mask(counts, sequences, causal=True), self.slots[:tokens], self.positions[:tokens])
 
-    def mask(self, queries: Mapping[int, int], sequences: int, causal: bool) -> SequenceMask:
+    def mask(self, queries: Mapping[int, int], sequences: int | None, causal: bool) -> SequenceMask:
         holdings = [self.pool[sequence] for sequence in queries]
+        # Padding is for a graph, whose plan must last while the keys grow. Otherwise a rounded bound lets plans repeat.
+        most_keys = None
+        if sequences is None:
+            sequences = len(holdings)
+            most_keys = 1 << (max((holding.length for holding in holdings), default=0) - 1).bit_length()
         starts, lengths = self.q_starts[: sequences + 1], self.lengths[:sequences]
         self._fill(starts, accumulate(queries.values(), initial=0), sum(queries.values()))
         self._fill(lengths, (holding.length for holding in holdings), 0)
@@ -58,8 +63,8 @@ class Tables:
             block_tables=self.pages[:sequences],
             page_size=self.pool.page_size,
             causal=causal,
-            # No bound on the keys: a graph would keep the plan for this step's while they grow.
             max_seqlen_q=max(queries.values(), default=0),
+            max_seqlen_k=most_keys,
         )
 
     def upload(self, values: Iterable[int]) -> Tensor:

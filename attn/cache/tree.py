@@ -26,7 +26,7 @@ class TreeAttnMetadata:
     tree_choices: Sequence[Path]  # the paths of nodes 1 to n - 1
     attention_bias: Tensor  # [n, n]: 0 for a node itself and its ancestors, else -inf
     tree_indices: Tensor  # [n]: the node's place when every level's candidates are laid end to end
-    retrieval_indices: Tensor  # [leaves, levels]: the nodes from the root to each leaf, padded with -1
+    retrieval_indices: Tensor  # [leaves, levels]: the nodes from the root to each leaf, by path, padded with -1
     path_lengths: list[int]  # of those rows
     tree_seq_position_ids: Tensor  # [n]: depth
     parent_node_indices: Tensor  # [n - 1]

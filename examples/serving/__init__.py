@@ -1,0 +1,1 @@
+"""A small inference server for Llama models, on `attn.cache`."""

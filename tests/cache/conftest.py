@@ -1,0 +1,24 @@
+import contextlib
+from unittest import mock
+
+import pytest
+
+from attn.cache import _job
+from tests.harness.case import DEVICE, GPU
+
+
+@pytest.fixture(params=["kernel", "torch"])
+def device(request):
+    """Where a test's tensors go. Its writes run in the Triton kernel, interpreted if need be, or in the twin."""
+    if request.param == "torch":
+        yield "cpu"
+        return
+    pytest.importorskip("triton")
+    from attn.cache import _kernel
+
+    with contextlib.ExitStack() as patches:
+        if not GPU:
+            patches.enter_context(mock.patch.object(_job, "has_kernel", lambda device: True))
+        launch = patches.enter_context(mock.patch.object(_kernel, "launch", wraps=_kernel.launch))
+        yield DEVICE
+    assert launch.called, "the kernel never ran"
