@@ -1,6 +1,6 @@
 """Memory-efficient attention for PyTorch."""
 
-from attn import bias
+from attn import bias, cache, distributed
 from attn.api.attention import (
     attention_backward,
     memory_efficient_attention,
@@ -22,6 +22,8 @@ __all__ = [
     "QuantizedKV",
     "attention_backward",
     "bias",
+    "cache",
+    "distributed",
     "explain",
     "memory_efficient_attention",
     "memory_efficient_attention_backward",

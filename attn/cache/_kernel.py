@@ -4,7 +4,7 @@ A program takes a few heads of one token's query, key or value, as a tile [head,
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -38,7 +38,7 @@ class Part(NamedTuple):
     target: View
     scale: View | None
     shift: View | None
-    codes: Codes | None
+    codes: Codes  # None, like `scale`, for a cache of numbers
     target_rows: int  # hidden: the page size
     target_batch: int  # hidden: the pages
     heads: tl.constexpr  # in a group of heads
@@ -76,7 +76,8 @@ def _part_of(transfer: Transfer) -> Part | None:
     source, target, scale, shift, fitted = transfer
     if source is None or target is None:
         return None
-    codes, groups = None, 1
+    codes: Any = None
+    groups = 1
     if scale is not None:
         dtype, lowest, highest, per_byte = ENCODING_OF_DTYPE[target.dtype]
         limits = [torch.finfo(tensor.dtype).max for tensor in (scale, scale if shift is None else shift)]
