@@ -40,7 +40,7 @@ struct Shared {
   SharedTile<BLOCK_KEYS, VALUE_DIM> v[STAGES];
   Buffers<BiasTile, TILED ? 2 : 0> bias;
   Buffers<SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>, STAGED ? COMPUTE_WARPS : 0> staging;
-  u32 key_words[2][BLOCK_KEYS];
+  Buffers<u32[BLOCK_KEYS], DROPOUT ? 2 : 0> key_words;
   Ring<1> q_ring[GROUPS];
   Ring<STAGES, CLUSTER> k_ring, v_ring;
   Ring<2> bias_ring, dropout_ring;
