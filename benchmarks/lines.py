@@ -5,11 +5,14 @@ from fnmatch import fnmatchcase
 
 import torch
 
+from benchmarks import decode
 from benchmarks.first_call import FirstCallLine
 from benchmarks.memory import MemoryLine
 from benchmarks.peers import PEERS
 from benchmarks.records import AUTO, Line
+from benchmarks.ring import RingLine
 from benchmarks.speed import HostTimeLine, RateLine
+from benchmarks.training import BATCHES, TrainingLine
 from benchmarks.workload import Workload
 
 K = 1024
@@ -40,6 +43,7 @@ GROUPS: dict[str, Sequence[Line]] = {
         RateLine("d512", Workload(4, 4 * K, 4, 512)),
         RateLine("float32", Workload(2, 4 * K, 16, 64, dtype=torch.float32)),
     ],
+    "decode": decode.LINES,
     "triton": [RateLine("triton-causal", Workload(4, 4 * K, causal=True), ["triton_tiled"])],
     "memory": [
         MemoryLine(
@@ -53,6 +57,8 @@ GROUPS: dict[str, Sequence[Line]] = {
         HostTimeLine("host-causal", Workload(1, 128, causal=True), peers=HOST_PEERS),
         HostTimeLine("host-one-query", Workload(1, 128, queries=1), peers=HOST_PEERS),
     ],
+    "ring": [RingLine("ring-128k", Workload(1, 128 * K, causal=True), ranks=8)],
+    "llama": [TrainingLine(batch, compiled) for compiled in (False, True) for batch in BATCHES],
     "start": [FirstCallLine("first-call", Workload(1, K, causal=True))],
     "cpu": [
         RateLine("cpu-causal", Workload(1, 4 * K, 8, 64, causal=True, **ON_CPU), ["reference"], ["sdpa"]),

@@ -30,7 +30,8 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
     """With `out`, the call must need no gradient."""
     if needs_op(call, out):
         if share := _share_of(call):
-            return share.outputs(forward(share.call(), None if out is None else share.destination(out)))
+            outputs = share.outputs(forward(share.call(), None if out is None else share.destination(out)))
+            return outputs if out is None else outputs._replace(out=out)
         return _forward_through_op(call, out)
     if call.needs_gradient and torch.is_grad_enabled():
         return Outputs(*_EagerAttention.apply(call, *call.differentiable))

@@ -40,6 +40,11 @@ class Share:
     def call(self) -> Call:
         call = self._call
         like_keys = {dim: dim for dim in self._head_dims} if call.mask.paged else self._like_query
+        coefficients: dict[str, Any] = {
+            name: self._broadcast(name, tensor, like_keys)
+            for name in ("key_scale", "key_shift", "value_scale", "value_shift")
+            if (tensor := getattr(call, name)) is not None
+        }
         return call._replace(
             query=self._query.to_local(),
             key=self._local("key", call.key, like_keys),
@@ -47,6 +52,7 @@ class Share:
             sinks=None if call.sinks is None else self._by_head("sinks", call.sinks.flatten(), {}),
             seed=None if call.seed is None else self._local("seed", call.seed, {}) + self._seed_offset(),
             mask=self._mask(call.mask),
+            **coefficients,
         )
 
     def local_out(self, name: str, tensor: Tensor) -> Tensor:
@@ -88,12 +94,15 @@ class Share:
                 changes[name] = self._local("attn_bias", table, by_sequence)
         for name in ("bias", "keep"):
             if (dense := getattr(mask, name)) is not None:
-                missing = self._query.ndim - dense.ndim
-                dims = {dim: at - missing for dim, at in self._like_lse.items() if at >= missing}
-                changes[name] = self._local("attn_bias", dense, dims)
+                changes[name] = self._broadcast("attn_bias", dense, self._like_lse)
         if mask.slopes is not None:
             changes["slopes"] = self._by_head("ALiBi slopes", mask.slopes, by_sequence if mask.slopes.ndim == 2 else {})
         return mask._replace(**changes)
+
+    def _broadcast(self, name: str, tensor: Tensor, dims: _Dims) -> Tensor:
+        """`tensor` may lack leading dimensions."""
+        missing = self._query.ndim - tensor.ndim
+        return self._local(name, tensor, {dim: at - missing for dim, at in dims.items() if at >= missing})
 
     def _by_head(self, name: str, tensor: Tensor, dims: _Dims) -> Tensor:
         """`tensor`'s last dimension runs over all heads of all groups."""

@@ -48,13 +48,18 @@ class Trainer:
 
     def step(self, batch: Batch) -> float:
         """Learns from one batch, and returns its loss in nats a byte."""
-        device, dtype = self.recipe.device, self.recipe.dtype
-        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-            logits = self.model(batch.tokens, batch.positions, self.attention_for(batch))
-            loss = cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
-        loss.backward()
+        loss = self.differentiate(batch)
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.schedule.step()
         return loss.item()
+
+    def differentiate(self, batch: Batch, weight: float = 1.0) -> torch.Tensor:
+        """Leaves the gradients of `weight` times the mean loss in the model, and returns that loss."""
+        device, dtype = self.recipe.device, self.recipe.dtype
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            logits = self.model(batch.tokens, batch.positions, self.attention_for(batch))
+            loss = weight * cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
+        loss.backward()
+        return loss.detach()
