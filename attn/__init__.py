@@ -1,6 +1,6 @@
 """Memory-efficient attention for PyTorch."""
 
-from attn import bias, cache
+from attn import bias, cache, distributed
 from attn.api.attention import (
     attention_backward,
     memory_efficient_attention,
@@ -23,6 +23,7 @@ __all__ = [
     "attention_backward",
     "bias",
     "cache",
+    "distributed",
     "explain",
     "memory_efficient_attention",
     "memory_efficient_attention_backward",
