@@ -88,10 +88,8 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
     claimed.column = reach.start, claimed.blocks = max(ceil_div(reach.length, BLOCK_QUERIES), 1);
     const Tile& tile = shared.queue.post(round++, claimed);
     for_each_block(p, tile, step, [&](int head, int query) {
-      fill(shared.q_ring, shared.q, step, query_slice(p.q, tile, head), query);
-      timeline.mark(LOAD);
-      fill(shared.dout_ring, shared.dout, step, query_slice(p.dout, tile, head), query);
-      timeline.mark(WAIT);
+      fill(shared.q_ring, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
+      fill(shared.dout_ring, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
     });
   }
   shared.queue.close(round);

@@ -60,7 +60,7 @@ DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile*
   const Slice slice = from.slice(tile.kv_head, keys.start, keys.length);
   for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
     if constexpr (PAGE_RUN == 0) {
-      fill(ring, tiles, step, slice, first_key(tile, block));
+      fill(ring, tiles, step, slice, first_key(tile, block), 0, &timeline);
     } else {
       const int row = lane() * PAGE_RUN, key = first_key(tile, block) + row;
       const int rows = row < BLOCK_KEYS ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
@@ -71,7 +71,6 @@ DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile*
       if (row < BLOCK_KEYS) from.slice(head, p.pages.size.remainder(key), rows).load(to, ring.barrier(step), 0, 0, row);
       __syncwarp();
     }
-    timeline.mark(LOAD), timeline.mark(WAIT);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 #include "pipeline.cuh"
 #include "tiles.cuh"
+#include "timeline.cuh"
 
 struct Head {
   int batch, group, index;
@@ -61,8 +62,11 @@ struct Operand {
 
 // One step of a loader warp. In a cluster each block fetches its share of the rows for all of them.
 template <int STAGES, int BLOCKS, class Tile>
-DEV void fill(Ring<STAGES, BLOCKS>& ring, Tile* tiles, u32 step, const Slice& from, int row, int column = 0) {
+DEV void fill(Ring<STAGES, BLOCKS>& ring, Tile* tiles, u32 step, const Slice& from, int row, int column = 0,
+              Timeline* timeline = nullptr) {
   Tile& tile = tiles[ring.reserve(step)];
+  if (timeline) timeline->mark(LOAD);
   const int share = BLOCKS == 1 ? 0 : rank_in_cluster() * (Tile::ROWS / BLOCKS);
   if (ptx::elect_one()) from.load<BLOCKS>(tile, ring.expect(step, Tile::BYTES), row + share, column, share);
+  if (timeline) timeline->mark(WAIT);
 }
