@@ -24,7 +24,7 @@ from attn.backends.triton_parts.arguments import Call, Coding, View
 from attn.backends.triton_parts.codes import load_coefficients, load_features
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.numerics import dot, narrow, widen
-from attn.backends.triton_parts.rows import Rows, load_tile
+from attn.backends.triton_parts.rows import Rows, elements, load_tile
 from attn.backends.triton_parts.sequence import Head, Sequence
 
 
@@ -152,12 +152,35 @@ def _coefficients(
     call: Call, coding: Coding, sequence: Sequence, head: Head, keys: tl.tensor, present: tl.tensor, reader: Reader
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale and shift of codes as `unpack` gives them, to broadcast against [groups, rows, keys]."""
-    groups = tl.arange(0, reader.groups)
-    scale = load_coefficients(call, coding, coding.scale, sequence, head, keys, present, groups)
+    scale = _load_coefficients(call, coding, coding.scale, sequence, head, keys, present, reader)
     shift = scale * INT4_CENTRE if coding.format == "int4" else tl.zeros_like(scale)
     if coding.shift is not None:
-        shift += load_coefficients(call, coding, coding.shift, sequence, head, keys, present, groups)
+        shift += _load_coefficients(call, coding, coding.shift, sequence, head, keys, present, reader)
     return tl.trans(scale)[:, None, :], tl.trans(shift)[:, None, :]
+
+
+@triton.jit
+def _load_coefficients(
+    call: Call,
+    coding: Coding,
+    view: View,
+    sequence: Sequence,
+    head: Head,
+    keys: tl.tensor,
+    present: tl.tensor,
+    reader: Reader,
+) -> tl.tensor:
+    groups = tl.arange(0, reader.groups)
+    dtype: tl.constexpr = view.pointer.dtype.element_ty
+    if coding.by_token and reader.lone_halves and dtype != tl.float32:
+        # NVIDIA fetches nothing under 4 bytes ahead of time, so take the aligned word that holds each.
+        pointers, exist = elements(key_rows(call, view, sequence, head, keys, present), groups)
+        addresses = pointers.to(tl.int64)
+        words = tl.load((addresses & -4).to(tl.pointer_type(tl.int32)), exist, 0)
+        coefficients = widen((words >> (addresses.to(tl.int32) & 2) * 8).to(tl.int16).to(dtype, bitcast=True))
+    else:
+        coefficients = load_coefficients(call, coding, view, sequence, head, keys, present, groups)
+    return coefficients
 
 
 @triton.jit

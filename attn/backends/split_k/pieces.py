@@ -96,8 +96,9 @@ def _attend(
 
     first_query = first_row // plan.heads
     span = key_span(sequence, first_query, (first_row + plan.block_m - 1) // plan.heads + 1 - first_query, plan.block_n)
+    start, end = tl.maximum(first_tile, span.first_tile), tl.minimum(first_tile + tiles, span.end_tile)
     # Every tile is masked. With so few rows that is cheaper than draining the pipeline for a second loop.
-    for tile in range(tl.maximum(first_tile, span.first_tile), tl.minimum(first_tile + tiles, span.end_tile)):
+    for tile in tl.range(start, end, num_stages=plan.stages):
         keys = tile * plan.block_n + tl.arange(0, plan.block_n)
         present = within(span, keys)
         products = key_products(call, sequence, head, q, keys, present, 0, plan.block_k, plan)

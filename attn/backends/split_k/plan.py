@@ -26,6 +26,7 @@ class Reader(NamedTuple):
     planes: tl.constexpr  # codes in a 16-bit word, or 1 to read the tile as numbers
     groups: tl.constexpr
     alignment: tl.constexpr  # of its rows, in bytes
+    lone_halves: tl.constexpr  # a row's 16-bit coefficients are not side by side
 
 
 class Plan(NamedTuple):
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     precision: tl.constexpr
     ptx: tl.constexpr
     early_launch: tl.constexpr  # each kernel starts while the one before it ends
+    stages: tl.constexpr
     scan: tl.constexpr  # sequences that a program measures at once
 
 
@@ -52,6 +54,7 @@ class Storage(NamedTuple):
     row_bytes: int
     groups: int = 0  # of coefficients; 0 if it holds numbers
     alignment: int = 0
+    lone_halves: bool = False
 
 
 def plan_for(problem: Problem, queries: int) -> tuple[Plan, Tiles, int]:
@@ -78,7 +81,8 @@ def _storage(tensor: Tensor, coefficients: Coefficients | None) -> Storage:
         return Storage(width, width * tensor.itemsize)
     *strides, last = tensor.stride()
     alignment = math.gcd(VECTOR_BYTES, tensor.data_ptr(), width, *strides) if last == 1 else 1
-    return Storage(features_in(tensor), width, coefficients.scale.shape[-1], alignment)
+    groups = coefficients.scale.shape[-1]
+    return Storage(features_in(tensor), width, groups, alignment, groups == 1 or coefficients.scale.stride(-1) != 1)
 
 
 @functools.cache
@@ -121,9 +125,16 @@ def _plan(
     early_launch = nvidia and int(target.arch.removeprefix("sm_")) >= 90
     constants = heads, block_m, block_n, block_k, block_tail, block_v, value_in_key, precision, nvidia, early_launch
     plan = Plan(
-        Reader(*map(tl.constexpr, (key_planes, key_groups, key.alignment))),
-        Reader(*map(tl.constexpr, (value_planes, value_groups, value.alignment))),
-        *map(tl.constexpr, (*constants, 64 * tuning.warps)),
+        Reader(
+            *map(tl.constexpr, (key_planes, key_groups, key.alignment, key.lone_halves and target.platform != "rocm"))
+        ),
+        Reader(
+            *map(
+                tl.constexpr,
+                (value_planes, value_groups, value.alignment, value.lone_halves and target.platform != "rocm"),
+            )
+        ),
+        *map(tl.constexpr, (*constants, stages, 64 * tuning.warps)),
     )
     options = tuning.options + ((("launch_pdl", True),) if early_launch else ())
     return plan, Tiles(block_m, block_n, tuning.warps, stages, options=options), tuning.resident

@@ -47,4 +47,8 @@ TABLES = {"sm_90": HOPPER, "cuda": NVIDIA}
 
 
 def table_for(target: Target) -> Table:
+    if target.platform == "rocm":
+        from attn.backends.split_k.amd_tables import amd_table_for  # which imports this module
+
+        return amd_table_for(target)
     return TABLES.get(target.arch) or TABLES.get(target.platform, SMALL)

@@ -1,0 +1,105 @@
+"""Attention on a QuantizedKV is attention on the numbers that it stands for, on every backend that reads one."""
+
+import pytest
+import torch
+
+import attn
+from attn import QuantizedKV
+from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, make_inputs
+
+READERS = [name for name in ("split_k", "triton_tiled", "reference") if name in BACKENDS]
+PAGED = Case(queries=(1, 2), keys=(3000 if GPU else 270, 21), heads=4, kv_heads=2, right=0, cache="paged", gradients=())
+
+
+def by(format, per="token", groups=1):
+    return lambda tensor: QuantizedKV.quantize(tensor, format, per=per, groups=groups)
+
+
+def as_is(tensor):
+    return tensor
+
+
+def int4_words(tensor):
+    """xformers' rows: two coefficient words, then the codes."""
+    quantized = QuantizedKV.quantize(tensor, "int4", groups=2)
+    coefficients = torch.stack((quantized.scale, quantized.shift), -1).flatten(-2).view(torch.int32)
+    return QuantizedKV.from_int4_words(torch.cat((coefficients, quantized.codes.view(torch.int32)), -1), 2)
+
+
+def fp8_words(tensor):
+    scale, shift = tensor.abs().amax(-1, keepdim=True).half() / 256, tensor.mean(-1, keepdim=True).half()
+    codes = QuantizedKV.quantize(tensor, "fp8_e4m3", scale=scale, shift=shift).codes
+    return QuantizedKV.from_fp8_words(codes.view(torch.int32), torch.cat((scale, shift), -1).view(torch.int32)[..., 0])
+
+
+def strided(tensor):
+    quantized = QuantizedKV.quantize(tensor, "int8", groups=tensor.shape[-1], per="head")
+    return QuantizedKV(quantized.codes.repeat_interleave(2, -1)[..., ::2], "int8", quantized.scale)
+
+
+RECIPES = {
+    "int8_fp8_by_layer": (PAGED, by("int8", "layer"), by("fp8_e4m3", "layer")),
+    "int4_in_groups": (PAGED.but(head_dim=128), by("int4", groups=4), by("int4", groups=2)),
+    "float16_fp8_int8": (PAGED.but(dtype=torch.float16), by("fp8_e4m3", "head"), by("int8")),
+    "xformers_words": (PAGED.but(dtype=torch.float16, cache="padded"), int4_words, fp8_words),
+    "values_alone_in_odd_groups": (PAGED.but(head_dim=96), as_is, by("int4", groups=3)),
+    "float32_by_channel": (PAGED.but(dtype=torch.float32), strided, by("fp8_e4m3")),
+}
+
+
+def poisoned(quantized, unused):
+    """NaN wherever an unused slot can hold it."""
+    if isinstance(quantized, torch.Tensor):
+        return quantized.masked_fill(unused[..., None], torch.nan)
+    quantized.codes.view(torch.uint8)[unused] = 0xFF
+    for coefficients in (quantized.scale, quantized.shift):
+        if coefficients is not None and coefficients.ndim == 4:
+            coefficients[unused] = torch.nan
+    return quantized
+
+
+def numbers(kv):
+    return kv.double() if isinstance(kv, torch.Tensor) else kv.dequantize(torch.float64)
+
+
+@pytest.mark.parametrize("backend", READERS)
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe(name, backend):
+    case, make_key, make_value = RECIPES[name]
+    inputs = make_inputs(case)
+    unused = inputs.key.isnan().any(-1)
+    # Rows of many sizes, so that a coefficient taken from the wrong row shows.
+    sizes = torch.rand(*unused.shape, 1, generator=torch.Generator().manual_seed(0)).to(inputs.key) + 0.5
+    key = poisoned(make_key(inputs.key.nan_to_num(0) * sizes), unused)
+    value = poisoned(make_value((inputs.value.nan_to_num(0) + 1) * sizes / 64), unused)
+    mask = arguments(case, inputs)[1]["attn_bias"]
+
+    expected = attn.memory_efficient_attention(
+        inputs.query.double(), numbers(key), numbers(value), mask, return_lse=True
+    )
+    tolerance = 1e-5 if case.dtype == torch.float32 else 1e-2
+    for _ in range(2 if backend == "reference" or GPU else 1):  # the second call reuses the first's plan
+        out, lse = attn.memory_efficient_attention(inputs.query, key, value, mask, return_lse=True, op=backend)
+        assert out.dtype == case.dtype
+        torch.testing.assert_close(out.double(), expected[0], atol=tolerance / 64, rtol=tolerance)
+        torch.testing.assert_close(lse.double(), expected[1], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("backend", READERS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("format", "code_dtype"), [("fp8_e4m3", torch.float8_e4m3fn), ("int8", torch.int8)])
+def test_all_256_codes(format, code_dtype, dtype, backend):
+    """A query on a single key returns its value, and as its LSE their product. Each NaN code has a head to itself."""
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8).view(1, 1, 4, 64)
+    is_nan = codes & 0x7F == 0x7F
+    codes = torch.cat((codes.masked_fill(is_nan, 0), codes[:, :, 1::2]), 2).view(code_dtype)
+    kv = QuantizedKV(codes, format, torch.ones((), device=DEVICE))
+    query = torch.eye(64, dtype=dtype, device=DEVICE).view(1, 64, 1, 64).repeat(1, 1, 6, 1)
+    out, lse = attn.memory_efficient_attention(query, kv, kv, scale=1.0, return_lse=True, op=backend)
+
+    values = codes.cpu().float().view(6, 64)
+    spoilt = values.isnan().any(1, keepdim=True)
+    assert spoilt.sum() == 2 * (format == "fp8_e4m3")
+    exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
+    torch.testing.assert_close(lse.cpu().view(6, 64), values.masked_fill(spoilt, torch.nan), **exactly)
+    torch.testing.assert_close(out.cpu().float()[0, 0], values.masked_fill(spoilt, torch.nan), **exactly)
