@@ -21,12 +21,16 @@ def family_of(target: Target) -> Family:
     return next((family for family in families if target.arch.startswith(family)), "gfx12")
 
 
-def mfma(tiles: Tiles, rows: int = 16, waves: int = 0) -> Tiles:
-    """Adds CDNA's options: the rows of a matrix instruction, and how many waves must share a SIMD's 512 registers.
+def mfma_options(rows: int = 16, waves: int = 0) -> tuple[tuple[str, int], ...]:
+    """For CDNA: the rows of a matrix instruction, and how many waves must share a SIMD's 512 registers (0: any).
 
     Keep a tile's rows at `warps * rows` or more, or its warps repeat each other's products.
     """
-    return tiles._replace(options=(("matrix_instr_nonkdim", rows), ("waves_per_eu", waves)))
+    return ("matrix_instr_nonkdim", rows), ("waves_per_eu", waves)
+
+
+def mfma(tiles: Tiles, rows: int = 16, waves: int = 0) -> Tiles:
+    return tiles._replace(options=mfma_options(rows, waves))
 
 
 def is_plain(problem: Problem) -> bool:

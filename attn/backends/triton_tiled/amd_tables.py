@@ -27,7 +27,7 @@ ROOMY: Table = {
 # A plain call fits these in half of that, so that a SIMD runs two waves.
 TWO_WAVES: Table = {
     (2, 64):  Entry(Tiles(128, 64, 4, 1), Tiles(128, 32, 4, 1), Tiles(32, 64, 4, 1)),
-    (2, 128): Entry(Tiles(128, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1)),
+    (2, 128): Entry(Tiles(128, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(16, 64, 4, 1)),
 }
 WHOLE_ROWS: Table = {
     (2, 256): Entry(Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(16, 64, 4, 1)),
