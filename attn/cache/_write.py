@@ -144,7 +144,7 @@ def _into_cache(name: str, tokens: Any, cache: Any, key: Tensor) -> Transfer:
         source, target = source[:, :, :, :1], target[:, :, :, :1]
         scale, shift = (None if tensor is None else tensor[:, :, :, :1] for tensor in (scale, shift))
     _check_target(cache_name, target)
-    fitted = scale is not None and _is_fitted(cache_name, target, scale, shift)
+    fitted = scale is not None and cache.scale.ndim >= rows.ndim - 1 and _is_fitted(cache_name, target, scale, shift)
     return Transfer(source, target, scale, shift, fitted)
 
 
@@ -153,9 +153,8 @@ def _coefficients(tensor: Tensor, rank: int) -> Tensor:
 
 
 def _is_fitted(name: str, codes: Tensor, scale: Tensor, shift: Tensor | None) -> bool:
-    """Whether each slot has its own coefficients. Those of a cache with a single slot count as given."""
-    slot_axes = [axis for axis in (0, 1) if codes.shape[axis] > 1]
-    if not slot_axes or any(scale.shape[axis] == 1 or scale.stride(axis) == 0 for axis in slot_axes):
+    """Whether each slot has its own coefficients."""
+    if any(codes.shape[axis] > 1 and (scale.shape[axis] == 1 or scale.stride(axis) == 0) for axis in (0, 1)):
         return False
     if scale.shape[2:4] != codes.shape[2:4]:
         raise ValueError(f"{name} has a scale for each slot, so it needs one for each head as well")

@@ -86,6 +86,12 @@ def test_a_shared_page_is_copied_only_by_those_who_must():
     assert cache.free_pages == 1
 
 
+def test_a_cache_of_one_token_still_fits_its_scales():
+    cache = small(pages=1, page_size=1, key_format="int8")
+    extend(cache, {cache.allocate(): [500]})
+    assert contents(cache) == {0: [500]}
+
+
 def test_running_out_changes_nothing():
     cache = small(pages=3)
     first = cache.allocate()
@@ -167,7 +173,8 @@ def test_padded_steps_are_the_same_tensors():
 
 @pytest.mark.gpu
 def test_one_graph_serves_a_changing_batch_without_waiting():
-    cache = small(device="cuda", dtype=torch.bfloat16, head_dim=64, pages=64, page_size=16, key_format="int8")
+    formats = {"key_format": "int8", "value_format": "fp8_e4m3"}
+    cache = small(device="cuda", dtype=torch.bfloat16, head_dim=64, pages=64, page_size=16, **formats)
     tokens = torch.zeros(3, 1, 4, HEADS, 64, dtype=torch.bfloat16, device="cuda")
     rope, padding = Rope.from_theta(64, device="cuda"), {"pad_sequences": 4, "pad_tokens": 4}
 
