@@ -12,6 +12,7 @@ from attn.api.attention import (
 from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
 from attn.core.quantized import QuantizedKV
+from attn.integrations._sdpa import scaled_dot_product_attention
 from attn.ops import AttentionGradients
 
 __version__ = "0.1.0"
@@ -31,4 +32,5 @@ __all__ = [
     "memory_efficient_attention_forward_requires_grad",
     "memory_efficient_attention_partial",
     "merge_attentions",
+    "scaled_dot_product_attention",
 ]

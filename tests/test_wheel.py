@@ -22,7 +22,7 @@ def test_the_wheel_carries_the_whole_package_and_nothing_else(tmp_path):
     (wheel,) = (tmp_path / "dist").glob("attn-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         carried = set(archive.namelist())
-    assert {name for name in carried if ".dist-info/" not in name} == sources
+    assert {name for name in carried if not name.split("/")[0].endswith(".dist-info")} == sources
     assert "attn/py.typed" in carried
     assert any(name.endswith("/LICENSE") for name in carried)
     kernels = {Path(name).suffix for name in carried if name.startswith("attn/backends/cuda_tiled/kernels/")}

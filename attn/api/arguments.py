@@ -18,6 +18,8 @@ from attn.ops.layout import has_score_terms
 class AnyBackend:
     """As `op`, a subclass means "choose for me". xformers' op classes name kernels that we don't have."""
 
+    NUM_GROUPS = 1  # of each row, when K and V are INT4 codes in xformers' int32 words
+
 
 KV: TypeAlias = Tensor | QuantizedKV
 Bias: TypeAlias = Tensor | AttentionBias | None
@@ -44,6 +46,8 @@ def make_call(
     checks.check_dense("query", query)
     checks.check_dense("key", parts_of(key)[0])
     checks.check_dense("value", parts_of(value)[0])
+    if isinstance(key, Tensor) and isinstance(value, Tensor) and _are_int4_words(query, key, value):
+        key, value = _from_int4_words(query, key, value, op)
     cast_to = autocast_dtype(query)
     if cast_to is not None:
         query = _cast(query, cast_to)
@@ -117,6 +121,20 @@ def make_call(
 def parts_of(kv: KV) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The numbers or codes, the scale and the shift."""
     return (kv.codes, kv.scale, kv.shift) if isinstance(kv, QuantizedKV) else (kv, None, None)
+
+
+def _are_int4_words(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return key.dtype is torch.int32 and value.dtype is torch.int32 and query.is_floating_point() and query.ndim > 0
+
+
+def _from_int4_words(query: Tensor, key: Tensor, value: Tensor, op: Op) -> tuple[QuantizedKV, QuantizedKV]:
+    groups = getattr(op[0] if isinstance(op, tuple | list) and op else op, "NUM_GROUPS", 1)
+    if key.shape[-1:] != (groups + query.shape[-1] / 8,):
+        raise ValueError(
+            f"key and value of torch.int32 are INT4 rows of NUM_GROUPS={groups} words and then one for every 8 "
+            f"features, but query is {list(query.shape)} and key is {list(key.shape)}"
+        )
+    return QuantizedKV.from_int4_words(key, groups), QuantizedKV.from_int4_words(value, groups)
 
 
 def _is_wrapped(tensor: Tensor) -> bool:

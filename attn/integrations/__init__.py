@@ -1,1 +1,10 @@
-"""Adapters for other libraries. Each imports its host only when it is asked for."""
+"""Adapters for other libraries. Each is imported, and imports its host, only when it is asked for."""
+
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("transformers", "xformers"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

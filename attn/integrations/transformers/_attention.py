@@ -52,7 +52,7 @@ def attend(
         mask = _packed_by_caller(pattern, kwargs["cu_seq_lens_q"].to(query.device, torch.int32))
     elif position_bias is not None or sinks is not None:
         mask = pattern.by_row()
-    elif isinstance(pattern.count, Tensor):
+    elif isinstance(pattern.tally, Tensor):
         return deferred_attention(query, key, value, pattern, dropout, scaling, softcap, s_aux), None
     else:
         mask, (query, key, value) = pattern.arrange(query, key, value)

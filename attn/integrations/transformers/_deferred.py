@@ -1,6 +1,6 @@
 """Attention as an op that chooses its mask when it runs.
 
-The fastest mask depends on `Pattern.count`, which is data. Branching on that would break a compiled graph, so these
+The fastest mask depends on `Pattern.tally`, which is data. Branching on that would break a compiled graph, so these
 ops branch inside, and a compiled model launches the same kernels as an eager one.
 """
 
@@ -16,10 +16,10 @@ from attn.integrations.transformers._pattern import Pattern
 # The tensors come first, and the differentiable ones first of all.
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor? offsets, Tensor? padding, "
-    "Tensor? documents, Tensor starts, Tensor? ends, Tensor count, "
+    "Tensor? documents, Tensor starts, Tensor? ends, Tensor tally, "
     "SymInt? left, SymInt? right, float p, float? scale, float? softcap"
 )
-_TENSORS = _ARGUMENTS.count("Tensor")
+_TENSORS = _ARGUMENTS.tally("Tensor")
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a replay would keep the choice that was made at capture
 
 
@@ -44,8 +44,8 @@ def deferred_attention(
 
 def _resolve(arguments: tuple[Any, ...], *others: Tensor) -> tuple[list[Tensor], dict[str, Any]]:
     """`others`, Q, K and V in the layout of the chosen mask, and the rest of the call."""
-    query, key, value, sinks, seed, offsets, *tables, count, left, right, p, scale, softcap = arguments
-    pattern = Pattern(left, right, 0 if offsets is None else offsets, *tables)._replace(count=int(count))
+    query, key, value, sinks, seed, offsets, *tables, tally, left, right, p, scale, softcap = arguments
+    pattern = Pattern(left, right, 0 if offsets is None else offsets, *tables)._replace(tally=int(tally))
     mask, tensors = pattern.arrange(*others, query, key, value)
     return tensors, {"attn_bias": mask, "p": p, "scale": scale, "softcap": softcap, "sinks": sinks, "seed": seed}
 

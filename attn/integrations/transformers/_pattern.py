@@ -22,15 +22,15 @@ class Pattern(NamedTuple):
     ends: Tensor | None = None
     # How many rows have padding between real tokens, or how many documents there are. Knowing it only makes
     # attention faster. While compiling it is a tensor on the CPU, and it is None when the host may not wait.
-    count: int | Tensor | None = None
+    tally: int | Tensor | None = None
 
     def padded(self, padding: Tensor) -> "Pattern":
         keys = padding.shape[1]
         columns = torch.arange(keys, dtype=torch.int32, device=padding.device)
         ends = torch.where(padding, columns + 1, 0).amax(1)
         starts = torch.where(padding, columns, ends[:, None]).amin(1)
-        count = _on_host((padding.sum(1) != ends - starts).sum())
-        return Pattern(self.left, self.right, self.offset - starts, padding, None, starts, ends, count)
+        tally = _on_host((padding.sum(1) != ends - starts).sum())
+        return Pattern(self.left, self.right, self.offset - starts, padding, None, starts, ends, tally)
 
     def packed(self, documents: Tensor) -> "Pattern":
         opens = (torch.diff(documents, prepend=documents[:, :1] - 1) != 0).flatten()
@@ -42,7 +42,7 @@ class Pattern(NamedTuple):
 
     def to(self, device: torch.device) -> "Pattern":
         moved = {name: field.to(device) for name, field in self._asdict().items() if isinstance(field, Tensor)}
-        return self._replace(**moved)._replace(count=self.count)  # type: ignore[arg-type]
+        return self._replace(**moved)._replace(tally=self.tally)  # type: ignore[arg-type]
 
     def by_row(self) -> AttentionBias:
         """The mask with each row of the batch as one sequence. Documents then need a dense tensor."""
@@ -56,7 +56,7 @@ class Pattern(NamedTuple):
         )
         if self.documents is not None:
             return mask & (self.documents[:, None, :, None] == self.documents[:, None, None, :])
-        if self.padding is not None and (isinstance(self.count, Tensor) or self.count != 0):
+        if self.padding is not None and (isinstance(self.tally, Tensor) or self.tally != 0):
             return mask & self.padding[:, None, None, :]
         return mask
 
@@ -65,15 +65,15 @@ class Pattern(NamedTuple):
         if self.documents is None or self.starts is None:
             return self.by_row(), list(tensors)
         starts = self.starts
-        if isinstance(self.count, int):
-            if self.count == self.documents.shape[0]:
+        if isinstance(self.tally, int):
+            if self.tally == self.documents.shape[0]:
                 return Pattern(self.left, self.right).by_row(), list(tensors)
-            starts = starts[: self.count + 1]
+            starts = starts[: self.tally + 1]
         mask = SequenceMask(cu_seqlens_q=starts, window_left=self.left, window_right=self.right)
         return mask, [tensor.flatten(0, 1)[None] for tensor in tensors]
 
 
-def _on_host(count: Tensor) -> int | Tensor | None:
+def _on_host(tally: Tensor) -> int | Tensor | None:
     if torch.compiler.is_compiling():
-        return count.reshape(1).cpu()
-    return None if is_tracing(count) else int(count)
+        return tally.reshape(1).cpu()
+    return None if is_tracing(tally) else int(tally)

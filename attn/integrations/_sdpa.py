@@ -1,0 +1,146 @@
+"""`scaled_dot_product_attention`, with torch's signature and layouts."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.api.attention import memory_efficient_attention
+from attn.api.checks import check_dense
+from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTriangularMask, SequenceMask
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention` on attn's kernels.
+
+    Args:
+        query: [..., H, L, E], or a jagged [B, H, j, E]. Dimensions before L broadcast, and may be absent.
+        key: [..., H, S, E].
+        value: [..., H, S, Ev].
+        attn_mask: Broadcasts to [..., H, L, S]. A bool one keeps the keys where it is True, and a float one is added
+            to the scores. Or torch's `causal_upper_left` or `causal_lower_right`.
+        dropout_p: It applies whenever it is above 0.
+        is_causal: Query i sees key j when j <= i. With `attn_mask`, both apply.
+        scale: E ** -0.5 if None.
+        enable_gqa: Lets the heads of `key` and `value` be divisors of the query's.
+
+    Returns:
+        [..., H, L, Ev], contiguous if `query` is. A row that sees no key is 0.
+    """
+    if isinstance(query, Tensor) and query.is_nested:
+        return _jagged_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_dense(name, tensor)
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} must be [..., length, head dim], not {list(tensor.shape)}")
+    rank, contiguous = max(query.ndim, key.ndim, value.ndim), query.is_contiguous()
+    batch = _batch_shape(query, key, value)
+    query, key, value = _match_heads([_one_batch_dim(tensor, batch) for tensor in (query, key, value)], enable_gqa)
+    shape = (*batch, *query.shape[1:3], value.shape[3])[-rank:]
+    bias = _bias_of(attn_mask, is_causal, batch, query.shape[2], key.shape[2])
+
+    operands = query, key, value
+    same_heads = query.shape[1] == key.shape[1]
+    if attn_mask is None and same_heads and all(tensor.is_contiguous() for tensor in operands):
+        # With the heads counted as batch elements, the result is written straight into torch's layout.
+        query, key, value = (tensor.flatten(0, 1) for tensor in operands)
+        return memory_efficient_attention(query, key, value, bias, dropout_p, scale).view(shape)
+    query, key, value = (tensor.transpose(1, 2) for tensor in operands)
+    out = memory_efficient_attention(query, key, value, bias, dropout_p, scale).transpose(1, 2).view(shape)
+    return out.contiguous() if contiguous else out
+
+
+def _batch_shape(*tensors: Tensor) -> tuple[int, ...]:
+    query, key, value = (tuple(tensor.shape[:-3]) for tensor in tensors)
+    if query == key == value:
+        return query
+    try:
+        return tuple(torch.broadcast_shapes(query, key, value))
+    except RuntimeError:
+        shapes = [list(tensor.shape) for tensor in tensors]
+        raise ValueError(
+            f"the batch dimensions of query, key and value must broadcast, but they are {shapes}"
+        ) from None
+
+
+def _one_batch_dim(tensor: Tensor, batch: tuple[int, ...]) -> Tensor:
+    if tensor.ndim == 4 and tuple(tensor.shape[:1]) == batch:
+        return tensor
+    rest = (1, 1, 1, *tensor.shape)[-3:]
+    return tensor.expand(*batch, *rest).reshape(math.prod(batch), *rest)
+
+
+def _match_heads(operands: list[Tensor], enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives K and V one number of heads, which divides the query's. torch lets all three differ."""
+    query, key, value = operands
+    counts = query.shape[1], key.shape[1], value.shape[1]
+    if counts[0] == counts[1] == counts[2]:
+        return query, key, value
+    heads = counts[0] if enable_gqa else max(counts)
+    if not all(count and heads % count == 0 if enable_gqa else count in (1, heads) for count in counts):
+        rule = "those of key and value must divide the query's" if enable_gqa else "that needs enable_gqa=True"
+        raise ValueError(f"query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads: {rule}")
+    if counts[1] != counts[2]:
+        shared = math.lcm(counts[1], counts[2])
+        key, value = (tensor.repeat_interleave(shared // tensor.shape[1], 1) for tensor in (key, value))
+    return query.expand(-1, heads, -1, -1), key, value
+
+
+def _bias_of(
+    mask: Any, is_causal: bool, batch: tuple[int, ...], queries: int, keys: int
+) -> AttentionBias | Tensor | None:
+    if mask is None:
+        return LowerTriangularMask() if is_causal else None
+    # torch's CausalBias is a tensor with no values. Importing its module would load the compiler.
+    if type(mask) is not Tensor and isinstance(mask, Tensor) and hasattr(mask, "seq_len_kv"):
+        return _causal_bias(mask, is_causal, queries, keys)
+    check_dense("attn_mask", mask)
+    if mask.dtype is not torch.bool and not mask.is_floating_point():
+        raise ValueError(f"attn_mask must be bool or float, not {mask.dtype}")
+    leading = tuple(mask.shape[:-3])
+    sizes = zip(reversed(leading), reversed(batch), strict=False)
+    if len(leading) > len(batch) or not all(size == 1 or size == full for size, full in sizes):
+        raise ValueError(f"attn_mask of shape {list(mask.shape)} does not broadcast to the batch, {list(batch)}")
+    mask = _one_batch_dim(mask, leading if math.prod(leading) == 1 else batch)
+    if not is_causal:
+        return mask
+    return LowerTriangularMask() & mask if mask.dtype is torch.bool else LowerTriangularMask() + mask
+
+
+def _causal_bias(mask: Any, is_causal: bool, queries: int, keys: int) -> AttentionBias:
+    if is_causal:
+        raise ValueError("attn_mask is already a CausalBias, so is_causal must be False")
+    if mask.seq_len_q != queries or mask.seq_len_kv != keys:
+        raise ValueError(f"attn_mask is {mask.seq_len_q} by {mask.seq_len_kv}, but the scores are {queries} by {keys}")
+    return LowerTriangularFromBottomRightMask() if mask.variant.name == "LOWER_RIGHT" else LowerTriangularMask()
+
+
+def _jagged_attention(
+    query: Any, key: Any, value: Any, mask: Any, p: float, is_causal: bool, scale: float | None, enable_gqa: bool
+) -> Tensor:
+    if mask is not None:
+        raise ValueError("attn_mask must be None when query is nested")
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        jagged = isinstance(tensor, Tensor) and tensor.layout is torch.jagged
+        if not jagged or tensor.ndim != 4 or tensor._ragged_idx != 2 or tensor.lengths() is not None:  # type: ignore[attr-defined]
+            raise ValueError(f"query is nested, so {name} must be a jagged [B, H, j, E] with no gaps between sequences")
+    if key.shape[2] != value.shape[2]:
+        raise ValueError("key and value must be jagged by the same offsets tensor")
+    bias = SequenceMask(
+        cu_seqlens_q=query.offsets().int(), cu_seqlens_k=key.offsets().int(), causal=bool(is_causal), offset=0
+    )
+    q, k, v = (
+        rows.transpose(1, 2) for rows in _match_heads([x.values()[None] for x in (query, key, value)], enable_gqa)
+    )
+    out = memory_efficient_attention(q, k, v, bias, p, scale)
+    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets()).transpose(1, 2)

@@ -1,0 +1,77 @@
+"""Makes `import xformers` find this package."""
+
+import importlib
+import os
+import pkgutil
+import runpy
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from attn.integrations.xformers._absent import PACKAGE, absent_from, not_offered, public_name
+from attn.ops import library
+
+# Holds the distribution's metadata, and a module that installs the alias in a child process.
+SITE = str(Path(__file__).with_name("_site"))
+
+
+def install() -> None:
+    """Makes `import xformers` give attn's version of it, in this process and in those that `multiprocessing` starts.
+
+    Call it before importing anything that looks for xformers. Calling it again does nothing.
+    """
+    package, present = sys.modules[PACKAGE], sys.modules.get("xformers")
+    if present is package:
+        return
+    if present is not None:
+        raise RuntimeError(
+            f"xformers is already imported, as {present!r}: call attn.integrations.xformers.install() before that"
+        )
+    if "diffusers" in sys.modules:
+        warnings.warn("diffusers has already looked for xformers: call install() before importing it", stacklevel=2)
+
+    # All at once: importing xformers.ops.unbind later would put that module in the place of its function.
+    for module in _public_modules(package):
+        vars(module).setdefault("__getattr__", absent_from(module.__name__))
+        sys.modules[public_name(module.__name__)] = module
+    sys.meta_path.insert(0, _NothingElse())
+    sys.path.insert(0, SITE)
+    # Policies for selective checkpointing name these ops, to keep attention from being recomputed.
+    forward = library.forward_op.overloadpacket
+    torch.ops.xformers_flash.flash_fwd = forward  # type: ignore[attr-defined]
+    torch.ops.xformers.efficient_attention_forward_cutlass = forward  # type: ignore[attr-defined]
+
+
+def run(program: str, arguments: Sequence[str], *, is_module: bool) -> None:
+    """Runs a script or module as `python` would, with the alias installed here and in the programs that it starts."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))
+    sys.argv = [program, *arguments]
+    if not is_module:
+        if sys.path[0] == os.getcwd():  # put there by `python -m`
+            del sys.path[0]
+        sys.path.insert(0, os.path.dirname(os.path.realpath(program)))
+    install()
+    if is_module:
+        runpy.run_module(program, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(program, run_name="__main__")
+
+
+def _public_modules(module: ModuleType) -> Iterator[ModuleType]:
+    yield module
+    for child in pkgutil.iter_modules(getattr(module, "__path__", ())):
+        if not child.name.startswith("_"):
+            yield from _public_modules(importlib.import_module(f"{module.__name__}.{child.name}"))
+
+
+class _NothingElse:
+    """An import finder. All that we offer is loaded already, so whatever reaches it is missing."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if public_name(name).startswith("xformers.") and name not in sys.modules:
+            raise ModuleNotFoundError(not_offered(name), name=public_name(name))

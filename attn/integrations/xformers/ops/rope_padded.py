@@ -1,0 +1,3 @@
+"""`xformers.ops.rope_padded`."""
+
+from attn.cache import rope_padded

@@ -1,0 +1,3 @@
+"""The release of xformers whose interface this is."""
+
+__version__ = "0.0.35"

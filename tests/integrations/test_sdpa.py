@@ -1,0 +1,128 @@
+import inspect
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.testing import assert_close
+
+from attn import scaled_dot_product_attention as ours
+
+SHAPES = {  # the dimensions before the length: of query, key and value
+    "none": ((), (), ()),
+    "heads": ((3,), (3,), (3,)),
+    "usual": ((2, 3), (2, 3), (2, 3)),
+    "two batch dims": ((2, 2, 3), (2, 2, 3), (2, 2, 3)),
+    "shared keys": ((2, 3), (1, 1), (1, 1)),
+    "shared query": ((1, 1), (2, 3), (2, 3)),
+    "mixed ranks": ((2, 1, 3), (2, 3), ()),
+    "gqa": ((2, 6), (2, 2), (2, 2)),
+    "gqa with other value heads": ((2, 6), (2, 2), (2, 3)),
+    "empty batch": ((0, 3), (0, 3), (0, 3)),
+}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def theirs(*arguments, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, **options)
+
+
+def operands(name="usual"):
+    tails = (5, 8), (7, 8), (7, 4)
+    return [torch.randn(*lead, *tail, requires_grad=True) for lead, tail in zip(SHAPES[name], tails, strict=True)]
+
+
+def check(tensors, attend=ours, **options):
+    leaves = [x for x in tensors if x is not None and x.requires_grad]
+    outs = attend(*tensors, **options), theirs(*tensors, **options)
+    assert_close(*((out, *torch.autograd.grad(out.square().sum(), leaves, materialize_grads=True)) for out in outs))
+    return outs[0]
+
+
+def test_the_parameters_are_torchs():
+    schema = torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
+    parameters = inspect.signature(ours).parameters.values()
+    assert [each.name for each in parameters] == [each.name for each in schema]
+    assert [each.default for each in parameters][3:] == [each.default_value for each in schema][3:]
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "bool", "float"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_results_and_gradients_are_torchs(name, masking):
+    keep = torch.rand(5, 7) < 0.6
+    keep[2] = False
+    mask = {"bool": keep, "float": torch.randn(5, 7, requires_grad=True)}.get(masking)
+    options = {"is_causal": masking == "causal", "scale": 0.4, "enable_gqa": "gqa" in name}
+    assert check([*operands(name), mask], **options).is_contiguous()
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (3, 5, 7), (2, 1, 1, 7), (2, 1, 3, 5, 1), (1, 1, 1, 5, 7)])
+def test_masks_broadcast(shape):
+    check([*operands("two batch dims"), torch.randn(shape, requires_grad=True)])
+
+
+def test_a_transposed_query_gives_a_result_that_transposes_back_for_free():
+    query, key, value = (x.transpose(1, 2) for x in torch.randn(3, 2, 5, 3, 8, requires_grad=True))
+    assert check([query, key, value]).transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize(("make", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 2)])
+def test_torchs_causal_biases(make, diagonal):
+    tensors = operands()
+    assert_close(ours(*tensors, make(5, 7)), theirs(*tensors, torch.ones(5, 7, dtype=torch.bool).tril(diagonal)))
+
+
+def test_a_mask_and_is_causal_both_apply():
+    tensors, bias, causal = operands(), torch.randn(5, 7), torch.ones(5, 7, dtype=torch.bool).tril()
+    assert_close(ours(*tensors, bias, is_causal=True), theirs(*tensors, bias + causal.log()))
+    assert_close(ours(*tensors, bias > 0, is_causal=True), theirs(*tensors, (bias > 0) & causal))
+
+
+def test_dropout_scales_what_it_keeps():
+    query, key, _ = operands()
+    out, weights = ours(query, key, torch.eye(7), None, 0.5), theirs(query, key, torch.eye(7))
+    assert_close(out, 2 * weights * (out != 0))
+    assert 0.35 < (out == 0).float().mean() < 0.65
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_jagged_tensors(is_causal):
+    query, key = torch.randn(7, 4, 8, requires_grad=True), torch.randn(9, 2, 8, requires_grad=True)
+    q, k = (
+        torch.nested.nested_tensor_from_jagged(rows, torch.tensor([0, 3, len(rows)])).transpose(1, 2)
+        for rows in (query, key)
+    )
+    options = {"is_causal": is_causal, "enable_gqa": True}
+    out = ours(q, k, k, **options).transpose(1, 2).values()
+    parts = zip(query.transpose(0, 1).tensor_split([3], 1), key.transpose(0, 1).tensor_split([3], 1), strict=True)
+    expected = torch.cat([theirs(q, k, k, **options) for q, k in parts], 1).transpose(0, 1)
+    assert_close(*((x, *torch.autograd.grad(x.square().sum(), (query, key))) for x in (out, expected)))
+
+
+def test_it_compiles_whole():
+    torch.compiler.reset()
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    check(operands(), compiled, is_causal=True)
+    check([*operands("gqa"), torch.randn(2, 1, 5, 7)], compiled, enable_gqa=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("gqa", {}, "6, 2 and 2 heads: that needs enable_gqa=True"),
+        ("shared query", {"enable_gqa": True}, "must divide"),
+        ("usual", {"attn_mask": torch.ones(5, 7, dtype=torch.int64)}, "bool or float, not torch.int64"),
+        ("usual", {"attn_mask": torch.ones(3, 3, 5, 7)}, r"\[3, 3, 5, 7\] does not broadcast"),
+        ("usual", {"attn_mask": torch.ones(5, 6)}, "does not broadcast"),
+        ("usual", {"attn_mask": causal_lower_right(5, 6)}, "5 by 6"),
+        ("usual", {"dropout_p": 2.0}, "between 0 and 1"),
+    ],
+)
+def test_bad_arguments_are_named(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        ours(*operands(name), **options)
