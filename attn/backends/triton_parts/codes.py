@@ -27,7 +27,7 @@ def load_features(
     """[keys, width] of K or V in the query's dtype, from feature `first`, a multiple of `width`. Absent ones are 0."""
     rows = key_rows(call, view, sequence, head, keys, present)
     features = tl.arange(0, width) + first
-    if coding is None:
+    if view.pointer.dtype.element_ty != tl.int8:  # Triton 3.6 cannot compare a Coding with None
         tile = load_tile(rows, features)
     else:
         if coding.format == "int4":
