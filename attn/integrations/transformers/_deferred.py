@@ -19,7 +19,7 @@ _ARGUMENTS = (
     "Tensor? documents, Tensor starts, Tensor? ends, Tensor tally, "
     "SymInt? left, SymInt? right, float p, float? scale, float? softcap"
 )
-_TENSORS = _ARGUMENTS.tally("Tensor")
+_TENSORS = _ARGUMENTS.count("Tensor")
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a replay would keep the choice that was made at capture
 
 
