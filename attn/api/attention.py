@@ -1,4 +1,8 @@
-"""`memory_efficient_attention` and its siblings."""
+"""`memory_efficient_attention` and its siblings.
+
+`p` defaults to an int: under `dynamic=True` a float default becomes a graph input, which breaks a
+`nested_compile_region` that is called twice.
+"""
 
 from typing import Literal, overload
 
@@ -18,7 +22,7 @@ def memory_efficient_attention(
     key: KV,
     value: KV,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,
@@ -37,7 +41,7 @@ def memory_efficient_attention(
     key: KV,
     value: KV,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,
@@ -55,7 +59,7 @@ def memory_efficient_attention(
     key: KV,
     value: KV,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,
@@ -110,7 +114,7 @@ def memory_efficient_attention_forward(
     key: KV,
     value: KV,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,
@@ -144,7 +148,7 @@ def memory_efficient_attention_forward_requires_grad(
     key: KV,
     value: KV,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,
@@ -167,7 +171,7 @@ def memory_efficient_attention_partial(
     key: KV,
     value: KV,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,
@@ -206,7 +210,7 @@ def memory_efficient_attention_backward(
     key: Tensor,
     value: Tensor,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,
@@ -227,7 +231,7 @@ def attention_backward(
     key: Tensor,
     value: Tensor,
     attn_bias: Bias = None,
-    p: float = 0.0,
+    p: float = 0,
     scale: float | None = None,
     *,
     op: Op = None,

@@ -166,3 +166,12 @@ def test_fake_results_match_real_ones():
         library.backward_op, (query.new_ones(out.shape), lse, out, lse, residual, *flat), test_utils=checks
     )
     assert torch.autograd.grad(loss_of(out), query)[0].is_contiguous()
+
+
+def test_a_nested_region_may_be_called_twice():
+    @torch.compiler.nested_compile_region
+    def layer(x):
+        return attention(x, x, x, biases.LowerTriangularMask())
+
+    x = normal(2, 9, 3, 8)
+    assert_close(compiled(lambda x: layer(layer(x)))(x), layer(layer(x)))
