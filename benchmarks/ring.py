@@ -40,7 +40,7 @@ class Mailbox:
 
 
 def _blanks(shift: Shift) -> Tensors:
-    return tuple(tensor.zero_() for tensor in shift.empty_incoming())
+    return tuple(tensor.zero_() for tensor in shift.empty_incoming(shift.outgoing[0].device))
 
 
 class SimulatedRing:

@@ -22,8 +22,8 @@ class Shift(NamedTuple):
     outgoing: Tensors
     incoming_rows: int
 
-    def empty_incoming(self) -> Tensors:
-        return tuple(x.new_empty(x.shape[0], self.incoming_rows, *x.shape[2:]) for x in self.outgoing)
+    def empty_incoming(self, device: torch.device) -> Tensors:
+        return tuple(x.new_empty(x.shape[0], self.incoming_rows, *x.shape[2:], device=device) for x in self.outgoing)
 
 
 class Link:
@@ -39,13 +39,18 @@ class Link:
 
     def post(self, shifts: Sequence[Shift]) -> Callable[[], list[Tensors]]:
         """Starts the shifts. The function returned waits for them (on a GPU, the stream does) and gives what came."""
-        incoming = [shift.empty_incoming() for shift in shifts]
+        if not shifts:
+            return list
+        home = shifts[0].outgoing[0].device
+        # Gloo sends only from the host. The detour is slow, but lets several ranks share a GPU, as NCCL does not.
+        carrier = torch.device("cpu") if self._backends().get(home.type) == "gloo" else home
+        incoming = [shift.empty_incoming(carrier) for shift in shifts]
         operations = []
         for shift, buffers in zip(shifts, incoming, strict=True):
             ahead, behind = (self.rank + shift.distance) % self.ranks, (self.rank - shift.distance) % self.ranks
             for operation, tensors, peer in ((dist.isend, shift.outgoing, ahead), (dist.irecv, buffers, behind)):
                 operations += [
-                    dist.P2POp(operation, tensor.contiguous(), group=self.group, group_peer=peer)
+                    dist.P2POp(operation, tensor.contiguous().to(carrier), group=self.group, group_peer=peer)
                     for tensor in tensors
                     if tensor.numel()
                 ]
@@ -54,9 +59,10 @@ class Link:
         def wait() -> list[Tensors]:
             for work in works:
                 work.wait()
-            operations.clear()  # only now may the contiguous copies go
-            works.clear()
-            return incoming
+            arrived = [tuple(buffer.to(home) for buffer in buffers) for buffers in incoming]
+            for held in (works, operations, incoming):  # or the buffers would live as long as this function
+                held.clear()
+            return arrived
 
         return wait
 
@@ -77,10 +83,14 @@ class Link:
 
     def device_for(self, tensor: Any) -> torch.device:
         """Where small messages about `tensor` travel. It may be a faulty argument, which they are to report."""
-        served = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
+        served = list(self._backends())
         if isinstance(tensor, Tensor) and tensor.device.type in served:
             return tensor.device
         return torch.device("cuda" if "cuda" in served and torch.cuda.is_initialized() else served[0])
+
+    def _backends(self) -> dict[str, str]:
+        """By device type."""
+        return dict(pair.split(":") for pair in dist.get_backend_config(self.group).split(","))
 
 
 def _flat_like(groups: Sequence[Sequence[Tensor]]) -> tuple[Tensor, list[tuple[Tensor, Tensor]], list[int]]:

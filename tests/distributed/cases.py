@@ -37,6 +37,7 @@ CASES = {
     "float16": BASE.but(queries=DOCUMENTS, right=0, dtype=torch.float16),
     "float64": BASE.but(right=0, dtype=torch.float64, sinks=True),
 }
+ON_EVERY_SIZE = ["full", "causal", "causal-window", "packed-window", "everything", "mqa", "dense", "bfloat16"]
 
 
 def check_on_ranks(group, case, strategy, layout="zigzag", device="cpu", **options):

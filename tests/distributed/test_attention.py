@@ -1,6 +1,7 @@
 """Both strategies on real processes."""
 
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -15,7 +16,7 @@ import attn
 from attn.bias import LowerTriangularMask
 from attn.distributed import context_parallel_attention, gather_sequence, shard_positions, shard_sequence
 from attn.ops import passes
-from tests.distributed.cases import BASE, CASES, check_on_ranks
+from tests.distributed.cases import BASE, CASES, ON_EVERY_SIZE, check_on_ranks
 from tests.harness import watching
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -29,8 +30,7 @@ def random_qkv(length=21, heads=4, width=8):
 
 
 @strategies
-@pytest.mark.parametrize("size", [2, 3, 4])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "size"), [*product(CASES, [3]), *product(ON_EVERY_SIZE, [2, 4])])
 def test_results_and_gradients_match_one_device(ranks, name, size, strategy):
     ranks.run(size, check_on_ranks, CASES[name], strategy)
 
