@@ -6,6 +6,8 @@ import torch
 
 from attn.core.target import Target
 
+FEW_KEYS = 256  # too few to share among multiprocessors
+
 
 class Facts(NamedTuple):
     target: Target
@@ -37,3 +39,4 @@ class Facts(NamedTuple):
     quantized: bool = False  # K or V holds codes
     cached: bool = False  # keys lie in pages, or have lengths of their own
     batch_invariant: bool = False
+    many_keys: bool = False  # a sequence may have more than FEW_KEYS

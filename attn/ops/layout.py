@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn.core.dropout import Dropout
-from attn.core.facts import Facts
+from attn.core.facts import FEW_KEYS, Facts
 from attn.core.mask import MaskSpec
 from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import features_in
@@ -168,6 +168,7 @@ def facts_of(call: Call, problem: Problem, out: Tensor, target: Target) -> Facts
         call.key_scale is not None or call.value_scale is not None,
         mask.block_tables is not None or mask.k_lengths is not None,
         call.batch_invariant,
+        (mask.max_k or problem.key_capacity) > FEW_KEYS,
     )
 
 

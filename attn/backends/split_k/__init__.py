@@ -40,10 +40,15 @@ def backward_refusals(facts: Facts) -> Iterator[Refusal]:
 def reservations(facts: Facts) -> Iterator[Refusal]:
     yield from availability.reservations(facts)
     most = FEW_QUERIES_ON_A_CACHE if facts.cached and not facts.batch_invariant else FEW_QUERIES
-    # No other kernel takes a wider head.
-    if facts.queries > most and facts.head_dim <= triton_tiled.MAX_HEAD_DIM:
+    if facts.head_dim > triton_tiled.MAX_HEAD_DIM:
+        return  # no other kernel takes it
+    if facts.queries > most:
         share = f", so it takes only this batch's sequences of up to {FEW_QUERIES}" if may_be_mixed(facts) else ""
         yield Refusal(f"is for at most {most} queries in a sequence{share}")
+    elif not (
+        facts.many_keys or facts.heads_per_kv_head > 1 or facts.cached or facts.quantized or facts.batch_invariant
+    ):
+        yield Refusal("would have no keys to split and no heads to merge")
 
 
 def may_be_mixed(facts: Facts) -> bool:

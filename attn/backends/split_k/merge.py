@@ -8,7 +8,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attn.backends.split_k.plan import Plan
-from attn.backends.split_k.schedule import CHAIN_FIELDS, Split, partial_rows
+from attn.backends.split_k.replay import Launch
+from attn.backends.split_k.schedule import Split, chain_record, partial_rows
 from attn.backends.triton_parts.arguments import Call, Sizes, View, hide, reveal
 from attn.backends.triton_parts.launch import Tiles, launch
 from attn.backends.triton_parts.numerics import INFINITY
@@ -33,14 +34,14 @@ class Finish(NamedTuple):
 
 def merge_pieces(
     call: Call, out: View, lse: Tensor | None, split: Split, plan: Plan, chains: int, queries: int
-) -> None:
+) -> Launch:
     finish = Finish(call.sizes, 1, call.scale, call.sinks, call.scale_late)
     rows = min(queries * plan.heads.value, plan.block_m.value)
     features = min(plan.block_v.value, FEATURES)
     lanes = call.query.pointer.shape[2] * call.query.pointer.shape[3] // plan.heads.value
     programs = chains * lanes * rows * plan.block_v.value // features
-    constants = plan.heads, plan.block_v, features, plan.early_launch
-    launch(merge_kernel, programs, _TILES[plan.early_launch.value], finish, out, lse, split, hide(rows), *constants)
+    arguments = finish, out, lse, split, hide(rows), plan.heads, plan.block_v, features, plan.early_launch
+    return Launch(launch(merge_kernel, programs, _TILES[plan.early_launch.value], *arguments), programs, arguments)
 
 
 @triton.jit
@@ -63,7 +64,7 @@ def merge_kernel(
         gdc_wait()
         gdc_launch_dependents()
 
-    record = split.chains + chain * CHAIN_FIELDS
+    record = chain_record(split, chain, block_v)
     pieces, batch, first_query_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)
     first_row, row_count = tl.load(record + 3), tl.load(record + 4)
     for row in range(first, tl.where(pieces > 0, row_count, 0), reveal(row_programs)):

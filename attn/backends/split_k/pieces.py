@@ -7,7 +7,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from attn.backends.split_k.merge import merge_pieces
 from attn.backends.split_k.operands import Planes, add_values, key_products, load_query, result_plane, start_result
 from attn.backends.split_k.plan import Plan, plan_for
-from attn.backends.split_k.schedule import CHAIN_FIELDS, Split, partial_rows, split_for, take_share, work_of
+from attn.backends.split_k.replay import Launch, Repeat
+from attn.backends.split_k.schedule import (
+    CHAIN_FIELDS,
+    Split,
+    chain_record,
+    clear_chains,
+    partial_rows,
+    split_for,
+    take_share,
+    work_of,
+)
 from attn.backends.triton_parts.arguments import Call, View, call_of, reveal, view_of
 from attn.backends.triton_parts.launch import cdiv, launch
 from attn.backends.triton_parts.rows import Rows, lse_offsets, query_rows, store_tile
@@ -21,13 +31,17 @@ from attn.core.problem import Outputs, Problem
 
 def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) -> None:
     """Leaves alone the rows of sequences with more than `most_queries`."""
+    repeat = Repeat(problem, outputs, most_queries)
+    if repeat.replay():
+        return
     queries = _likely_queries(problem, most_queries)
     plan, tiles, resident = plan_for(problem, queries)
     split, programs, chains = split_for(problem, plan, resident, most_queries)
-    call, out = call_of(problem), view_of(outputs.out)
-    launch(pieces_kernel, programs, tiles, call, out, outputs.lse, split, plan)
+    arguments = call_of(problem), view_of(outputs.out), outputs.lse, split, plan
+    launches = [Launch(launch(pieces_kernel, programs, tiles, *arguments), programs, arguments)]
     if chains:
-        merge_pieces(call, out, outputs.lse, split, plan, chains, queries)
+        launches.append(merge_pieces(*arguments, chains, queries))
+    repeat.record(launches, split.workspace)
 
 
 def _likely_queries(problem: Problem, most_queries: int) -> int:
@@ -46,8 +60,8 @@ def pieces_kernel(call: Call, out: View, lse: tl.tensor, split: Split, plan: Pla
         gdc_wait()
         gdc_launch_dependents()
     lane, worker = tl.program_id(0) % reveal(split.lanes), tl.program_id(0) // reveal(split.lanes)
-    flowing = reveal(split.flowing) == 1
-    tl.store(split.chains + worker * CHAIN_FIELDS, 0, flowing & (lane == 0))
+    if lane == 0:
+        clear_chains(call, split, worker, plan)
 
     share = take_share(call, split, worker, plan)
     position, number, sequence_start = share.start, share.number, share.sequence_start
@@ -60,17 +74,21 @@ def pieces_kernel(call: Call, out: View, lse: tl.tensor, split: Split, plan: Pla
             unit = ((position - sequence_start) // work.steps).to(tl.int32)
             unit_start = sequence_start + unit.to(tl.int64) * work.steps
             step = (position - unit_start).to(tl.int32)
-            steps = tl.where(flowing, tl.minimum(unit_start + work.steps, end) - position, 1).to(tl.int32)
+            steps = (tl.minimum(unit_start + work.steps, end) - position).to(tl.int32) if split.flowing else 1
             first_row, first_tile = unit * plan.block_m, work.first_tile + step * work.grain
             softmax, result = _attend(call, sequence, lane, first_row, first_tile, steps * work.grain, plan)
 
             if steps == work.steps:
                 _finish(call, out, lse, sequence, lane, first_row, softmax, result, plan)
             else:
-                opener = (unit_start // share.size).to(tl.int32)
-                closer = ((unit_start + work.steps - 1) // share.size).to(tl.int32)
-                chain, piece = tl.where(flowing, opener, sequence.number), tl.where(flowing, worker - opener, step)
-                pieces = tl.where(flowing, closer - opener + 1, work.steps)
+                if split.flowing:
+                    chain = (unit_start // share.size).to(tl.int32)
+                    piece, pieces = (
+                        worker - chain,
+                        ((unit_start + work.steps - 1) // share.size).to(tl.int32) - chain + 1,
+                    )
+                else:
+                    chain, piece, pieces = sequence.number, step, work.steps
                 _leave(call, split, sequence, lane, first_row, chain, piece, pieces, softmax, result, plan)
             position += steps
         number, sequence_start = number + 1, sequence_end
@@ -161,7 +179,7 @@ def _leave(
     if (piece == 0) & (lane == 0):
         fields = pieces, sequence.batch, sequence.first_row, first_row, row_count
         for field in tl.static_range(CHAIN_FIELDS):
-            tl.store(split.chains + chain * CHAIN_FIELDS + field, fields[field])
+            tl.store(chain_record(split, chain, plan.block_v) + field, fields[field])
 
 
 @triton.jit

@@ -12,7 +12,7 @@ workspace, as a *chain* for the merge.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -22,13 +22,12 @@ from torch import Tensor
 from attn.backends.split_k.plan import Plan
 from attn.backends.triton_parts.arguments import Call, hide, reveal
 from attn.backends.triton_parts.launch import cdiv
-from attn.backends.triton_parts.numerics import clamp
 from attn.backends.triton_parts.sequence import Sequence, locate_sequence
 from attn.backends.triton_parts.visibility import key_span
+from attn.core.facts import FEW_KEYS
 from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Problem
 
-UNSPLIT_KEYS = 256  # so few are done sooner than a second kernel is launched
 INVARIANT_PIECES = 16
 INTERPRETER_MULTIPROCESSORS = 4
 CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
@@ -38,15 +37,16 @@ STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and
 class Split(NamedTuple):
     """All integers are hidden."""
 
-    partials: Tensor  # [slot, lane, row, block_v + STATISTICS]
-    chains: Tensor  # [chain, CHAIN_FIELDS]
+    # float32 [slot, lane, row, block_v + STATISTICS], and then int32 [chain, CHAIN_FIELDS]
+    workspace: Tensor
+    slots: int
     lanes: int
     workers: int
     slot_rows: int
-    flowing: int
     least_grain: int  # tiles of keys in a step
     most_steps: int
     most_queries: int  # sequences with more are left alone
+    flowing: tl.constexpr
     alike: tl.constexpr  # no table tells the sequences apart
 
 
@@ -75,22 +75,21 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
     programs = max(1, multiprocessors(query.device) - problem.spare_sms) * resident
     workers = max(1, programs // lanes)
     if problem.batch_invariant:
-        least_grain, most_steps = cdiv(UNSPLIT_KEYS, block_n), INVARIANT_PIECES
+        least_grain, most_steps = cdiv(FEW_KEYS, block_n), INVARIANT_PIECES
         chains, slots, slot_rows = problem.sequences, problem.sequences * most_steps, heads
     else:
         keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
         least_grain, most_steps = 1, MAX_LENGTH
         chains, slots, slot_rows = workers, 2 * workers, block_m
-        if keys <= UNSPLIT_KEYS or workers == 1:
+        if keys <= FEW_KEYS or workers == 1:
             most_steps, chains, slots = 1, 0, 0
 
-    partials = query.new_empty(slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value), dtype=torch.float32)
-    records = query.new_empty((chains or workers) * CHAIN_FIELDS.value, dtype=torch.int32)
-    if problem.batch_invariant:
-        records.zero_()
-    numbers = lanes, workers, slot_rows, not problem.batch_invariant, least_grain, most_steps, most_queries
-    alike = tl.constexpr(not (mask.packed or mask.ragged_keys or mask.offsets is not None))
-    return Split(partials, records, *map(hide, numbers), alike), workers * lanes, chains
+    partials = slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value)
+    workspace = query.new_empty(partials + (chains or workers) * CHAIN_FIELDS.value, dtype=torch.float32)
+    numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, most_queries))
+    alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
+    fields: tuple[Any, ...] = *numbers, tl.constexpr(not problem.batch_invariant), tl.constexpr(alike)
+    return Split(workspace, *fields), workers * lanes, chains
 
 
 @functools.cache
@@ -105,12 +104,15 @@ def work_of(sequence: Sequence, split: Split, plan: Plan) -> Work:
     """The fields of `sequence` may be vectors."""
     span = key_span(sequence, 0, sequence.queries, plan.block_n)
     tiles = span.end_tile - span.first_tile
-    flowing = reveal(split.flowing)
-    # The invariant workspace has room for one query of each sequence.
-    most_steps = tl.where((flowing == 1) | (sequence.queries == 1), reveal(split.most_steps), 1)
-    grain = tl.maximum(tl.cdiv(tiles, most_steps), reveal(split.least_grain))
-    # A flowing unit ends with an empty step, which stands for the cost of starting and finishing one.
-    steps = clamp(tl.cdiv(tiles, grain) + flowing, 1, most_steps)
+    if split.flowing:
+        # A unit ends with an empty step, which stands for the cost of starting and finishing one.
+        steps = tl.minimum(tiles + 1, reveal(split.most_steps))
+        grain = tl.where(steps > 1, 1, tiles)
+    else:
+        # The workspace has room for one query of each sequence.
+        most_steps = tl.where(sequence.queries == 1, reveal(split.most_steps), 1)
+        grain = tl.maximum(tl.cdiv(tiles, most_steps), reveal(split.least_grain))
+        steps = tl.maximum(tl.cdiv(tiles, grain), 1)
     units = tl.cdiv(sequence.queries * plan.heads, plan.block_m)
     return Work(tl.where(sequence.queries <= reveal(split.most_queries), units, 0), steps, grain, span.first_tile)
 
@@ -151,9 +153,32 @@ def partial_rows(
     A flowing chain is numbered by the worker that opens it. Each worker has one slot for a unit that it finds
     begun, and one for a unit that it leaves unfinished.
     """
-    flowing_slot = chain + tl.where(piece == 0, reveal(split.workers), piece)
-    slot = tl.where(reveal(split.flowing) == 1, flowing_slot, chain * reveal(split.most_steps) + piece).to(tl.int64)
-    return split.partials + ((slot * reveal(split.lanes) + lane) * reveal(split.slot_rows) + row) * (width + STATISTICS)
+    if split.flowing:
+        slot = chain + tl.where(piece == 0, reveal(split.workers), piece)
+    else:
+        slot = chain * reveal(split.most_steps) + piece
+    rows = (slot.to(tl.int64) * reveal(split.lanes) + lane) * reveal(split.slot_rows) + row
+    return split.workspace + rows * (width + STATISTICS)
+
+
+@triton.jit
+def chain_record(split: Split, chain: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    rows = reveal(split.slots).to(tl.int64) * reveal(split.lanes) * reveal(split.slot_rows)
+    return (split.workspace + rows * (width + STATISTICS)).to(tl.pointer_type(tl.int32)) + chain * CHAIN_FIELDS
+
+
+@triton.jit
+def clear_chains(call: Call, split: Split, worker: tl.tensor, plan: Plan) -> None:
+    """Marks as empty each chain that no other worker will record."""
+    if split.flowing:
+        tl.store(chain_record(split, worker, plan.block_v), 0)
+    else:
+        count = reveal(call.sizes.sequences)
+        for first in range(worker * plan.scan, count, reveal(split.workers) * plan.scan):
+            numbers = first + tl.arange(0, plan.scan)
+            work = work_of(locate_sequence(call, numbers), split, plan)
+            whole = (work.units == 0) | (work.steps == 1)
+            tl.store(chain_record(split, numbers, plan.block_v), 0, whole & (numbers < count))
 
 
 @triton.jit

@@ -46,16 +46,16 @@ def padded(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
-def launch(kernel: triton.JITFunction, programs: int, tiles: Tiles, *arguments: Any) -> None:
-    """Launches a 1-D grid, since the other two axes stop at 65,535."""
+def launch(kernel: triton.JITFunction, programs: int, tiles: Tiles, *arguments: Any) -> Any:
+    """Launches a 1-D grid, since the other two axes stop at 65,535. Returns the compiled kernel, if any."""
     if programs > MAX_PROGRAMS:
         raise ValueError(f"this call needs {programs} thread blocks and a GPU takes {MAX_PROGRAMS}: split the batch")
     if INTERPRETED:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # numpy remarks on every infinity
             kernel[(programs,)](*arguments)
-        return
+        return None
     # Fused, `product * scale - lse` is not 0 for a row's top score, and overflows the exponential if that is huge.
-    kernel[(programs,)](
+    return kernel[(programs,)](
         *arguments, num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=False, **dict(tiles.options)
     )

@@ -131,6 +131,16 @@ def test_a_graph_follows_lengths_and_tables():
         assert_like_reference(results, *call)
 
 
+@pytest.mark.gpu
+def test_a_repeated_call_reads_its_own_tensors():
+    calls = [served(8, 8) for _ in range(3)]
+    for number, (*_, mask) in enumerate(calls):
+        mask.key_lengths.sub_(50 * number)
+    query, key, _, mask = calls[0]
+    for call in ((query, key, key, mask), *calls):
+        assert_like_reference(attn.memory_efficient_attention(*call, return_lse=True, op="split_k"), *call)
+
+
 MIXED = PAGED.but(queries=(1, 70, 3, 17, 16), keys=(LONG, 90, 0, 17, 300))
 
 
