@@ -26,8 +26,8 @@ class Backward(Variant):
     split: bool = False
     block_queries: int = 64
     query_columns: int = 64  # of dQ at a time
-    query_registers: int = 64
-    loader_registers: int = 32
+    query_registers: int = 72
+    loader_registers: int = 40
     k_stages: int = 1
     v_stages: int = 1
     q_stages: int = 2
@@ -79,6 +79,8 @@ def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Back
         split=splits(features),
         block_queries=128 if narrow and plain else 64,
     )
+    if not variant.split and not narrow:  # the owners of keys need every register that can be spared
+        variant = dataclasses.replace(variant, query_registers=64, loader_registers=32)
     return with_stages(variant)
 
 
