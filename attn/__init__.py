@@ -11,6 +11,7 @@ from attn.api.attention import (
 )
 from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
+from attn.api.operands import QuantizedOperands
 from attn.core.quantized import QuantizedKV
 from attn.integrations._sdpa import scaled_dot_product_attention
 from attn.ops import AttentionGradients
@@ -21,6 +22,7 @@ __all__ = [
     "AttentionGradients",
     "Explanation",
     "QuantizedKV",
+    "QuantizedOperands",
     "attention_backward",
     "bias",
     "cache",

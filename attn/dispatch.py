@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, cast
 
-from attn.backends import cuda_tiled, reference, rocm_qr, split_k, triton_tiled
+from attn.backends import cuda_tiled, eight_bit, reference, rocm_qr, split_k, triton_tiled
 from attn.backends.base import Backend, Refusal
 from attn.core.facts import Facts
 from attn.core.problem import Outputs, Problem
@@ -37,6 +37,10 @@ def refusals(backend: Backend, direction: Pass, facts: Facts, *, forced: bool = 
     found = list(backend.machine_refusals(facts.target))
     if direction == "backward" and facts.quantized:
         found.append(Refusal("a QuantizedKV has no gradients"))
+    if facts.precision is not None and direction == "backward":
+        found.append(Refusal(f"precision={facts.precision!r} has no gradients"))
+    elif facts.precision is not None:
+        found += eight_bit.refusals(backend, facts, forced)
     if direction == "forward" and facts.batch_invariant and not getattr(backend, "BATCH_INVARIANT", False):
         found.append(Refusal("does not promise batch invariance"))
     # Looks past what can be mended, so that nobody is told to mend a backend that would still refuse.
@@ -83,11 +87,21 @@ def _warn_of_mendable(refused: dict[str, list[Refusal]], chosen: Backend) -> Non
 
 
 def backend_to_run(direction: Pass, facts: Facts, forced: str | None) -> Backend:
+    if facts.precision is not None and direction == "forward":
+        return cast(Backend, eight_bit.QuantizingFirst(eight_bit_kernels(facts, forced), facts.precision))
     backend = choose(direction, facts, forced)
     _record(direction, backend)
     if facts.packed and direction == "forward" and forced is None and _is_mixed(backend.NAME, facts):
         return cast(Backend, _BesideSplitK(backend))
     return backend
+
+
+def eight_bit_kernels(facts: Facts, forced: str | None) -> eight_bit.EightBitKernels:
+    backend = choose("forward", facts, forced)
+    _record("forward", backend)
+    kernels = eight_bit.kernels_of(backend)
+    assert kernels is not None
+    return kernels
 
 
 class _BesideSplitK(NamedTuple):

@@ -41,6 +41,7 @@ def make_call(
     needs_lse: bool,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    precision: str | None = None,
 ) -> Call:
     """The call has no dropout seed yet: bad input must leave the random generator as it was."""
     checks.check_dense("query", query)
@@ -77,13 +78,15 @@ def make_call(
         checks.check_float_dtype("output_dtype", output_dtype)
     else:
         output_dtype = query.dtype
+    if precision is not None:
+        checks.check_precision(precision)
     forward_op, backward_op = (None, None) if op is None else _backend_names(op)
 
     needs_gradient = needs_bias_gradient = False
     if torch.is_grad_enabled():
         # Under vmap a tensor does not show whether the one that it wraps requires grad.
         quantized = key_scale is not None or value_scale is not None
-        hidden = out is None and not quantized and torch._C._are_functorch_transforms_active()
+        hidden = out is None and not quantized and precision is None and torch._C._are_functorch_transforms_active()
         needs_bias_gradient = bias is not None and (bias.requires_grad or (hidden and _is_wrapped(bias)))
         needs_gradient = (
             query.requires_grad or key.requires_grad or value.requires_grad or needs_bias_gradient or hidden
@@ -91,6 +94,10 @@ def make_call(
         needs_gradient = needs_gradient or (sinks is not None and sinks.requires_grad)
         if quantized and needs_gradient:
             raise ValueError("a QuantizedKV has no gradients, but a tensor has requires_grad=True: use torch.no_grad()")
+        if precision is not None and needs_gradient:
+            raise ValueError(
+                f"precision={precision!r} has no gradients, but a tensor has requires_grad=True: use torch.no_grad()"
+            )
         if out is not None and (needs_gradient or out.requires_grad):
             raise ValueError("out cannot be used when a tensor has requires_grad=True: call under torch.no_grad()")
 
@@ -110,6 +117,7 @@ def make_call(
         needs_gradient,
         needs_bias_gradient,
         bool(batch_invariant),
+        precision,
         key_scale,
         key_shift,
         value_scale,

@@ -12,6 +12,7 @@ from torch import Tensor
 from attn import ops
 from attn.api import checks, repeats
 from attn.api.arguments import KV, Bias, Op, checked_probability, make_call
+from attn.core.blockscaled import Precision
 from attn.core.problem import Outputs
 from attn.ops import AttentionGradients, Call
 
@@ -32,6 +33,7 @@ def memory_efficient_attention(
     return_lse: Literal[False] = False,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
 ) -> Tensor: ...
 
 
@@ -51,6 +53,7 @@ def memory_efficient_attention(
     return_lse: Literal[True],
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -69,6 +72,7 @@ def memory_efficient_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Computes dropout(softmax(scale * query @ key.T + bias)) @ value in memory linear in the lengths.
 
@@ -88,18 +92,18 @@ def memory_efficient_attention(
         return_lse: Also return each row's log-sum-exp, [B, (G,) H, Mq]. It is differentiable.
         out: A tensor to write the result into, when no gradient is needed.
         batch_invariant: Give each sequence the same bits alone or in any batch, at some cost in speed.
+        precision: "fp8" or "int8_fp8" multiplies in 8 bits, for inference: faster on Hopper, and less accurate.
 
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
     """
-    options = p, scale, op, output_dtype, softcap, return_lse, batch_invariant
+    options = p, scale, op, output_dtype, softcap, return_lse, batch_invariant, precision
     signature, mask, plan = repeats.recognise(query, key, value, attn_bias, sinks, out, options)
     if plan is not None:
         return plan.run(query, key, value, mask, sinks, out)
 
-    call = make_call(
-        query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out, batch_invariant
-    )
+    extras = softcap, sinks, bool(return_lse), out, batch_invariant, precision
+    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, *extras)
     if signature is not None and (plan := repeats.learn(signature, (query, key, value, mask), call, out)):
         return plan.run(query, key, value, mask, sinks, out)
     if call.p > 0:
@@ -123,6 +127,7 @@ def memory_efficient_attention_forward(
     sinks: Tensor | None = None,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
 ) -> Tensor:
     """`memory_efficient_attention` for inference: the result never requires grad."""
     # Cheaper by half than entering torch.no_grad(), and decoding calls this once a layer.
@@ -140,6 +145,7 @@ def memory_efficient_attention_forward(
             sinks=sinks,
             out=out,
             batch_invariant=batch_invariant,
+            precision=precision,
         )
 
 
@@ -180,6 +186,7 @@ def memory_efficient_attention_partial(
     sinks: None = None,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys: a differentiable (output, lse) for `merge_attentions`."""
     if sinks is not None:
@@ -199,6 +206,7 @@ def memory_efficient_attention_partial(
         return_lse=True,
         out=out,
         batch_invariant=batch_invariant,
+        precision=precision,
     )
 
 

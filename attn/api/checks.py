@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.core.blockscaled import SCORE_CODES
 from attn.core.mask import MaskSpec
 from attn.core.quantized import QuantizedKV
 
@@ -45,6 +46,11 @@ def checked_number(name: str, value: Any) -> float:
     if not isinstance(value, _NUMBERS) or not -math.inf < float(value) < math.inf:
         raise ValueError(f"{name} must be a finite number, not {value!r}")
     return float(value)
+
+
+def check_precision(precision: Any) -> None:
+    if not isinstance(precision, str) or precision not in SCORE_CODES:
+        raise ValueError(f"precision must be one of {list(SCORE_CODES)}, not {precision!r}")
 
 
 def check_qkv(query: Tensor, key: Tensor | QuantizedKV, value: Tensor | QuantizedKV) -> None:

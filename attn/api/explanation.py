@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.api.arguments import KV, Bias, Op, make_call
+from attn.core.blockscaled import Precision
 from attn.core.facts import Facts
 from attn.core.target import target_named, target_of
 from attn.ops import layout
@@ -53,6 +54,7 @@ def explain(
     return_lse: bool = False,
     out: Tensor | None = None,
     batch_invariant: bool = False,
+    precision: Precision | None = None,
     target: str | None = None,
 ) -> Explanation:
     """Says where `memory_efficient_attention` would run with these arguments, and launches nothing.
@@ -60,9 +62,8 @@ def explain(
     `target` ("sm_90", "gfx942", "cpu", "mps") asks about another machine; the tensors may then be CPU or meta ones.
     The backward pass is the one that would run if a gradient were needed.
     """
-    call = make_call(
-        query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out, batch_invariant
-    )
+    extras = softcap, sinks, bool(return_lse), out, batch_invariant, precision
+    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, *extras)
     machine = target_of(query.device) if target is None else target_named(target)
     if layout.has_no_scores(call):
         reasons: _Reasons = {backend.NAME: ("there are no scores to compute",) for backend in dispatch.PRIORITY}

@@ -40,3 +40,4 @@ class Facts(NamedTuple):
     cached: bool = False  # keys lie in pages, or have lengths of their own
     batch_invariant: bool = False
     many_keys: bool = False  # a sequence may have more than FEW_KEYS
+    precision: str | None = None  # asks for 8-bit products

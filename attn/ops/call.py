@@ -30,6 +30,7 @@ class Call(NamedTuple):
     needs_gradient: bool  # implies needs_lse
     needs_bias_gradient: bool
     batch_invariant: bool
+    precision: str | None
     # With a scale, `key` or `value` holds the codes of a QuantizedKV.
     key_scale: Tensor | None
     key_shift: Tensor | None

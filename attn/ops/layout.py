@@ -169,6 +169,7 @@ def facts_of(call: Call, problem: Problem, out: Tensor, target: Target) -> Facts
         mask.block_tables is not None or mask.k_lengths is not None,
         call.batch_invariant,
         (mask.max_k or problem.key_capacity) > FEW_KEYS,
+        call.precision,
     )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from attn.backends.base import Refusal
 from attn.backends.cuda_tiled import compiler
+from attn.backends.cuda_tiled import in_eight_bits as in_eight_bits
 from attn.backends.cuda_tiled.backward_pass import backward
 from attn.backends.cuda_tiled.forward_pass import forward
 from attn.backends.cuda_tiled.variants import DTYPES

@@ -36,3 +36,32 @@ def _struct(width: int, element: str) -> str:
 
     wrappers = "".join(wrapper(name, left) for name in ("assign", "add") for left in (False, True))
     return f"template <> struct Wgmma<{width}> {{\n{wrappers}}};\n"
+
+
+def header8(widths: Iterable[int]) -> str:
+    """Products of 8-bit operands, which cannot be transposed."""
+    structs = "".join(_struct8(width, element) for width in sorted(set(widths)) for element in ("e4m3", "s8"))
+    return f"#pragma once\ntemplate <int N> struct WgmmaE4m3;\ntemplate <int N> struct WgmmaS8;\n{structs}"
+
+
+def _struct8(width: int, element: str) -> str:
+    size = width // 2
+    total, signs, register, cast = ("s32", "", "r", "(int&)") if element == "s8" else ("f32", ", 1, 1", "f", "")
+
+    def wrapper(name: str, left_in_registers: bool) -> str:
+        outputs = ", ".join(f'"{"=" if name == "assign" else "+"}{register}"({cast}c[{i}])' for i in range(size))
+        a, b, c, d, e = (f"%{size + i}" for i in range(5))
+        left, inputs, operands = "u64 a", '"l"(a)', f"{a}, {b}"
+        if left_in_registers:
+            left, inputs = "const u32* a", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
+            operands = f"{{{a}, {b}, {c}, {d}}}, {e}"
+        accumulators = ", ".join(f"%{i}" for i in range(size))
+        instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k32.{total}.{element}.{element}"
+        return (
+            f"  static DEV void {name}(float* c, {left}, u64 b) {{\n"
+            f'    asm volatile("{instruction} {{{accumulators}}}, {operands}, {int(name == "add")}{signs};"\n'
+            f'                 : {outputs} : {inputs}, "l"(b));\n  }}\n'
+        )
+
+    wrappers = "".join(wrapper(name, left) for name in ("assign", "add") for left in (False, True))
+    return f"template <> struct Wgmma{element.capitalize()}<{width}> {{\n{wrappers}}};\n"

@@ -14,16 +14,19 @@ from attn.core.quantized import decode
 
 def forward(problem: Problem, outputs: Outputs) -> None:
     with torch.no_grad():
-        # Bundles leave out the rows that see no key.
-        outputs.out.zero_()
-        if outputs.lse is not None:
-            outputs.lse.fill_(-math.inf)
-            if problem.sinks is not None:
-                outputs.lse.copy_(problem.sinks.view(*problem.query.shape[2:4], 1))
-        if outputs.lse_residual is not None:
-            outputs.lse_residual.zero_()
+        fill_as_empty(problem, outputs)  # bundles leave out the rows that see no key
         for bundle in bundles(problem):
             _forward_bundle(bundle, outputs)
+
+
+def fill_as_empty(problem: Problem, outputs: Outputs) -> None:
+    outputs.out.zero_()
+    if outputs.lse is not None:
+        outputs.lse.fill_(-math.inf)
+        if problem.sinks is not None:
+            outputs.lse.copy_(problem.sinks.view(*problem.query.shape[2:4], 1))
+    if outputs.lse_residual is not None:
+        outputs.lse_residual.zero_()
 
 
 def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:

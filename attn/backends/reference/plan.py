@@ -42,7 +42,7 @@ def bundles(problem: Problem) -> Iterator[Bundle]:
     kv_heads, value_dim = problem.value.shape[3], features_in(problem.value)
     sharing = heads // kv_heads
 
-    for band, places in _places_by_band(problem).items():
+    for band, places in places_by_band(problem).items():
         if not band.rows:
             continue
         keys = len(band.keys_of(band.rows))
@@ -78,7 +78,7 @@ def _locate(problem: Problem, places: Places) -> tuple[Index, Index, int | Tenso
     return sequences, torch.zeros_like(sequences) if problem.mask.packed else sequences, first_row, first_column
 
 
-def _places_by_band(problem: Problem) -> dict[Band, Places]:
+def places_by_band(problem: Problem) -> dict[Band, Places]:
     mask, count = problem.mask, problem.sequences
     rows, capacity = problem.query.shape[1], problem.key_capacity
     if not (mask.packed or mask.ragged_keys or mask.offsets is not None):
@@ -90,22 +90,34 @@ def _places_by_band(problem: Problem) -> dict[Band, Places]:
             "this call; attn.explain says why no GPU kernel took it"
         )
 
-    def read(table: Tensor | None, default: int) -> list[int]:
-        return [default] * count if table is None else table[:count].tolist()
-
-    q_starts, k_starts = read(mask.q_starts, 0), read(mask.k_starts, 0)
-    q_ends = read(None if mask.q_starts is None else mask.q_starts[1:], rows)
-    k_ends = read(mask.k_ends, capacity)
-    if mask.k_ends is None and mask.k_lengths is not None:
-        k_ends = [start + length for start, length in zip(k_starts, read(mask.k_lengths, 0), strict=True)]
-
     found = defaultdict(list)
-    for sequence, offset in enumerate(read(mask.offsets, 0)):
-        first_row, queries = _clamped_span(q_starts[sequence], q_ends[sequence], rows)
-        first_column, keys = _clamped_span(k_starts[sequence], k_ends[sequence], capacity)
-        band = _band(mask, queries, keys, max(-MAX_LENGTH, min(offset, MAX_LENGTH)))
+    spans = zip(query_spans(mask, count, rows), key_spans(mask, count, capacity), strict=True)
+    offsets = _read(mask.offsets, count, 0)
+    for sequence, ((first_row, queries), (first_column, keys)) in enumerate(spans):
+        band = _band(mask, queries, keys, max(-MAX_LENGTH, min(offsets[sequence], MAX_LENGTH)))
         found[band].append((sequence, first_row, first_column))
     return {band: Places(*zip(*places, strict=True)) for band, places in found.items()}
+
+
+def query_spans(mask: MaskSpec, count: int, rows: int) -> list[tuple[int, int]]:
+    """Each sequence's first row and length."""
+    starts, ends = (
+        _read(mask.q_starts, count, 0),
+        _read(None if mask.q_starts is None else mask.q_starts[1:], count, rows),
+    )
+    return [_clamped_span(start, end, rows) for start, end in zip(starts, ends, strict=True)]
+
+
+def key_spans(mask: MaskSpec, count: int, capacity: int) -> list[tuple[int, int]]:
+    """Each sequence's first column and length."""
+    starts, ends = _read(mask.k_starts, count, 0), _read(mask.k_ends, count, capacity)
+    if mask.k_ends is None and mask.k_lengths is not None:
+        ends = [start + length for start, length in zip(starts, _read(mask.k_lengths, count, 0), strict=True)]
+    return [_clamped_span(start, end, capacity) for start, end in zip(starts, ends, strict=True)]
+
+
+def _read(table: Tensor | None, count: int, default: int) -> list[int]:
+    return [default] * count if table is None else table[:count].tolist()
 
 
 def _clamped_span(start: int, end: int, limit: int) -> tuple[int, int]:

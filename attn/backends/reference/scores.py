@@ -26,7 +26,7 @@ def bias_and_mask_(scores: Tensor, bundle: Bundle, rows: range, keys: range) -> 
         scores.addcmul_(slopes.to(scores.dtype), distances.to(scores.dtype), value=-1)
     if mask.keep is not None:
         scores.masked_fill_(~bundle.read_tile(mask.keep, rows, keys), -math.inf)
-    _mask_edges_(scores, bundle.band, rows, keys)
+    mask_edges_(scores, bundle.band, rows, keys)
     return scores
 
 
@@ -36,7 +36,7 @@ def _diagonals(rows: range, keys: range, device: torch.device) -> Tensor:
     return j - i[:, None]
 
 
-def _mask_edges_(scores: Tensor, band: Band, rows: range, keys: range) -> None:
+def mask_edges_(scores: Tensor, band: Band, rows: range, keys: range) -> None:
     """Touches only the keys that some of the rows cannot see."""
     if early := range(keys.start, min(keys.stop, rows[-1] + band.lowest)):
         scores[..., : len(early)].masked_fill_(_diagonals(rows, early, scores.device) < band.lowest, -math.inf)

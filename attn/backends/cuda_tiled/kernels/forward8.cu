@@ -1,0 +1,319 @@
+// Attention's forward pass on 8-bit operands, which attn/core/blockscaled.py describes.
+//
+// The warps have the roles that they have in forward.cu; the arithmetic differs. e4m3 has little range, so each block
+// of keys gets a softmax of its own, against its own maximum. The tensor cores keep only 13 bits of an e4m3 sum, so
+// each block's P V starts from zero. One multiply-add then brings it into a float32 total, with a weight that holds
+// both the block's maximum and V's scale.
+#include "bytes.cuh"
+#include "epilogue.cuh"
+#include "scores.cuh"
+#include "softmax.cuh"
+
+constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
+constexpr int LOADER_REGISTERS = GROUPS == 2 ? 40 : 32, COMPUTE_REGISTERS = GROUPS == 2 ? 232 : 160;
+constexpr bool STAGED = STAGING_COLUMNS > 0;
+constexpr int PIECES = VALUE_DIM / PIECE_COLUMNS;  // of P V. With more than one, it borrows the scores' registers
+constexpr float LOG2_TOP_CODE = 8.f;               // a row's largest probability in a block is stored as 256
+constexpr float STALE_TOP = 16.f;                  // how far, in powers of two, a block may rise above the totals' unit
+constexpr float LOWEST = -3e38f, TINY = 1e-30f;
+
+// K or V: codes, and a scale for each block.
+struct Blocks {
+  Operand codes;
+  Strided scales;
+};
+
+struct Params {
+  Operand q, out;
+  Blocks k, v;
+  Strided row_terms;
+  Mask mask;
+  Schedule schedule;
+  Scoring scoring;
+  const float* sinks;
+  float* lse;
+};
+
+// q.k = scale * (the codes' product) * (the block's scale) + shift
+struct alignas(8) RowTerms {
+  float scale, shift;
+};
+
+using QTile = ByteTile<BLOCK_QUERIES, HEAD_DIM>;
+using KTile = ByteTile<BLOCK_KEYS, HEAD_DIM>;
+using VTile = ByteTile<VALUE_DIM, BLOCK_KEYS>;
+
+struct Shared {
+  QTile q[2];
+  KTile k[STAGES];
+  VTile v[STAGES];
+  Buffers<SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>, STAGED ? COMPUTE_WARPS : 0> staging;
+  RowTerms row_terms[2][BLOCK_QUERIES];
+  float k_scales[STAGES], v_scales[STAGES];
+  Ring<2> q_ring;
+  Ring<STAGES, CLUSTER> k_ring, v_ring;
+  TileQueue queue;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
+
+// The loading warps
+
+template <class Codes>
+DEV void load_blocks(const Blocks& from, Ring<STAGES, CLUSTER>& ring, Codes* tiles, float* scales, u32& step, const Tile& tile) {
+  const Range keys = tile.sequence.keys;
+  const int slot = PACKED ? keys.start / BLOCK_KEYS + tile.sequence.index : 0, first = tile.column / BLOCK_KEYS;
+  const Slice slice = from.codes.slice(tile.kv_head, slot * Codes::ROWS, ceil_div(keys.length, BLOCK_KEYS) * Codes::ROWS);
+  const float* scale_of = (const float*)from.scales.at(tile.kv_head, slot);
+  for (int block = first + uniform(tile.blocks) - 1; block >= first; block--, step++) {
+    const float scale = keys.length > 0 ? __ldg(scale_of + block) : 0.f;
+    scales[ring.reserve(step)] = scale;
+    __syncwarp();
+    fill(ring, tiles, step, slice, block * Codes::ROWS);
+  }
+}
+
+DEV void schedule_and_load_keys(const Params& p, Shared& shared) {
+  Scheduler<CLUSTER * BLOCK_QUERIES, false> scheduler{p.schedule, p.mask};
+  u32 round = 0, step = 0;
+  for (Tile tile; scheduler.next(tile); round++) {
+    const Range reach = p.mask.band(tile.sequence).reach<BLOCK_KEYS>(tile.row, CLUSTER * BLOCK_QUERIES);
+    if (reach.length == 0) tile.sequence.keys.length = 0;
+    tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, BLOCK_KEYS), 1);
+    tile.row += rank_in_cluster() * BLOCK_QUERIES;
+    load_blocks(p.k, shared.k_ring, shared.k, shared.k_scales, step, shared.queue.post(round, tile));
+  }
+  shared.queue.close(round);
+  shared.k_ring.close(step);
+}
+
+DEV void load_values(const Params& p, Shared& shared) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) { load_blocks(p.v, shared.v_ring, shared.v, shared.v_scales, step, tile); });
+  shared.v_ring.close(step);
+}
+
+DEV void load_queries(const Params& p, Shared& shared) {
+  shared.queue.for_each([&](const Tile& tile, u32 round) {
+    const Range queries = tile.sequence.queries;
+    const RowTerms* from = (const RowTerms*)p.row_terms.at(tile.query_head, queries.start + tile.row);
+    // Rows that no sequence owns have no keys, and were never quantized.
+    const int rows = tile.sequence.keys.length > 0 ? queries.length - tile.row : 0;
+    RowTerms* to = shared.row_terms[shared.q_ring.reserve(round)];
+    if (ptx::elect_one()) {
+      const Slice codes = p.q.slice(tile.query_head, queries.start, queries.length);
+      codes.load(shared.q[shared.q_ring.stage(round)], shared.q_ring.expect(round, QTile::BYTES), tile.row);
+    }
+    UNROLL for (int i = 0; i < BLOCK_QUERIES; i += 32) to[i + lane()] = i + lane() < rows ? from[i + lane()] : RowTerms{};
+    shared.q_ring.publish(round);
+  });
+}
+
+// The computing warps
+
+struct Attender {
+  const Params& p;
+  Shared& shared;
+  const int warp;  // among the computing ones
+  const Turns<TAKE_TURNS ? GROUPS : 1> turns{warp / 4};
+
+  u32 round = 0, step = 0;  // the tile and the block whose scores are newest
+  const Tile* tile;
+  int key;
+  int blocks_left;
+  int2 interior;
+
+  Accumulator<BLOCK_KEYS> scores;
+  PackedBytes<BLOCK_KEYS> probs;
+  Accumulator<VALUE_DIM> out;
+  Softmax block, totals;  // `top` is the power of two that `sum` counts in
+
+  DEV void run() {
+    if (!open_tile()) return;
+    const Descriptor keys = await_keys();
+    turns.take(), issue_scores(keys), turns.pass();
+    await(scores), exponentiate(prepare_scores());
+
+    for (;;) {
+      totals = {{LOWEST, LOWEST}, {0.f, 0.f}}, out = {};
+      while (blocks_left > 0) step++, blocks_left--, key -= BLOCK_KEYS, turn();
+      const Tile& finished = *tile;
+      step++, round++;
+      if (!open_tile()) {
+        const Descriptor values = await_values();
+        turns.take(), add_values(values), turns.pass();
+        store(finished);
+        return ptx::tma_wait_until_read();
+      }
+      turn(), store(finished);
+    }
+  }
+
+  // Adds the last block to the totals, and gives this one its probabilities.
+  DEV void turn() {
+    const Descriptor values = await_values();
+    const Descriptor keys = await_keys();
+    turns.take();
+    if constexpr (PIECES > 1) {
+      add_values(values), issue_scores(keys), turns.pass();
+      await(scores), exponentiate(prepare_scores());
+    } else {
+      Accumulator<VALUE_DIM> product;
+      issue_scores(keys), multiply_bytes(product, probs, values, 0), turns.pass();
+      const float2 weight = weigh_block();
+      await<1>(scores);
+      const Exponents exponents = prepare_scores();
+      await(product), release_values();
+      add_piece(product, 0, weight), exponentiate(exponents);
+    }
+  }
+
+  DEV int first_row(const Tile& of) const { return of.row + warp * WARP_ROWS; }
+  DEV const RowTerms& terms(u32 of_round, int half) const {
+    return shared.row_terms[shared.q_ring.stage(of_round)][warp * WARP_ROWS + row_in_warp(half)];
+  }
+
+  DEV bool open_tile() {
+    tile = &shared.queue.take(round);
+    blocks_left = uniform(tile->blocks) - 1;
+    if (blocks_left < 0) return false;
+    key = uniform(tile->column) + blocks_left * BLOCK_KEYS;
+    interior = p.mask.band(tile->sequence).interior(first_row(*tile));
+    shared.q_ring.acquire(round);
+    return true;
+  }
+
+  DEV Descriptor<KTile> await_keys() { return shared.k[shared.k_ring.acquire(step)]; }
+  DEV Descriptor<VTile> await_values() { return shared.v[shared.v_ring.acquire(step - 1)]; }
+  DEV void release_values() { probs.pin(), shared.v_ring.release(step - 1); }
+  DEV void issue_scores(Descriptor<KTile> keys) {
+    multiply_bytes<INTEGER_SCORES>(scores, Descriptor(shared.q[shared.q_ring.stage(round)], warp / 4 * GROUP_ROWS), keys);
+  }
+
+  // A probability's code is 2^(score * scale - offset).
+  struct Exponents {
+    float scale[2], offset[2];
+  };
+
+  // Masks the scores and finds `block.top`.
+  DEV Exponents prepare_scores() {
+    const float key_scale = shared.k_scales[shared.k_ring.stage(step)];
+    if constexpr (INTEGER_SCORES) UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = __float_as_int(scores[i]);
+    Exponents e;
+    UNROLL for (int half = 0; half < 2; half++) e.scale[half] = terms(round, half).scale * key_scale;
+    shared.k_ring.release_after_reads(step);
+    if constexpr (TRUE_SCORES) {
+      const float shift[2] = {terms(round, 0).shift, terms(round, 1).shift};
+      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = scores[i] * e.scale[scores.half(i)] + shift[scores.half(i)];
+      scale_scores(scores, p.scoring, [](int, float, float) {});
+    }
+    if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
+      p.mask.band(tile->sequence).hide<LEFT_BOUND, false>(scores, first_row(*tile), key);
+
+    float highest[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      // Above zero, or hidden scores would turn to NaN.
+      e.scale[half] = TRUE_SCORES ? LOG2_E : e.scale[half] * (p.scoring.scale * LOG2_E) + TINY;
+      highest[half] = Softmax::maximum(scores, half, -INF);
+      block.top[half] = e.offset[half] = highest[half] * e.scale[half] - LOG2_TOP_CODE;
+    }
+    if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(fabsf(e.offset[0]), fabsf(e.offset[1])) > 64 * FUSABLE_OFFSET), false)) {
+      UNROLL for (int half = 0; half < 2; half++) highest[half] = fmaxf(highest[half], LOWEST), e.offset[half] = -LOG2_TOP_CODE;
+      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] -= highest[scores.half(i)];
+    }
+    return e;
+  }
+
+  DEV void exponentiate(const Exponents& e) {
+    pack_e4m3<BLOCK_KEYS>(probs, [&](int i) {
+      const int half = scores.half(i);
+      const float probability = ptx::exp2(scores[i] * e.scale[half] - e.offset[half]);
+      block.sum[half] = scores.column(i) == 0 ? probability : block.sum[half] + probability;
+      return probability;
+    });
+  }
+
+  // Adds the block's sums to the totals, and returns what its P V counts for in each row.
+  DEV float2 weigh_block() {
+    const float rise = fmaxf(block.top[0] - totals.top[0], block.top[1] - totals.top[1]);
+    if (__builtin_expect(__any_sync(ALL_LANES, rise > STALE_TOP), false)) {
+      float shrink[2];
+      UNROLL for (int half = 0; half < 2; half++) {
+        const float higher = fmaxf(totals.top[half], block.top[half]);
+        shrink[half] = ptx::exp2(totals.top[half] - higher);
+        totals.top[half] = higher, totals.sum[half] *= shrink[half];
+      }
+      out.scale_rows(shrink);
+    }
+    float weight[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      weight[half] = ptx::exp2(block.top[half] - totals.top[half]);
+      totals.sum[half] += block.sum[half] * weight[half];
+    }
+    const float value_scale = shared.v_scales[shared.v_ring.stage(step - 1)];
+    return {weight[0] * value_scale, weight[1] * value_scale};
+  }
+
+  template <int N> DEV void add_piece(const Accumulator<N>& product, int piece, float2 weight) {
+    UNROLL for (int i = 0; i < product.SIZE; i++) out[piece * product.SIZE + i] += product[i] * (product.half(i) ? weight.y : weight.x);
+  }
+
+  // P V with nothing beside it: each piece is added while the next is multiplied.
+  DEV void add_values(Descriptor<VTile> values) {
+    Accumulator<PIECE_COLUMNS> products[2];
+    multiply_bytes(products[0], probs, values, 0);
+    const float2 weight = weigh_block();
+    UNROLL for (int piece = 1; piece < PIECES; piece++) {
+      multiply_bytes(products[piece % 2], probs, values, piece * PIECE_COLUMNS);
+      await<1>(products[(piece - 1) % 2]), add_piece(products[(piece - 1) % 2], piece - 1, weight);
+      out.pin();
+    }
+    await(products[(PIECES - 1) % 2]), release_values();
+    add_piece(products[(PIECES - 1) % 2], PIECES - 1, weight);
+    out.pin();
+  }
+
+  DEV void store(const Tile& finished) {
+    const Range queries = finished.sequence.queries;
+    const int row = first_row(finished);
+    const float sink = SINKS ? p.sinks[finished.head] : -INF;
+    float factor[2], lse[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+      // What centring K took from all of a row's scores alike.
+      const float shift = TRUE_SCORES ? 0.f : terms(round - 1, half).shift * p.scoring.scale;
+      const RowTotals total = totals.finish(half, LN_2, sink - shift);
+      factor[half] = total.inverse, lse[half] = total.lse + shift;
+    }
+    shared.q_ring.release_after_reads(round - 1);
+    if constexpr (STAGED)
+      store_staged<OUT_TYPE>(out, factor, shared.staging[warp], p.out.slice(finished.query_head, queries.start, queries.length), row);
+    else
+      store_direct<OUT_TYPE>(out, factor, p.out.tensor.at(finished.query_head, queries.start + row), p.out.tensor.row_stride, queries.length - row);
+
+    const int half = lane() % 2, own_row = row + row_in_warp(half);
+    const i64 index = p.scoring.flat_head(finished) * p.mask.query_rows + queries.start + own_row;
+    ptx::store(p.lse && lane() % 4 < 2 && own_row < queries.length, p.lse + index, half ? lse[1] : lse[0]);
+    shared.queue.done(round - 1);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTERED attn_forward8(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  if (threadIdx.x == 0) {
+    shared.q_ring.init(2, COMPUTE_WARPS);  // the codes and the row terms arrive apart
+    shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
+    shared.queue.init(COMPUTE_WARPS + 2);
+  }
+  open_pipelines();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    ptx::set_registers<LOADER_REGISTERS>();
+    if (warp == 0) schedule_and_load_keys(p, shared);
+    else if (warp == 1) load_values(p, shared);
+    else if (warp == 2) load_queries(p, shared);
+  } else {
+    ptx::set_registers<COMPUTE_REGISTERS>();
+    Attender{p, shared, warp - 4}.run();
+  }
+}

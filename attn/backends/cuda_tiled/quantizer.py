@@ -1,0 +1,262 @@
+"""Makes the operands of `attn.core.blockscaled` in one pass over Q, K and V. Importing this imports Triton."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn.backends.triton_parts.arguments import View, hide, reveal, view_of
+from attn.backends.triton_parts.launch import Tiles, launch
+from attn.backends.triton_parts.numerics import INFINITY, INTERPRETED, clamp, dot, narrow, widen
+from attn.backends.triton_parts.rows import address, load_tile, rows_at
+from attn.core import blockscaled
+from attn.core.blockscaled import KeyBlocks, QueryRows
+from attn.core.mask import MaskSpec
+
+BLOCK = tl.constexpr(blockscaled.BLOCK)
+CENTRE_SAMPLES = tl.constexpr(blockscaled.CENTRE_SAMPLES)
+SIGN_HASH = tl.constexpr(blockscaled.SIGN_HASH)
+SMALLEST_SCALE = tl.constexpr(blockscaled.SMALLEST_SCALE)
+WIDEST_ROTATION = tl.constexpr(blockscaled.WIDEST_ROTATION)
+LARGEST_INT8 = tl.constexpr(blockscaled.LARGEST_CODE[torch.int8])
+LARGEST_E4M3 = tl.constexpr(blockscaled.LARGEST_CODE[torch.float8_e4m3fn])
+
+WARPS = {64: 4, 128: 8, 256: 8}  # by head dim
+
+
+class Tokens(NamedTuple):
+    """Where each sequence's queries, or its keys, lie. The sizes are hidden."""
+
+    starts: Tensor | None
+    ends: Tensor | None
+    lengths: Tensor | None
+    rows: int
+    sequences: int
+    slots: int
+    groups: int
+    heads: int
+    packed: tl.constexpr
+
+
+class Place(NamedTuple):
+    """One sequence's tokens in one head."""
+
+    sequence: tl.tensor
+    batch: tl.tensor
+    group: tl.tensor
+    head: tl.tensor
+    start: tl.tensor
+    length: tl.tensor
+
+
+def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
+    tokens = _tokens(key, mask, mask.k_starts, mask.k_ends, mask.k_lengths)
+    keys, programs, frame = view_of(key), blocks.keys.shape[:4].numel(), (blocks.centres, blocks.rotation)
+    _launch(_value_kernel, programs, tokens, view_of(value), blocks.values, blocks.scales)
+    _launch(_centre_kernel, blocks.centres.shape[:3].numel(), tokens, keys, *frame)
+    _launch(_key_kernel, programs, tokens, keys, *frame, blocks.keys, blocks.scales)
+
+
+def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:
+    tokens = _tokens(query, mask, mask.q_starts, None if mask.q_starts is None else mask.q_starts[1:], None)
+    programs = rows.codes.shape[:3].numel() * blockscaled.slots_for(query.shape[1], mask)
+    sharing = query.shape[3] // blocks.centres.shape[2]
+    _launch(_query_kernel, programs, tokens, view_of(query), blocks.centres, blocks.rotation, hide(sharing), *rows)
+
+
+def _tokens(
+    tensor: Tensor, mask: MaskSpec, starts: Tensor | None, ends: Tensor | None, lengths: Tensor | None
+) -> Tokens:
+    batches, rows, groups, heads, _ = tensor.shape
+    sequences = batches if mask.q_starts is None else mask.q_starts.shape[0] - 1
+    sizes = rows, sequences, blockscaled.slots_for(rows, mask), groups, heads
+    return Tokens(starts, ends, lengths, *map(hide, sizes), tl.constexpr(mask.packed))  # type: ignore[arg-type, call-arg]
+
+
+def _launch(kernel: triton.JITFunction, programs: int, tokens: Tokens, view: View, *others: Any) -> None:
+    width = view.pointer.shape[-1]
+    launch(kernel, programs, Tiles(blockscaled.BLOCK, width, WARPS[width], stages=1), tokens, view, *others)
+
+
+@triton.jit
+def _centre_kernel(tokens: Tokens, key: View, centres: tl.tensor, rotation: tl.tensor) -> None:
+    """Also leaves the rotation for the other kernels, which load it faster than they could work it out."""
+    to = _matrix_at(rotation, key.width)
+    matrix = narrow(_hadamard(to.shape[0]), rotation.dtype.element_ty)
+    tl.store(to, matrix, tl.program_id(0) == 0)
+    sequence, group, head = _split_program(tokens)
+    place = _place(tokens, sequence, group, head)
+    samples = tl.arange(0, CENTRE_SAMPLES) * tl.maximum(tl.cdiv(place.length, CENTRE_SAMPLES), 1)
+    present = (samples < place.length)[:, None]
+    keys = _rotate(_load(key, place, samples), matrix)
+    lowest = tl.min(tl.where(present, keys, INFINITY), 0)
+    highest = tl.max(tl.where(present, keys, -INFINITY), 0)
+    inner = present & (keys > lowest[None, :]) & (keys < highest[None, :])
+    count = tl.sum(inner.to(tl.float32), 0)
+    mean = tl.sum(tl.where(inner, keys, 0.0), 0) / tl.maximum(count, 1.0)
+    centre = tl.where(count > 0, mean, tl.minimum(tl.maximum(lowest, 0.0), highest))
+    tl.store(
+        centres + tl.program_id(0).to(tl.int64) * key.width + tl.arange(0, key.width),
+        tl.where(place.length > 0, centre, 0.0),
+    )
+
+
+@triton.jit
+def _key_kernel(
+    tokens: Tokens, key: View, centres: tl.tensor, rotation: tl.tensor, codes: tl.tensor, scales: tl.tensor
+) -> None:
+    place, first, slot = _block_of_program(tokens)
+    if first < place.length:
+        rows, dims = tl.arange(0, BLOCK), tl.arange(0, key.width)
+        centre = tl.load(centres + _flat_head(tokens, place.sequence, place.group, place.head) * key.width + dims)
+        rotated = _rotate(_load(key, place, first + rows), tl.load(_matrix_at(rotation, key.width)))
+        centred = tl.where((first + rows < place.length)[:, None], rotated - centre[None, :], 0.0)
+        _store_block(centred, codes, rows[:, None] * key.width + dims[None, :], scales, slot)
+
+
+@triton.jit
+def _value_kernel(tokens: Tokens, value: View, codes: tl.tensor, scales: tl.tensor) -> None:
+    place, first, slot = _block_of_program(tokens)
+    if first < place.length:
+        rows, dims = tl.arange(0, BLOCK), tl.arange(0, value.width)
+        numbers = widen(_load(value, place, first + (rows & ~14 | (rows & 12) >> 1 | (rows & 2) << 2)))
+        _store_block(numbers, codes, rows[:, None] + dims[None, :] * BLOCK, scales + tl.num_programs(0), slot)
+
+
+@triton.jit
+def _store_block(numbers: tl.tensor, codes: tl.tensor, offsets: tl.tensor, scales: tl.tensor, slot: tl.tensor) -> None:
+    scale = _scale(tl.max(_magnitude(numbers)), codes.dtype.element_ty)
+    tl.store(scales + slot, scale)
+    tl.store(codes + slot * numbers.numel + offsets, _encode(numbers * (1.0 / scale), codes.dtype.element_ty))
+
+
+@triton.jit
+def _query_kernel(
+    tokens: Tokens,
+    query: View,
+    centres: tl.tensor,
+    rotation: tl.tensor,
+    sharing: tl.tensor,
+    codes: tl.tensor,
+    terms: tl.tensor,
+) -> None:
+    place, first, _ = _block_of_program(tokens)
+    if first < place.length:
+        queries, dims = first + tl.arange(0, BLOCK), tl.arange(0, query.width)
+        present = queries < place.length
+        rotated = _rotate(_load(query, place, queries), tl.load(_matrix_at(rotation, query.width)))
+        kv_head = _flat_head(tokens, place.sequence, place.group, place.head) // reveal(sharing)
+        shift = tl.sum(rotated * tl.load(centres + kv_head * query.width + dims)[None, :], 1)
+        scale = _scale(tl.max(_magnitude(rotated), 1), codes.dtype.element_ty)
+
+        rows = _flat_head(tokens, place.batch, place.group, place.head) * reveal(tokens.rows) + place.start + queries
+        tl.store(terms + 2 * rows, scale, present)
+        tl.store(terms + 2 * rows + 1, shift, present)
+        encoded = _encode(rotated * (1.0 / scale)[:, None], codes.dtype.element_ty)
+        tl.store(codes + rows[:, None] * query.width + dims[None, :], encoded, present[:, None])
+
+
+@triton.jit
+def _split_program(tokens: Tokens) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Heads vary fastest, as they do in memory."""
+    program, heads, groups = tl.program_id(0), reveal(tokens.heads), reveal(tokens.groups)
+    return program // heads // groups, program // heads % groups, program % heads
+
+
+@triton.jit
+def _flat_head(tokens: Tokens, outer: tl.tensor, group: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return (outer.to(tl.int64) * reveal(tokens.groups) + group) * reveal(tokens.heads) + head
+
+
+@triton.jit
+def _block_of_program(tokens: Tokens) -> tuple[Place, tl.tensor, tl.tensor]:
+    """The place, the block's first token there, and its slot among all. An unowned slot starts past the end."""
+    outer, group, head = _split_program(tokens)
+    sequence, slot = outer // reveal(tokens.slots), outer % reveal(tokens.slots)
+    block = slot
+    if tokens.packed:
+        beyond = reveal(tokens.sequences)
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            reached = _start(tokens, middle) // BLOCK + middle <= slot
+            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
+        block -= _start(tokens, sequence) // BLOCK + sequence
+    place, first = _place(tokens, sequence, group, head), tl.where(block < 0, reveal(tokens.rows), block * BLOCK)
+    return place, first, _flat_head(tokens, place.batch, group, head) * reveal(tokens.slots) + slot
+
+
+@triton.jit
+def _start(tokens: Tokens, sequence: tl.tensor) -> tl.tensor:
+    start = sequence * 0
+    if tokens.starts is not None:
+        start = clamp(tl.load(tokens.starts + sequence), 0, reveal(tokens.rows))
+    return start
+
+
+@triton.jit
+def _place(tokens: Tokens, sequence: tl.tensor, group: tl.tensor, head: tl.tensor) -> Place:
+    start = _start(tokens, sequence)
+    length = reveal(tokens.rows) - start
+    if tokens.ends is not None:
+        length = clamp(tl.load(tokens.ends + sequence), start, start + length) - start
+    elif tokens.lengths is not None:
+        length = clamp(tl.load(tokens.lengths + sequence), 0, length)
+    return Place(sequence, sequence * 0 if tokens.packed else sequence, group, head, start, length)
+
+
+@triton.jit
+def _load(view: View, place: Place, tokens: tl.tensor) -> tl.tensor:
+    pointers = address(view, place.batch, place.start + tokens, place.group, place.head)
+    return load_tile(rows_at(view, pointers, tokens < place.length), tl.arange(0, view.width))
+
+
+@triton.jit
+def _matrix_at(rotation: tl.tensor, head_dim: tl.constexpr) -> tl.tensor:
+    width: tl.constexpr = min(head_dim, WIDEST_ROTATION)
+    return rotation + tl.arange(0, width)[:, None] * width + tl.arange(0, width)[None, :]
+
+
+@triton.jit
+def _hadamard(width: tl.constexpr) -> tl.tensor:
+    i, j = tl.arange(0, width)[:, None], tl.arange(0, width)[None, :]
+    common = i & j
+    parity = 0x6996 >> ((common ^ common >> 4) & 15)  # the constant lists the parities of 0 to 15
+    return tl.where(((parity ^ i * i * SIGN_HASH >> 16) & 1) == 1, -1.0, 1.0)
+
+
+@triton.jit
+def _rotate(tile: tl.tensor, matrix: tl.tensor) -> tl.tensor:
+    """The matrix holds only 1 and -1, so the tensor cores' products are exact."""
+    width: tl.constexpr = matrix.shape[0]
+    runs = tl.reshape(tile, (tile.shape[0] * tile.shape[1] // width, width))
+    return tl.reshape(dot(runs, matrix, None, "ieee"), tile.shape) * width**-0.5
+
+
+@triton.jit
+def _magnitude(x: tl.tensor) -> tl.tensor:
+    """As bits, whose maximum keeps a NaN that a maximum of floats would drop."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _scale(magnitude: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    scale = magnitude.to(tl.float32, bitcast=True) * (1 / (LARGEST_INT8 if dtype == tl.int8 else LARGEST_E4M3))
+    return tl.where(scale < SMALLEST_SCALE, SMALLEST_SCALE, scale)
+
+
+@triton.jit
+def _encode(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Rounds to the nearest code. Adding a large number leaves only the wanted bits in a float's mantissa."""
+    if dtype == tl.int8:
+        codes = (x + 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int8)
+    elif INTERPRETED:  # whose own conversion is wrong at ties and carries
+        exponent = tl.maximum(_magnitude(x) >> 23, 127 - 6)
+        large = ((exponent + 20) << 23).to(tl.float32, bitcast=True)
+        steps = (tl.abs(x) + large).to(tl.int32, bitcast=True) & 31
+        bits = ((exponent - (127 - 6)) << 3) + steps | (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        codes = bits.to(tl.int8).to(dtype, bitcast=True)
+    else:
+        codes = x.to(dtype)
+    return codes

@@ -1,0 +1,152 @@
+"""The rounding of `attn.core.blockscaled` in plain PyTorch, on the operands that the kernels use. Sums are float32."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from attn.backends.base import Refusal
+from attn.backends.reference.bundle import Band
+from attn.backends.reference.passes import fill_as_empty
+from attn.backends.reference.plan import budget_for, key_spans, places_by_band, query_spans
+from attn.backends.reference.scores import cap_, mask_edges_
+from attn.core import blockscaled
+from attn.core.blockscaled import BLOCK, KeyBlocks, QueryRows
+from attn.core.facts import Facts
+from attn.core.mask import MaskSpec
+from attn.core.problem import Outputs, Problem
+
+_E4M3 = torch.float8_e4m3fn
+_STORED_KEYS = [j & ~14 | (j & 12) >> 1 | (j & 2) << 2 for j in range(BLOCK)]  # which key lies at each place of V
+
+
+def refusals(facts: Facts, forced: bool) -> Iterator[Refusal]:
+    if facts.target.platform == "mps":
+        yield Refusal("mps has no 8-bit floats")
+    elif facts.target.platform != "cpu" and not forced:
+        yield Refusal("only emulates 8-bit products, slowly: on a GPU it must be asked for with op='reference'")
+
+
+def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
+    blocks.centres.zero_()
+    blocks.rotation.copy_(_rotation(len(blocks.rotation)))
+    for sequence, (start, length) in enumerate(key_spans(mask, len(blocks.centres), key.shape[1])):
+        if length == 0:
+            continue
+        batch, slot = _first_slot(mask, sequence, start)
+        slots = slice(slot, slot + math.ceil(length / BLOCK))
+        keys, values = (tensor[batch, start : start + length].movedim(0, 2).float() for tensor in (key, value))
+        keys = _rotate(keys, blocks.rotation)
+        blocks.centres[sequence] = centre = _centre(keys)
+        keys, values = _in_blocks(keys - centre[..., None, :]), _in_blocks(values)[..., _STORED_KEYS, :].mT
+        for numbers, codes, scales in zip((keys, values), blocks[:2], blocks.scales, strict=True):
+            encoded, scales[batch, :, :, slots] = _encode(numbers.flatten(-2), codes.dtype)
+            codes[batch, :, :, slots] = encoded.view(numbers.shape)
+
+
+def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:
+    centres = blocks.centres.repeat_interleave(query.shape[3] // blocks.centres.shape[2], 2)
+    for sequence, (start, length) in enumerate(query_spans(mask, len(centres), query.shape[1])):
+        batch, own = 0 if mask.packed else sequence, slice(start, start + length)
+        rotated = _rotate(query[batch, own].movedim(0, 2).float(), blocks.rotation)
+        rows.codes[batch, :, :, own], rows.terms[batch, :, :, own, 0] = _encode(rotated, rows.codes.dtype)
+        rows.terms[batch, :, :, own, 1] = (rotated * centres[sequence, :, :, None]).sum(-1)
+
+
+def attend(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outputs) -> None:
+    fill_as_empty(problem, outputs)
+    groups, heads = problem.query.shape[2:4]
+    budget = budget_for(problem.query.device).operands
+    for band, places in places_by_band(problem).items():
+        step = max(1, budget // (heads * max(band.keys, BLOCK)))
+        for (sequence, first_row, first_key), group in itertools.product(zip(*places, strict=True), range(groups)):
+            batch, slot = _first_slot(problem.mask, sequence, first_key)
+            keys, values, scales = (part[..., batch, group, :, slot:, :, :] for part in _with_equal_ranks(blocks))
+            for queries in (band.rows[first : first + step] for first in range(0, len(band.rows), step)):
+                own = slice(first_row + queries.start, first_row + queries.stop)
+                codes, terms = (part[batch, group, :, own] for part in rows)
+                sinks = None if problem.sinks is None else problem.sinks.view(groups, heads, 1)[group]
+                out, lse = _attend_rows(problem, band, queries, codes, terms, (keys, values, *scales), sinks)
+                outputs.out[batch, own, group] = out.movedim(1, 0)
+                if outputs.lse is not None:
+                    outputs.lse[batch, group, :, own] = lse
+
+
+def _attend_rows(
+    problem: Problem,
+    band: Band,
+    queries: range,
+    codes: Tensor,
+    terms: Tensor,
+    sequence: tuple[Tensor, ...],
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Works in [KV head, block, query of any head that shares it, key]."""
+    seen = band.keys_of(queries)
+    span = range(seen.start // BLOCK, math.ceil(seen.stop / BLOCK))
+    keys, values, key_scales, value_scales = (part[:, span.start : span.stop].float() for part in sequence)
+    heads, kv_heads = len(codes), len(keys)
+    codes, terms = (part.float().reshape(kv_heads, 1, -1, part.shape[-1]) for part in (codes, terms))
+
+    scores = (codes @ keys.mT).mul_(terms[..., :1] * key_scales).add_(terms[..., 1:]).mul_(problem.scale)
+    if problem.softcap is not None:
+        cap_(scores, problem.softcap)
+    for index, block in enumerate(span):
+        tile = scores[:, index].unflatten(1, (-1, len(queries)))
+        mask_edges_(tile, band, queries, range(block * BLOCK, (block + 1) * BLOCK))
+        tile[..., band.keys - block * BLOCK :] = -math.inf
+
+    tops = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
+    probabilities = scores.sub_(tops).mul_(math.log2(math.e)).exp2_()
+    top = tops.amax(1, keepdim=True)
+    weights = (tops - top).exp_()
+    total = (probabilities.sum(-1, keepdim=True) * weights).sum(1)
+    rounded = probabilities.mul_(blockscaled.TOP_PROBABILITY).to(_E4M3).float()[..., _STORED_KEYS]
+    out = (rounded @ values.mT).mul_(weights * value_scales / blockscaled.TOP_PROBABILITY).sum(1) / total
+    out, lse = out.view(heads, len(queries), -1), (top[:, 0] + total.log()).view(heads, -1)
+    if sinks is None:
+        return out, lse
+    return out * torch.sigmoid(lse - sinks)[..., None], torch.logaddexp(lse, sinks)
+
+
+def _with_equal_ranks(blocks: KeyBlocks) -> tuple[Tensor, Tensor, Tensor]:
+    return blocks.keys, blocks.values, blocks.scales[..., None, None]
+
+
+def _first_slot(mask: MaskSpec, sequence: int, first_key: int) -> tuple[int, int]:
+    """The batch element, and the slot there."""
+    return (0, first_key // BLOCK + sequence) if mask.packed else (sequence, 0)
+
+
+def _rotation(width: int) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < width:
+        matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
+    signs = 1 - 2 * (torch.arange(width) ** 2 * blockscaled.SIGN_HASH >> 16 & 1)
+    return signs[:, None] * matrix
+
+
+def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    width = len(rotation)
+    return (x.unflatten(-1, (-1, width)) @ rotation.float()).flatten(-2) * width**-0.5
+
+
+def _centre(keys: Tensor) -> Tensor:
+    samples = keys[..., :: math.ceil(keys.shape[-2] / blockscaled.CENTRE_SAMPLES), :]
+    lowest, highest = samples.aminmax(dim=-2, keepdim=True)
+    inner = (samples > lowest) & (samples < highest)
+    count = inner.sum(-2)
+    return torch.where(count > 0, samples.where(inner, 0).sum(-2) / count, lowest.relu().minimum(highest).squeeze(-2))
+
+
+def _in_blocks(x: Tensor) -> Tensor:
+    return torch.nn.functional.pad(x, (0, 0, 0, -x.shape[-2] % BLOCK)).unflatten(-2, (-1, BLOCK))
+
+
+def _encode(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Codes, and the scale of each run along the last dimension."""
+    scale = (x.abs().amax(-1) * (1 / blockscaled.LARGEST_CODE[dtype])).clamp_(min=blockscaled.SMALLEST_SCALE)
+    steps = x * scale.reciprocal()[..., None]
+    return (steps.round_() if dtype is torch.int8 else steps).to(dtype), scale
