@@ -48,9 +48,9 @@ class ForwardPlan:
         """Returns what the public call does."""
         key_coefficients = value_coefficients = None
         if isinstance(key, QuantizedKV):
-            key, key_coefficients = key.codes, _coefficients_of(key, self.key_coefficients)
+            key_coefficients, key = _coefficients_of(key, self.key_coefficients), key.codes
         if isinstance(value, QuantizedKV):
-            value, value_coefficients = value.codes, _coefficients_of(value, self.value_coefficients)
+            value_coefficients, value = _coefficients_of(value, self.value_coefficients), value.codes
         if out is not None:
             passes.claim(out, query, key, value)
         elif self.out_dtype is None:

@@ -13,6 +13,9 @@ the weights, which are far fewer:
 Layouts that don't suit this are dequantized by `load_features`, and have one plane and one group here.
 """
 
+# Triton accepts no annotation on a tuple that grows, and a Coding is there whenever a Reader has planes.
+# mypy: disable-error-code="assignment, union-attr"
+
 from typing import NamedTuple
 
 import triton
@@ -171,7 +174,7 @@ def _load_coefficients(
     reader: Reader,
 ) -> tl.tensor:
     groups = tl.arange(0, reader.groups)
-    dtype: tl.constexpr = view.pointer.dtype.element_ty
+    dtype: tl.constexpr = view.pointer.dtype.element_ty  # type: ignore[attr-defined]
     if coding.by_token and reader.lone_halves and dtype != tl.float32:
         # NVIDIA fetches nothing under 4 bytes ahead of time, so take the aligned word that holds each.
         pointers, exist = elements(key_rows(call, view, sequence, head, keys, present), groups)

@@ -24,10 +24,10 @@ def load_features(
     first: tl.tensor,
     width: tl.constexpr,
 ) -> tl.tensor:
-    """[keys, width] of K or V in the query's dtype, from feature `first`, a multiple of `width`. Absent ones are 0."""
+    """[keys, width] of K or V in the query's dtype, from feature `first`, a multiple of `width`."""
     rows = key_rows(call, view, sequence, head, keys, present)
     features = tl.arange(0, width) + first
-    if view.pointer.dtype.element_ty != tl.int8:  # Triton 3.6 cannot compare a Coding with None
+    if rows.pointers.dtype.element_ty != tl.int8:  # Triton 3.6 cannot compare a Coding with None
         tile = load_tile(rows, features)
     else:
         if coding.format == "int4":
@@ -38,7 +38,7 @@ def load_features(
         tile *= _by_feature(call, coding, coding.scale, sequence, head, keys, present, first, width)
         if coding.shift is not None:
             tile += _by_feature(call, coding, coding.shift, sequence, head, keys, present, first, width)
-        tile = narrow(tile, call.query.pointer.dtype.element_ty)
+        tile = narrow(tile, call.query.pointer.dtype.element_ty)  # type: ignore[attr-defined]
     return tile
 
 
