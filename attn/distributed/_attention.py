@@ -5,9 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from attn import dispatch
 from attn.api.arguments import Bias, Op, make_call, mask_of
 from attn.core.mask import UNBOUNDED, MaskSpec
-from attn.core.quantized import QuantizedKV
+from attn.core.target import target_of
 from attn.distributed import _ulysses
 from attn.distributed._agreement import Claims, agree, gather_numbers
 from attn.distributed._geometry import Geometry, geometry_of
@@ -16,7 +17,7 @@ from attn.distributed._ring import Ring
 from attn.distributed._schedule import schedule_for
 from attn.distributed._sharding import Layout, Sharding, check_choice, check_count, shape_apart_from
 from attn.ops import Call
-from attn.ops.layout import as_bghmn, as_bmghk
+from attn.ops.layout import as_bghmn, as_bmghk, backward_problem, facts_of, has_no_scores
 
 Strategy = Literal["ring", "ulysses"]
 
@@ -73,6 +74,10 @@ def context_parallel_attention(
         _check_options(strategy, layout, length, spare_sms)
         _check_plain({"query": query, "key": key, "value": value, "sinks": sinks})
         call = make_call(query, key, value, None, p, scale, op, output_dtype, softcap, sinks, bool(return_lse))
+        if call.key_scale is not None or call.value_scale is not None:
+            raise NotImplementedError("context-parallel attention does not take quantized keys or values")
+        if op is not None:
+            _check_op(call)
         if call.p > 0:
             raise NotImplementedError(f"context-parallel attention has no dropout, but p is {p}")
         options = {"strategy": strategy, "layout": layout, "length": length, "return_lse": bool(return_lse)}
@@ -151,10 +156,20 @@ def _check_options(strategy: Any, layout: Any, length: Any, spare_sms: Any) -> N
             check_count("length", each)
 
 
+def _check_op(call: Call) -> None:
+    """An unfit choice should fail before any transfer is in flight."""
+    if not has_no_scores(call):
+        problem = backward_problem(call)
+        facts = facts_of(call, problem, problem.query, target_of(call.query.device))
+        dispatch.choose("forward", facts, call.forward_op)
+        if call.needs_gradient:
+            dispatch.choose("backward", facts, call.backward_op)
+
+
 def _check_plain(arguments: dict[str, Any]) -> None:
     for name, argument in arguments.items():
-        if isinstance(argument, QuantizedKV) or hasattr(argument, "to_local"):
-            raise ValueError(f"{name} must be a plain tensor on this rank, not a {type(argument).__name__}")
+        if hasattr(argument, "to_local"):
+            raise ValueError(f"{name} must be a plain tensor on this rank, not a DTensor: see to_local()")
 
 
 def _shardings(

@@ -88,6 +88,7 @@ def _siblings(_):
         out, lse = attn.memory_efficient_attention_forward_requires_grad(*tensors, mask)
         return out, lse, *attn.memory_efficient_attention_backward(out, out, lse, *tensors, mask)
 
+    assert attn.explain(*sharded, mask).backward == "reference"
     assert_same(by_hand(sharded), by_hand(whole))
     out = torch.empty_like(sharded[0])
     assert attn.memory_efficient_attention_forward(*sharded, mask, out=out) is out
@@ -142,6 +143,8 @@ def _refusals(_):
     ]:
         with pytest.raises(ValueError, match=message):
             attn.memory_efficient_attention(*tensors, **options)
+    with pytest.raises(ValueError, match="query must be a plain tensor"):
+        attn.distributed.context_parallel_attention(query, key, value)
 
 
 def test_shardings_that_would_need_communication_are_refused(ranks):

@@ -49,7 +49,8 @@ DISAGREEMENTS = {
     "unknown-strategy": ({"strategy": "tree"}, {}, "strategy must be 'ring' or 'ulysses', not 'tree'"),
     "spare-sms": ({}, {"spare_sms": -1}, "spare_sms must be an int of at least 0, not -1"),
     "few-heads": (qkv((1, 4, 2, 8)) | {"strategy": "ulysses"}, {}, "a head for each of 3 ranks, not 2"),
-    "quantized": ({"key": QuantizedKV.quantize(torch.ones(1, 4, 4, 8), "int8")}, {}, "not a QuantizedKV"),
+    "quantized": ({"key": QuantizedKV.quantize(torch.ones(1, 4, 4, 8), "int8")}, {}, "not take quantized keys"),
+    "unfit-op": ({}, {"op": "cuda_tiled"}, "op='cuda_tiled' cannot run"),
     "paged": (
         {"attn_bias": SequenceMask(block_tables=torch.zeros(1, 1, dtype=torch.int32), page_size=12)},
         {},
