@@ -54,6 +54,7 @@ class Variant:
 
     features: Features
     cluster: int = 1
+    knobs: int = 0  # switches under measurement
     timeline: int = 0  # marks that each warp may leave
 
     @property

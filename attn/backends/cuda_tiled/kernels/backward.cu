@@ -163,12 +163,16 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   u32 step = 0;
   Accumulator<VALUE_DIM> dv;
   Accumulator<HEAD_DIM> dk;
+  Packed<ceil_div(HEAD_DIM, 16) * 16> own_k;
+  Packed<ceil_div(VALUE_DIM, 16) * 16> own_v;
 
   DEV void run() {
     shared.queue.for_each([&](const Tile& tile, u32 round) {
       timeline.mark(WAIT);
       const Descriptor k(shared.k[FOR_V ? shared.k_ring.acquire(round) : 0], group_row);
       const Descriptor v(shared.v[FOR_K ? shared.v_ring.acquire(round) : 0], group_row);
+      if constexpr (KNOBS & 4) own_k.load(shared.k[shared.k_ring.stage(round)], warp * WARP_ROWS);
+      if constexpr (KNOBS & 8) own_v.load(shared.v[shared.v_ring.stage(round)], warp * WARP_ROWS);
       const u32 first_step = step;
       for_each_block(p, tile, step, [&](int head, int query) {
         add_block(k, v, Place<true>{tile, head, first_key(tile), query}, step != first_step);
@@ -194,7 +198,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
     if constexpr (FOR_V) {
       timeline.mark(WAIT), shared.q_ring.acquire(step), timeline.mark(MULTIPLY);
-      multiply_transposed(scores, k, Descriptor(q));
+      if constexpr (KNOBS & 4) multiply_transposed(scores, own_k, Descriptor(q));
+      else multiply_transposed(scores, k, Descriptor(q));
       await(scores), timeline.mark(SOFTMAX);
       recompute(scores, probs, weights, facts, place);
     }
@@ -207,7 +212,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     constexpr bool OVERLAP = FOR_V && FOR_K && WEIGHTS_ARE_PROBS;
     timeline.mark(WAIT), shared.dout_ring.acquire(step), timeline.mark(MULTIPLY);
     if constexpr (FOR_V && !OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums), await(dv), probs.pin();
-    if constexpr (FOR_K) multiply_transposed(dprobs, v, Descriptor(dout));
+    if constexpr (KNOBS & 8) multiply_transposed(dprobs, own_v, Descriptor(dout));
+    else if constexpr (FOR_K) multiply_transposed(dprobs, v, Descriptor(dout));
     if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
     if constexpr (FOR_K) await<OVERLAP>(dprobs);
     if constexpr (!OVERLAP) shared.dout_ring.release(step);
@@ -296,7 +302,7 @@ DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile
   transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
   await(dq), timeline.mark(STORE);
   if constexpr (LAST) done();
-  if (rows > 0) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
+  if (rows > (KNOBS & 1 ? 1 << 20 : 0)) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
   if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, sums, rows, timeline, done);
 }
 

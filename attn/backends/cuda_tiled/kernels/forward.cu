@@ -132,7 +132,7 @@ struct Attender {
   Shared& shared;
   Timeline timeline;
   const int warp, group = warp / 4;  // among the computing ones
-  const Turns<GROUPS> turns{group};
+  const Turns<KNOBS & 1 ? 1 : GROUPS> turns{group};
 
   u32 round = 0, step = 0;  // the tile and the block whose scores are newest
   const Tile* tile;
@@ -156,9 +156,16 @@ struct Attender {
       bool has_output = false;
       for (; blocks_left > 0; has_output = true) {
         step++, blocks_left--, key -= BLOCK_KEYS;
-        issue_scores(), issue_output(has_output), turns.pass();
+        issue_both(has_output);
         await<1>(scores), prepare_scores();
-        await_output(), later_probabilities();
+        if constexpr (KNOBS & 4) {
+          Packed<BLOCK_KEYS> fresh;
+          with_dropout([&](float scale, auto kept) { softmax.add(scores, fresh, out, scale, kept); });
+          await_output();
+          UNROLL for (int w = 0; w < probs.SIZE; w++) probs[w] = fresh[w] * (p.schedule.head_step);
+        } else {
+          await_output(), later_probabilities();
+        }
       }
       const Tile& finished = *tile;
       const Softmax totals = softmax;
@@ -168,7 +175,7 @@ struct Attender {
         await_output(), store(finished, totals);
         return ptx::tma_wait_until_read();
       }
-      issue_scores(), issue_output(has_output), turns.pass();
+      issue_both(has_output);
       await<1>(scores), prepare_scores(), softmax.start(scores);
       await_output(), store(finished, totals), first_probabilities();
     }
@@ -202,6 +209,11 @@ struct Attender {
 
   DEV void issue_output(bool has_output) {
     multiply_add(out, probs, Descriptor(shared.v[shared.v_ring.acquire(step - 1)]), has_output);
+  }
+
+  DEV void issue_both(bool has_output) {
+    if constexpr (KNOBS & 2) issue_scores(), turns.pass(), issue_output(has_output);
+    else issue_scores(), issue_output(has_output), turns.pass();
   }
 
   DEV void await_output() {

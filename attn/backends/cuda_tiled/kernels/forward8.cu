@@ -139,9 +139,8 @@ struct Attender {
       const Tile& finished = *tile;
       step++, round++;
       if (!open_tile()) {
-        const Descriptor values = await_values();
-        turns.take(), add_values(values), turns.pass();
-        store(finished);
+        turns.take(), turns.pass();
+        add_values(), store(finished);
         return ptx::tma_wait_until_read();
       }
       turn(), store(finished);
@@ -150,14 +149,14 @@ struct Attender {
 
   // Adds the last block to the totals, and gives this one its probabilities.
   DEV void turn() {
-    const Descriptor values = await_values();
-    const Descriptor keys = await_keys();
-    turns.take();
     if constexpr (PIECES > 1) {
-      add_values(values), issue_scores(keys), turns.pass();
+      turns.take(), add_values(), issue_scores(await_keys()), turns.pass();
       await(scores), exponentiate(prepare_scores());
     } else {
+      const Descriptor values = await_values();
+      const Descriptor keys = await_keys();
       Accumulator<VALUE_DIM> product;
+      turns.take();
       issue_scores(keys), multiply_bytes(product, probs, values, 0), turns.pass();
       const float2 weight = weigh_block();
       await<1>(scores);
@@ -257,19 +256,18 @@ struct Attender {
     UNROLL for (int i = 0; i < product.SIZE; i++) out[piece * product.SIZE + i] += product[i] * (product.half(i) ? weight.y : weight.x);
   }
 
-  // P V with nothing beside it: each piece is added while the next is multiplied.
-  DEV void add_values(Descriptor<VTile> values) {
-    Accumulator<PIECE_COLUMNS> products[2];
-    multiply_bytes(products[0], probs, values, 0);
-    const float2 weight = weigh_block();
-    UNROLL for (int piece = 1; piece < PIECES; piece++) {
-      multiply_bytes(products[piece % 2], probs, values, piece * PIECE_COLUMNS);
-      await<1>(products[(piece - 1) % 2]), add_piece(products[(piece - 1) % 2], piece - 1, weight);
-      out.pin();
+  // P V with nothing beside it. Each wait for V is a branch, without which ptxas would start a piece before it has
+  // added the last, in registers that it does not have.
+  DEV void add_values() {
+    float2 weight;
+    UNROLL for (int piece = 0; piece < PIECES; piece++) {
+      Accumulator<PIECE_COLUMNS> product;
+      multiply_bytes(product, probs, await_values(), piece * PIECE_COLUMNS);
+      if (piece == 0) weight = weigh_block();
+      await(product);
+      if (piece == PIECES - 1) release_values();
+      add_piece(product, piece, weight), out.pin();
     }
-    await(products[(PIECES - 1) % 2]), release_values();
-    add_piece(products[(PIECES - 1) % 2], PIECES - 1, weight);
-    out.pin();
   }
 
   DEV void store(const Tile& finished) {
