@@ -27,7 +27,7 @@ from attn.backends.triton_parts.arguments import Call, Coding, View
 from attn.backends.triton_parts.codes import load_coefficients, load_features
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.numerics import dot, narrow, widen
-from attn.backends.triton_parts.rows import Rows, elements, load_tile
+from attn.backends.triton_parts.rows import Rows, address, elements, load_tile
 from attn.backends.triton_parts.sequence import Head, Sequence
 
 
@@ -35,7 +35,7 @@ class Planes(NamedTuple):
     """Features of the query or of the result."""
 
     tiles: tuple[tl.tensor, ...]  # each [groups * rows, words]
-    sums: tl.tensor  # [groups, rows]: what multiplies K's shift, or what V's shift adds
+    sums: tl.tensor  # what multiplies K's shift, [groups, rows]; or what V's shift adds, folded
 
 
 @triton.jit
@@ -87,7 +87,7 @@ def start_result(plan: Plan) -> Planes:
     tiles = ()
     for _ in tl.static_range(plan.value.planes):
         tiles += (tl.zeros([plan.value.groups * plan.block_m, plan.block_v // plan.value.planes], tl.float32),)
-    return Planes(tiles, tl.zeros([plan.value.groups, plan.block_m], tl.float32))
+    return Planes(tiles, tl.zeros([plan.value.groups * plan.block_m, plan.fold], tl.float32))
 
 
 @triton.jit
@@ -111,11 +111,11 @@ def add_values(
     else:
         words = _load_words(call, view, sequence, head, keys, present, 0, plan.block_v, plan.value)
         scale, shift = _coefficients(call, call.value_coding, sequence, head, keys, present, plan.value)
-        if call.value_coding.shift is not None or call.value_coding.format == "int4":
-            sums = sums * decay[None, :] + tl.sum(weights[None, :, :] * shift, 2)
         # In bfloat16 whatever the query's dtype: a small weight times a small scale would underflow float16.
         scaled = narrow(_stacked(weights[None, :, :] * scale), tl.bfloat16)
         decays = _stacked(tl.broadcast_to(decay[None, :, None], [plan.value.groups, plan.block_m, 1]))
+        if call.value_coding.shift is not None or call.value_coding.format == "int4":
+            sums = sums * decays + folded(_stacked(weights[None, :, :] * shift), plan)
         for plane in tl.static_range(plan.value.planes):
             codes = unpack(words, plane, call.value_coding.format, tl.bfloat16, plan.ptx)
             tiles += (dot(scaled, codes, result.tiles[plane] * decays, plan.precision),)
@@ -128,9 +128,15 @@ def result_plane(call: Call, result: Planes, plane: tl.constexpr, plan: Plan) ->
     features = tl.arange(0, plan.block_v // plan.value.planes) * plan.value.planes + plane
     tile = result.tiles[plane]
     if plan.value.planes > 1:
-        copies = tile.reshape(plan.value.groups, plan.block_m, tile.shape[1]) + result.sums[:, :, None]
+        copies = (tile + tl.sum(result.sums, 1)[:, None]).reshape(plan.value.groups, plan.block_m, tile.shape[1])
         tile = tl.sum(tl.where(_in_group(call.value_coding, features, plan.value), copies, 0.0), 0)
     return features, tile
+
+
+@triton.jit
+def folded(tile: tl.tensor, plan: Plan) -> tl.tensor:
+    """Sums [rows, keys] as far as each thread can alone. The rest takes barriers, and can wait for the loop's end."""
+    return tl.sum(tile.reshape(tile.shape[0], plan.block_n // plan.fold, plan.fold), 1)
 
 
 @triton.jit
@@ -178,9 +184,10 @@ def _load_coefficients(
     if coding.by_token and reader.lone_halves and dtype != tl.float32:
         # NVIDIA fetches nothing under 4 bytes ahead of time, so take the aligned word that holds each.
         pointers, exist = elements(key_rows(call, view, sequence, head, keys, present), groups)
-        addresses = pointers.to(tl.int64)
-        words = tl.load((addresses & -4).to(tl.pointer_type(tl.int32)), exist, 0)
-        coefficients = widen((words >> (addresses.to(tl.int32) & 2) * 8).to(tl.int16).to(dtype, bitcast=True))
+        first_row = address(view, 0, 0, head.group, head.kv) + groups[None, :] * view.last_stride
+        halves = (first_row.to(tl.int64) >> 1).to(tl.int32) & 1
+        words = tl.load((pointers - halves).to(tl.pointer_type(tl.int32)), exist, 0)
+        coefficients = widen((words >> halves * 16).to(tl.int16).to(dtype, bitcast=True))
     else:
         coefficients = load_coefficients(call, coding, view, sequence, head, keys, present, groups)
     return coefficients

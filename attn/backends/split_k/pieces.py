@@ -5,7 +5,15 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attn.backends.split_k.merge import merge_pieces
-from attn.backends.split_k.operands import Planes, add_values, key_products, load_query, result_plane, start_result
+from attn.backends.split_k.operands import (
+    Planes,
+    add_values,
+    folded,
+    key_products,
+    load_query,
+    result_plane,
+    start_result,
+)
 from attn.backends.split_k.plan import Plan, plan_for
 from attn.backends.split_k.replay import Launch, Repeat
 from attn.backends.split_k.schedule import (
@@ -111,6 +119,7 @@ def _attend(
         q_tail = load_query(call, rows, plan.block_k, plan.block_tail, plan)
     head, heads = locate_head(call, lane * plan.heads), locate_head(call, numbers[:, None])
     softmax, result = start_softmax(plan.block_m), start_result(plan)
+    totals = tl.zeros([plan.block_m, plan.fold], tl.float32)
 
     first_query = first_row // plan.heads
     span = key_span(sequence, first_query, (first_row + plan.block_m - 1) // plan.heads + 1 - first_query, plan.block_n)
@@ -124,11 +133,12 @@ def _attend(
             products += key_products(call, sequence, head, q_tail, keys, present, plan.block_k, plan.block_tail, plan)
         scores = score(call, sequence, heads, products, queries[:, None], keys[None, :], True)
         softmax, weights, decay = advance_softmax(call, softmax, scores)
+        totals = totals * decay[:, None] + folded(weights, plan)
         if plan.value_in_key:  # The compiler sees that it has made this load already.
             result = add_values(call, call.key, sequence, head, result, weights, decay, keys, present, plan)
         else:
             result = add_values(call, call.value, sequence, head, result, weights, decay, keys, present, plan)
-    return softmax, result
+    return Softmax(softmax.maximum, tl.sum(totals, 1)), result
 
 
 @triton.jit

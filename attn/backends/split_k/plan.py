@@ -26,7 +26,7 @@ class Reader(NamedTuple):
     planes: tl.constexpr  # codes in a 16-bit word, or 1 to read the tile as numbers
     groups: tl.constexpr
     alignment: tl.constexpr  # of its rows, in bytes
-    lone_halves: tl.constexpr  # a row's 16-bit coefficients are not side by side
+    lone_halves: tl.constexpr  # a row's 16-bit coefficients are not side by side, and all rows start alike in a word
 
 
 class Plan(NamedTuple):
@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     ptx: tl.constexpr
     early_launch: tl.constexpr  # each kernel starts while the one before it ends
     stages: tl.constexpr
+    fold: tl.constexpr  # neighbouring keys that different threads hold
     scan: tl.constexpr  # sequences that a program measures at once
 
 
@@ -82,7 +83,9 @@ def _storage(tensor: Tensor, coefficients: Coefficients | None) -> Storage:
     *strides, last = tensor.stride()
     alignment = math.gcd(VECTOR_BYTES, tensor.data_ptr(), width, *strides) if last == 1 else 1
     groups = coefficients.scale.shape[-1]
-    return Storage(features_in(tensor), width, groups, alignment, groups == 1 or coefficients.scale.stride(-1) != 1)
+    even_rows = not any((each.stride(0) | each.stride(1)) & 1 for each in coefficients if each is not None)
+    lone_halves = even_rows and (groups == 1 or coefficients.scale.stride(-1) != 1)
+    return Storage(features_in(tensor), width, groups, alignment, lone_halves)
 
 
 @functools.cache
@@ -134,7 +137,7 @@ def _plan(
                 (value_planes, value_groups, value.alignment, value.lone_halves and target.platform != "rocm"),
             )
         ),
-        *map(tl.constexpr, (*constants, stages, 64 * tuning.warps)),
+        *map(tl.constexpr, (*constants, stages, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
     )
     options = tuning.options + ((("launch_pdl", True),) if early_launch else ())
     return plan, Tiles(block_m, block_n, tuning.warps, stages, options=options), tuning.resident
