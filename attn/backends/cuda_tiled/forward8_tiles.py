@@ -27,7 +27,6 @@ class Forward8(Variant):
     groups: int = 2  # of computing warps
     take_turns: bool = True
     block_keys: int = BLOCK
-    piece_columns: int = 128  # of P V in one product
     stages: int = 4
     staging_columns: int = 0
 
@@ -52,7 +51,7 @@ class Forward8(Variant):
 
     def source(self) -> compiler.Source:
         main, generated = super().source()
-        return compiler.Source(main, {**generated, "wgmma8.cuh": wgmma.header8((self.block_keys, self.piece_columns))})
+        return compiler.Source(main, {**generated, "wgmma8.cuh": wgmma.header8((self.block_keys, 64))})
 
 
 def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sinks: bool) -> Forward8:
@@ -62,7 +61,7 @@ def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sink
         integer_scores=integer_scores,
         out_type=out_type,
         sinks=sinks,
-        piece_columns=CHUNK if features.value_dim > 128 else features.value_dim,
+        take_turns=features.value_dim <= 128,
         stages=2 if widest > 128 else 4,
         staging_columns=0 if out_type is torch.float32 else CHUNK if widest > 128 else features.value_dim,
     )

@@ -50,17 +50,18 @@ def _struct8(width: int, element: str) -> str:
 
     def wrapper(name: str, left_in_registers: bool) -> str:
         outputs = ", ".join(f'"{"=" if name == "assign" else "+"}{register}"({cast}c[{i}])' for i in range(size))
-        a, b, c, d, e = (f"%{size + i}" for i in range(5))
-        left, inputs, operands = "u64 a", '"l"(a)', f"{a}, {b}"
+        keep, b, a0, a1, a2, a3 = (f"%{size + i}" for i in range(6))
+        left, inputs, a = "u64 a", '"l"(a)', a0
         if left_in_registers:
             left, inputs = "const u32* a", '"r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])'
-            operands = f"{{{a}, {b}, {c}, {d}}}, {e}"
+            a = f"{{{a0}, {a1}, {a2}, {a3}}}"
         accumulators = ", ".join(f"%{i}" for i in range(size))
         instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k32.{total}.{element}.{element}"
         return (
-            f"  static DEV void {name}(float* c, {left}, u64 b) {{\n"
-            f'    asm volatile("{instruction} {{{accumulators}}}, {operands}, {int(name == "add")}{signs};"\n'
-            f'                 : {outputs} : {inputs}, "l"(b));\n  }}\n'
+            f"  static DEV void {name}(float* c, {left}, u64 b, int keep) {{\n"
+            f'    asm volatile("{{.reg .pred p; setp.ne.b32 p, {keep}, 0; "\n'
+            f'                 "{instruction} {{{accumulators}}}, {a}, {b}, p{signs};}}"\n'
+            f'                 : {outputs} : "r"(keep), "l"(b), {inputs});\n  }}\n'
         )
 
     wrappers = "".join(wrapper(name, left) for name in ("assign", "add") for left in (False, True))

@@ -18,21 +18,22 @@ template <int N, class Value> DEV void pack_e4m3(PackedBytes<N>& to, Value value
   }
 }
 
-// c = a b^T, as one asynchronous group. With INTEGERS the codes are int8, and `c` holds the bits of int32 sums.
-template <bool INTEGERS, int N, class A, class B> DEV void multiply_bytes(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b) {
-  ptx::mma_fence();
-  UNROLL for (int k = 0; k < A::COLUMNS; k += 16) {
-    if constexpr (INTEGERS) k == 0 ? WgmmaS8<N>::assign(c.x, a.at(0, k), b.at(0, k)) : WgmmaS8<N>::add(c.x, a.at(0, k), b.at(0, k));
-    else k == 0 ? WgmmaE4m3<N>::assign(c.x, a.at(0, k), b.at(0, k)) : WgmmaE4m3<N>::add(c.x, a.at(0, k), b.at(0, k));
-  }
-  ptx::mma_commit();
-}
+// How a product starts. Told that the accumulator's old values are dead, ptxas gives the product new registers and
+// runs it early. `InPlace` holds a zero that it cannot see, for when there are no registers to spare.
+struct Anywhere {
+  template <class Wgmma, class A> DEV void start(float* c, A a, u64 b) const { Wgmma::assign(c, a, b, 0); }
+};
+struct InPlace {
+  int zero;
+  template <class Wgmma, class A> DEV void start(float* c, A a, u64 b) const { Wgmma::add(c, a, b, zero); }
+};
 
-// The same in e4m3, with the N rows of `b` from `row`.
-template <int N, int K, class B> DEV void multiply_bytes(Accumulator<N>& c, Packed<K>& a, Descriptor<B> b, int row) {
-  a.pin();
+// c = a b^T, as one asynchronous group. `a(k)` gives the left operand from column k, and `b` is read from `row`.
+// With WgmmaS8, `c` holds the bits of int32 sums.
+template <template <int> class Wgmma, int N, class Left, class B, class Where>
+DEV void multiply_bytes(Accumulator<N>& c, Left a, Descriptor<B> b, int row, Where where) {
   ptx::mma_fence();
-  UNROLL for (int k = 0; k < K; k += 16)
-    k == 0 ? WgmmaE4m3<N>::assign(c.x, a.x, b.at(row, k)) : WgmmaE4m3<N>::add(c.x, a.x + k / 4, b.at(row, k));
+  where.template start<Wgmma<N>>(c.x, a(0), b.at(row, 0));
+  UNROLL for (int k = 16; k < B::COLUMNS; k += 16) Wgmma<N>::add(c.x, a(k), b.at(row, k), 1);
   ptx::mma_commit();
 }

@@ -10,11 +10,11 @@
 #include "softmax.cuh"
 
 constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
-constexpr int LOADER_REGISTERS = GROUPS == 2 ? 40 : 32, COMPUTE_REGISTERS = GROUPS == 2 ? 232 : 160;
 constexpr bool STAGED = STAGING_COLUMNS > 0;
-constexpr int PIECES = VALUE_DIM / PIECE_COLUMNS;  // of P V. With more than one, it borrows the scores' registers
-constexpr float LOG2_TOP_CODE = 8.f;               // a row's largest probability in a block is stored as 256
-constexpr float STALE_TOP = 16.f;                  // how far, in powers of two, a block may rise above the totals' unit
+constexpr bool WIDE = VALUE_DIM > BLOCK_KEYS;  // the totals leave P V no registers, so it borrows the scores'
+constexpr int COMPUTE_REGISTERS = GROUPS == 3 ? 160 : WIDE ? 240 : 232, LOADER_REGISTERS = GROUPS == 3 ? 32 : WIDE ? 24 : 40;
+constexpr float LOG2_TOP_CODE = 8.f;  // a row's largest probability in a block is stored as 256
+constexpr float STALE_TOP = 16.f;     // how far, in powers of two, a block may rise above the totals' unit
 constexpr float LOWEST = -3e38f, TINY = 1e-30f;
 
 // K or V: codes, and a scale for each block.
@@ -32,6 +32,7 @@ struct Params {
   Scoring scoring;
   const float* sinks;
   float* lse;
+  InPlace in_place;
 };
 
 // q.k = scale * (the codes' product) * (the block's scale) + shift
@@ -124,6 +125,7 @@ struct Attender {
 
   Accumulator<BLOCK_KEYS> scores;
   PackedBytes<BLOCK_KEYS> probs;
+  Accumulator<WIDE ? BLOCK_KEYS : VALUE_DIM> product;  // the last block's P V
   Accumulator<VALUE_DIM> out;
   Softmax block, totals;  // `top` is the power of two that `sum` counts in
 
@@ -140,7 +142,7 @@ struct Attender {
       step++, round++;
       if (!open_tile()) {
         turns.take(), turns.pass();
-        add_values(), store(finished);
+        add_last_values(), store(finished);
         return ptx::tma_wait_until_read();
       }
       turn(), store(finished);
@@ -149,15 +151,14 @@ struct Attender {
 
   // Adds the last block to the totals, and gives this one its probabilities.
   DEV void turn() {
-    if constexpr (PIECES > 1) {
-      turns.take(), add_values(), issue_scores(await_keys()), turns.pass();
+    if constexpr (WIDE) {
+      turns.take(), add_values(scores), issue_scores(await_keys()), turns.pass();
       await(scores), exponentiate(prepare_scores());
     } else {
       const Descriptor values = await_values();
       const Descriptor keys = await_keys();
-      Accumulator<VALUE_DIM> product;
       turns.take();
-      issue_scores(keys), multiply_bytes(product, probs, values, 0), turns.pass();
+      issue_scores(keys), issue_values(product, values, 0), turns.pass();
       const float2 weight = weigh_block();
       await<1>(scores);
       const Exponents exponents = prepare_scores();
@@ -184,8 +185,20 @@ struct Attender {
   DEV Descriptor<KTile> await_keys() { return shared.k[shared.k_ring.acquire(step)]; }
   DEV Descriptor<VTile> await_values() { return shared.v[shared.v_ring.acquire(step - 1)]; }
   DEV void release_values() { probs.pin(), shared.v_ring.release(step - 1); }
+
+  DEV auto where() const {
+    if constexpr (WIDE) return p.in_place;
+    else return Anywhere{};
+  }
   DEV void issue_scores(Descriptor<KTile> keys) {
-    multiply_bytes<INTEGER_SCORES>(scores, Descriptor(shared.q[shared.q_ring.stage(round)], warp / 4 * GROUP_ROWS), keys);
+    const Descriptor queries(shared.q[shared.q_ring.stage(round)], warp / 4 * GROUP_ROWS);
+    const auto from = [&](int k) { return queries.at(0, k); };
+    if constexpr (INTEGER_SCORES) multiply_bytes<WgmmaS8>(scores, from, keys, 0, where());
+    else multiply_bytes<WgmmaE4m3>(scores, from, keys, 0, where());
+  }
+  template <int N> DEV void issue_values(Accumulator<N>& product, Descriptor<VTile> values, int column) {
+    probs.pin();
+    multiply_bytes<WgmmaE4m3>(product, [&](int k) { return probs.x + k / 4; }, values, column, where());
   }
 
   // A probability's code is 2^(score * scale - offset).
@@ -256,18 +269,21 @@ struct Attender {
     UNROLL for (int i = 0; i < product.SIZE; i++) out[piece * product.SIZE + i] += product[i] * (product.half(i) ? weight.y : weight.x);
   }
 
-  // P V with nothing beside it. Each wait for V is a branch, without which ptxas would start a piece before it has
-  // added the last, in registers that it does not have.
-  DEV void add_values() {
+  // P V with no product beside it, N columns at a time.
+  template <int N> DEV void add_values(Accumulator<N>& piece) {
+    const Descriptor values = await_values();
     float2 weight;
-    UNROLL for (int piece = 0; piece < PIECES; piece++) {
-      Accumulator<PIECE_COLUMNS> product;
-      multiply_bytes(product, probs, await_values(), piece * PIECE_COLUMNS);
-      if (piece == 0) weight = weigh_block();
-      await(product);
-      if (piece == PIECES - 1) release_values();
-      add_piece(product, piece, weight), out.pin();
+    UNROLL for (int column = 0; column < VALUE_DIM; column += N) {
+      issue_values(piece, values, column);
+      if (column == 0) weight = weigh_block();
+      await(piece);
+      if (column + N == VALUE_DIM) release_values();
+      add_piece(piece, column / N, weight), out.pin();
     }
+  }
+  DEV void add_last_values() {
+    if constexpr (WIDE) add_values(scores);
+    else add_values(product);
   }
 
   DEV void store(const Tile& finished) {
