@@ -120,6 +120,25 @@ def test_the_mask_survives_moves_and_sees_changes(kind):
     assert torch.equal(*(model(inputs["input_ids"], attention_mask=each).logits for each in (mask, expected)))
 
 
+@pytest.mark.parametrize("kind", ["left", "holes", "packed"])
+def test_masks_stay_linear_when_the_host_may_not_wait(kind, monkeypatch):
+    monkeypatch.setattr(transformers.utils.import_utils, "is_cuda_stream_capturing", lambda: True)
+    masks = check_against_eager(tiny("gemma2"), batch(kind))
+    assert all(map(is_linear, masks))
+    assert len(masks[0].q_starts) == 3 * LENGTH + 1 if kind == "packed" else masks[0].keep is not None
+
+
+def test_a_position_bias_over_packed_documents():
+    model, inputs = tiny("llama"), batch("packed")
+    arguments = torch.empty(3, LENGTH, 1), None, None, inputs["position_ids"]
+    with using(model, "eager"):
+        dense = transformers.masking_utils.create_causal_mask(model.config, *arguments)
+    mask = transformers.masking_utils.create_causal_mask(model.config, *arguments)
+    (query, key, value), bias = torch.randn(3, 3, 4, LENGTH, 8), torch.randn(1, 4, LENGTH, LENGTH)
+    out, _ = transformers.AttentionInterface()["attn"](None, query, key, value, mask, scaling=1.0, position_bias=bias)
+    torch.testing.assert_close(out.transpose(1, 2), (query @ key.mT + bias + dense).softmax(-1) @ value)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant):
     model = tiny("gpt2").train()

@@ -65,7 +65,7 @@ def batch(kind, device="cpu", length=LENGTH):
 
 @contextlib.contextmanager
 def using(model, implementation):
-    """Unlike `set_attn_implementation`, this reaches T5's two stacks, which have configs of their own."""
+    """Sets every config in the model: T5's two stacks have their own."""
     configs = [module.config for module in model.modules() if hasattr(module, "config")]
     for config in configs:
         config._attn_implementation = implementation
