@@ -38,8 +38,12 @@ template <bool BY_KEYS> struct Place {
   }
 };
 
-// tanh.approx is off by 2^-11, which a cap of 50 makes 2% of a probability. This form is off by 2^-22.
-DEV float hyperbolic_tangent(float x) { return 1.f - 2.f * ptx::reciprocal(1.f + ptx::exp2(2 * LOG2_E * x)); }
+// tanh.approx is off by 2^-11, which near a cap of 50 is 2% of a probability. The second form here is off by 2^-22,
+// but absolutely, so the small arguments that a large cap makes need the series.
+DEV float hyperbolic_tangent(float x) {
+  const float series = x - x * x * (x * (1.f / 3)), closed = 1.f - 2.f * ptx::reciprocal(1.f + ptx::exp2(2 * LOG2_E * x));
+  return fabsf(x) < 1.f / 16 ? series : closed;
+}
 
 // Scales and caps. `derivative(w, a, b)` is given the cap's slope at elements 2w and 2w + 1.
 template <int N, class Derivative> DEV void scale_scores(Accumulator<N>& scores, const Scoring& s, Derivative derivative) {
