@@ -1,0 +1,110 @@
+"""The shape of the package, and the examples in its manual."""
+
+import ast
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["core", "backends", "dispatch", "ops", "bias", "api"]  # from the bottom; all else is built on top of them
+HEAVY = ("triton", "cupy", "cupy_backends")
+
+EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# An example that cannot run alone on a CPU says so to its reader, in its first line.
+CANNOT_RUN = re.compile(r"# Needs (a GPU|a Hopper GPU|a download|several processes)\b")
+OPTIONAL = ("transformers", "diffusers")
+
+
+def height(module):
+    part = module.removeprefix("attn.").partition(".")[0]
+    return LAYERS.index(part) if part in LAYERS else len(LAYERS)
+
+
+def imports_in(path, package):
+    """Wherever they stand: an import inside a function points somewhere too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{source}.{alias.name}" for alias in node.names)
+
+
+def run(program, directory):
+    """In a fresh interpreter, set up as a user's would be."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
+    script = directory / "program.py"
+    script.write_text(program, encoding="utf-8")
+    finished = subprocess.run([sys.executable, script], cwd=directory, env=environment, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+
+
+def test_imports_point_down():
+    edges = set()
+    for path in (ROOT / "attn").rglob("*.py"):
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        imported = imports_in(path, ".".join(parts[:-1]))
+        edges |= {(".".join(parts), name) for name in imported if name.partition(".")[0] == "attn"}
+    assert ("attn.ops.passes", "attn.dispatch") in edges
+    assert {(module, name) for module, name in edges if height(name) > height(module)} == set()
+
+
+def test_import_loads_no_compiler_and_starts_no_gpu(tmp_path):
+    program = f"""
+import sys, torch
+before = set(sys.modules)
+import attn
+loaded = set({HEAVY + OPTIONAL}) & (set(sys.modules) - before)
+assert not loaded, loaded
+assert not torch.cuda.is_initialized()
+"""
+    run(program, tmp_path)
+
+
+def test_both_passes_work_without_triton_and_cupy(tmp_path):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({HEAVY}))
+import torch, attn, attn.__main__
+
+device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+inputs = [torch.randn(2, 40, 4, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
+mask = attn.bias.LowerTriangularMask()
+chosen = attn.explain(*inputs, mask)
+assert chosen.forward == chosen.backward == "reference", chosen
+
+out = attn.memory_efficient_attention(*inputs, mask)
+heads_first = (tensor.transpose(1, 2) for tensor in inputs)
+expected = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
+ours, theirs = ((result, *torch.autograd.grad(result.sum(), inputs)) for result in (out, expected))
+torch.testing.assert_close(ours, theirs, atol=1e-2, rtol=1e-2)
+attn.__main__.main([])
+"""
+    run(program, tmp_path)
+
+
+def examples_of(page):
+    """The page's examples as one program, each on the lines that it has there."""
+    text, program = page.read_text(encoding="utf-8"), ""
+    for example in EXAMPLE.finditer(text):
+        if not CANNOT_RUN.match(example[1]):
+            program += "\n" * (text.count("\n", 0, example.start(1)) - program.count("\n")) + example[1]
+    return program
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if examples_of(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_as_written(page, tmp_path):
+    program = examples_of(page)
+    for package in OPTIONAL:
+        if re.search(rf"^(from|import) {package}\b", program, re.MULTILINE) and not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    run(program, tmp_path)
