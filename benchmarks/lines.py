@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from benchmarks import decode
+from benchmarks import decode, fp8
 from benchmarks.first_call import FirstCallLine
 from benchmarks.memory import MemoryLine
 from benchmarks.peers import PEERS
@@ -44,6 +44,7 @@ GROUPS: dict[str, Sequence[Line]] = {
         RateLine("float32", Workload(2, 4 * K, 16, 64, dtype=torch.float32)),
     ],
     "decode": decode.LINES,
+    "fp8": fp8.LINES,
     "triton": [RateLine("triton-causal", Workload(4, 4 * K, causal=True), ["triton_tiled"])],
     "memory": [
         MemoryLine(

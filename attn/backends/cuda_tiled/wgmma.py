@@ -46,10 +46,10 @@ def header8(widths: Iterable[int]) -> str:
 
 def _struct8(width: int, element: str) -> str:
     size = width // 2
-    total, signs, register, cast = ("s32", "", "r", "(int&)") if element == "s8" else ("f32", ", 1, 1", "f", "")
+    total, signs = ("s32", "") if element == "s8" else ("f32", ", 1, 1")
 
     def wrapper(name: str, left_in_registers: bool) -> str:
-        outputs = ", ".join(f'"{"=" if name == "assign" else "+"}{register}"({cast}c[{i}])' for i in range(size))
+        outputs = ", ".join(f'"{"=" if name == "assign" else "+"}r"((u32&)c[{i}])' for i in range(size))
         keep, b, a0, a1, a2, a3 = (f"%{size + i}" for i in range(6))
         left, inputs, a = "u64 a", '"l"(a)', a0
         if left_in_registers:

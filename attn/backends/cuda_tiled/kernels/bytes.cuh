@@ -37,3 +37,10 @@ DEV void multiply_bytes(Accumulator<N>& c, Left a, Descriptor<B> b, int row, Whe
   UNROLL for (int k = 16; k < B::COLUMNS; k += 16) Wgmma<N>::add(c.x, a(k), b.at(row, k), 1);
   ptx::mma_commit();
 }
+
+// These products take their accumulators as plain bits. Between a float sum and an integer one in the same place,
+// ptxas would otherwise copy every register.
+template <int LATER = 0, int N> DEV void await_bits(Accumulator<N>& c) {
+  ptx::mma_wait<LATER>();
+  UNROLL for (int i = 0; i < c.SIZE; i++) ptx::pin((u32&)c[i]);
+}

@@ -133,7 +133,7 @@ struct Attender {
     if (!open_tile()) return;
     const Descriptor keys = await_keys();
     turns.take(), issue_scores(keys), turns.pass();
-    await(scores), exponentiate(prepare_scores());
+    await_bits(scores), exponentiate(prepare_scores());
 
     for (;;) {
       totals = {{LOWEST, LOWEST}, {0.f, 0.f}}, out = {};
@@ -153,16 +153,16 @@ struct Attender {
   DEV void turn() {
     if constexpr (WIDE) {
       turns.take(), add_values(scores), issue_scores(await_keys()), turns.pass();
-      await(scores), exponentiate(prepare_scores());
+      await_bits(scores), exponentiate(prepare_scores());
     } else {
       const Descriptor values = await_values();
       const Descriptor keys = await_keys();
       turns.take();
       issue_scores(keys), issue_values(product, values, 0), turns.pass();
       const float2 weight = weigh_block();
-      await<1>(scores);
+      await_bits<1>(scores);
       const Exponents exponents = prepare_scores();
-      await(product), release_values();
+      await_bits(product), release_values();
       add_piece(product, 0, weight), exponentiate(exponents);
     }
   }
@@ -198,7 +198,9 @@ struct Attender {
   }
   template <int N> DEV void issue_values(Accumulator<N>& product, Descriptor<VTile> values, int column) {
     probs.pin();
-    multiply_bytes<WgmmaE4m3>(product, [&](int k) { return probs.x + k / 4; }, values, column, where());
+    const auto from = [&](int k) { return probs.x + k / 4; };
+    if (column == 0) multiply_bytes<WgmmaE4m3>(product, from, values, column, Anywhere{});
+    else multiply_bytes<WgmmaE4m3>(product, from, values, column, where());
   }
 
   // A probability's code is 2^(score * scale - offset).
@@ -276,7 +278,7 @@ struct Attender {
     UNROLL for (int column = 0; column < VALUE_DIM; column += N) {
       issue_values(piece, values, column);
       if (column == 0) weight = weigh_block();
-      await(piece);
+      await_bits(piece);
       if (column + N == VALUE_DIM) release_values();
       add_piece(piece, column / N, weight), out.pin();
     }
