@@ -52,9 +52,9 @@ def check(out: Tensor, caches: Caches) -> float:
     return worst
 
 
-def run_once(backend: str, batch: Batch) -> None:
+def run_once(build: Callable[[Caches], Decoder], batch: Batch) -> None:
     with recorded_in(Figure()):  # the timed run meets the same error, and reports it
-        ours(backend, make_caches(batch)).call()
+        build(make_caches(batch)).call()
     torch.cuda.synchronize()
 
 
@@ -113,7 +113,9 @@ class DecodeLine:
 
     def warm_ups(self, options: Options) -> Iterator[Callable[[], None]]:
         for batch in (self.batch, *(self.baseline[1] if self.baseline else ())):
-            yield from (partial(run_once, backend, batch) for backend in options.backends or [AUTO])
+            yield from (partial(run_once, partial(ours, name), batch) for name in options.backends or [AUTO])
+        if "xformers" in self.peers:  # the one peer that compiles to disk
+            yield partial(run_once, PEERS["xformers"], self.batch)
 
 
 def _lines() -> Iterator[DecodeLine]:

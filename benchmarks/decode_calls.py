@@ -35,6 +35,11 @@ class Batch(NamedTuple):
         return self.queries or (1,) * len(self.lengths)
 
     @property
+    def ragged(self) -> bool:
+        """Unless it is, no implementation is given lengths: some take none, and the others are faster without."""
+        return bool(self.page_size) or len(set(self.lengths)) > 1
+
+    @property
     def bytes_read(self) -> int:
         """Of K and V, without coefficients."""
         bits = [16, 16] if self.formats is None else [4 if name == "int4" else 8 for name in self.formats]
@@ -83,13 +88,12 @@ def make_caches(batch: Batch, device: str = "cuda") -> Caches:
 
 
 def ours(backend: str, caches: Caches) -> Decoder:
-    """As a server calls it: lengths are on the device."""
     batch, query, where = caches.batch, caches.query.transpose(0, 1), {}
     if batch.page_size:
         starts = caches.lengths.new_tensor(list(itertools.accumulate(batch.query_counts, initial=0)))
         query, where = caches.query, {"block_tables": caches.block_tables, "page_size": batch.page_size}
         where |= {"cu_seqlens_q": starts, "max_seqlen_q": max(batch.query_counts)}
-    mask = attn.bias.SequenceMask(key_lengths=caches.lengths, causal=True, **where)
+    mask = attn.bias.SequenceMask(key_lengths=caches.lengths if batch.ragged else None, causal=True, **where)
     arguments = query, caches.key, caches.value, mask
     options = {"sinks": caches.sinks, "batch_invariant": batch.invariant, "op": None if backend == AUTO else backend}
     kernel = attn.explain(*arguments, **options).forward
@@ -99,7 +103,7 @@ def ours(backend: str, caches: Caches) -> Decoder:
 
 
 def cudnn(caches: Caches) -> Decoder:
-    if len(set(caches.batch.lengths)) > 1:
+    if caches.batch.ragged:
         raise Refused("SDPA takes no lengths")
     operands = [x.transpose(1, 2) for x in (caches.query.transpose(0, 1), caches.key, caches.value)]
 
@@ -112,8 +116,7 @@ def cudnn(caches: Caches) -> Decoder:
 
 def fa3(caches: Caches) -> Decoder:
     attend = installed("fa3_fwd_interface").flash_attn_with_kvcache
-    # It is faster without lengths, so it gets them only where they differ.
-    lengths = caches.lengths if len(set(caches.batch.lengths)) > 1 else None
+    lengths = caches.lengths if caches.batch.ragged else None
     return Decoder(partial(attend, caches.query.transpose(0, 1), caches.key, caches.value, cache_seqlens=lengths))
 
 
@@ -122,7 +125,7 @@ def xformers(caches: Caches) -> Decoder:
     fmha, batch = installed("xformers.ops.fmha"), caches.batch
     query, mask = caches.query.unflatten(2, (batch.kv_heads, -1)), None
     key, value = (x.unsqueeze(3).expand(-1, -1, -1, query.shape[3], -1) for x in (caches.key, caches.value))
-    if len(set(batch.lengths)) > 1:
+    if batch.ragged:
         padded = fmha.attn_bias.BlockDiagonalCausalWithOffsetPaddedKeysMask
         mask = padded.from_seqlens(list(batch.query_counts), key.shape[1], list(batch.lengths))
         key, value = key.flatten(0, 1)[None], value.flatten(0, 1)[None]

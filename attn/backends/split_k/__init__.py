@@ -7,6 +7,8 @@ what was split. `mixed` lends all this to the short sequences of a batch that al
 
 from collections.abc import Iterator
 
+import torch
+
 from attn.backends import triton_tiled
 from attn.backends.base import Backend, Refusal
 from attn.backends.triton_parts import availability
@@ -19,6 +21,7 @@ __all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals
 NAME = "split_k"
 BATCH_INVARIANT = True
 MAX_HEAD_DIM = triton_tiled.MAX_HEAD_DIM + 64  # MLA's keys carry 64 positional features that its values lack
+MAX_FLOAT32_DIM = 256
 FEW_QUERIES = 16
 FEW_QUERIES_ON_A_CACHE = 64  # a tree of draft tokens, say, which would leave most of the GPU idle in other kernels
 
@@ -28,7 +31,9 @@ def forward_refusals(facts: Facts) -> Iterator[Refusal]:
         yield Refusal("is for inference, but a gradient is needed")
     if facts.dropout:
         yield Refusal("has no dropout")
-    if facts.head_dim > MAX_HEAD_DIM:
+    if facts.dtype is torch.float32 and max(facts.head_dim, facts.value_dim) > MAX_FLOAT32_DIM:
+        yield Refusal(f"takes float32 with head dimensions up to {MAX_FLOAT32_DIM}")
+    elif facts.head_dim > MAX_HEAD_DIM:
         yield Refusal(f"takes key head dimensions up to {MAX_HEAD_DIM}, not {facts.head_dim}")
     yield from triton_tiled.forward_refusals(facts._replace(head_dim=1))
 

@@ -18,6 +18,7 @@ from attn.core.target import Target
 LEAST_TILE = 16  # in each direction, for `tl.dot`
 MOST_ROWS = 64
 MOST_GROUPS = 8
+MOST_SCORES = 4096  # in a tile
 
 
 class Reader(NamedTuple):
@@ -118,9 +119,14 @@ def _plan(
     tuning = table["large" if block_m * groups * width > LEAST_TILE * 256 else kind]
     key_bytes = _bytes_held(key, key_planes, block_k + block_tail, dtype)
     value_bytes = 0 if value_in_key else _bytes_held(value, value_planes, block_v, dtype)
-    fitting = min(tuning.most_keys, tuning.step_bytes // (key_bytes + value_bytes + dense_bytes * block_m))
-    block_n = 1 << max(fitting, LEAST_TILE).bit_length() - 1
-    stages = max(1, tuning.stages * min(fitting, LEAST_TILE) // LEAST_TILE)
+    fitting = tuning.step_bytes // (key_bytes + value_bytes + dense_bytes * block_m)
+    keys = min(fitting, tuning.most_keys, MOST_SCORES // (block_m * groups))
+    block_n = 1 << max(keys, LEAST_TILE).bit_length() - 1
+    stages = tuning.stages
+    if fitting < block_n:  # even the shortest step is over the budget
+        stages = max(1, stages * fitting // block_n)
+    elif fitting >= 2 * block_n and stages > 1:  # with short steps, more must be on their way to fill the bus
+        stages += 1
     if paged:  # Triton shares the stages between the page table and the keys.
         stages = 2 * stages - 1
 

@@ -12,16 +12,17 @@ pytest.importorskip("triton")
 
 RECIPE = Variant(formats=("int8", "fp8_e4m3"), paged=True)
 LATENT = Variant(576, heads_per_kv_head=16)
-QUICK = {"sm_86": [RECIPE, LATENT], "sm_90": [Variant(formats=("int4", "int4"), groups=1)]}
+QUICK = {"sm_86": [RECIPE], "sm_90": [LATENT]}
 ALL = [
-    *QUICK["sm_86"],
-    *QUICK["sm_90"],
+    RECIPE,
+    LATENT,
+    Variant(formats=("int4", "int4"), groups=1),
     Variant(formats=("int4", "int4"), groups=4, dtype=torch.float16),
     Variant(formats=("int8", "fp8_e4m3"), groups=1, queries=16),
     Variant(64, heads_per_kv_head=8, paged=True),
     Variant(256, queries=16, paged=True),
     Variant(512),
-    Variant(512, dtype=torch.float32),
+    Variant(256, dtype=torch.float32),
     LATENT._replace(heads_per_kv_head=128, paged=True),
 ]
 EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
