@@ -102,8 +102,11 @@ def _groups(features: Features, shape: Shape) -> int:
 
 
 def with_staging(variant: Forward) -> Forward:
-    """Gives the output as wide a way through shared memory as there is room for."""
-    if variant.out_type is not torch.float32:
+    """Gives the output as wide a way through shared memory as there is room for.
+
+    The widest values go without: beside their accumulator, staging's addresses would spill.
+    """
+    if variant.out_type is not torch.float32 and variant.features.value_dim <= 3 * CHUNK:
         for columns in (ceil_div(variant.features.value_dim, CHUNK) * CHUNK, 2 * CHUNK, CHUNK):
             staged = dataclasses.replace(variant, staging_columns=columns)
             if staged.shared_bytes <= SHARED_LIMIT:

@@ -200,11 +200,13 @@ struct Attender {
 
   DEV void issue_scores() {
     timeline.mark(WAIT);
+    // Looked up each time for wide heads, whose many descriptors would spill if they were hoisted out of the loop.
+    const Descriptor queries(shared.q[HEAD_DIM > 192 ? uniform(group) : group]);
     const Descriptor keys(shared.k[shared.k_ring.acquire(step)]);
     turns.take();
     timeline.mark(MULTIPLY);
     if constexpr (Q_IN_REGISTERS) multiply_transposed(scores, q, keys);
-    else multiply_transposed(scores, Descriptor(shared.q[group]), keys);
+    else multiply_transposed(scores, queries, keys);
   }
 
   DEV void issue_output(bool has_output) {
