@@ -66,6 +66,7 @@ def _prepare(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outp
         records.schedule(problem, counters if variant.cluster == 1 else 0, 1, streamed_bytes),
         records.scoring(problem),
         records.pointers(problem.sinks, outputs.lse),
+        bytes(4),  # InPlace
     ]
     row_blocks = ceil_div(queries, variant.cluster * variant.block_queries) + problem.mask.packed * problem.sequences
     tiles = row_blocks * batches * groups * heads

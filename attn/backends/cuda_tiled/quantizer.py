@@ -197,12 +197,15 @@ def _start(tokens: Tokens, sequence: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _place(tokens: Tokens, sequence: tl.tensor, group: tl.tensor, head: tl.tensor) -> Place:
-    start = _start(tokens, sequence)
-    length = reveal(tokens.rows) - start
+    """Clamps as kernels/mask.cuh does."""
+    start, end = _start(tokens, sequence), reveal(tokens.rows).to(tl.int64)
     if tokens.ends is not None:
-        length = clamp(tl.load(tokens.ends + sequence), start, start + length) - start
+        end = tl.load(tokens.ends + sequence).to(tl.int64)
     elif tokens.lengths is not None:
-        length = clamp(tl.load(tokens.lengths + sequence), 0, length)
+        end = tl.load(tokens.lengths + sequence).to(tl.int64)
+        if tokens.starts is not None:
+            end += tl.load(tokens.starts + sequence)
+    length = clamp(end, start, reveal(tokens.rows)).to(tl.int32) - start
     return Place(sequence, sequence * 0 if tokens.packed else sequence, group, head, start, length)
 
 
