@@ -43,8 +43,11 @@ def check_float_tensor(name: str, tensor: Any, shape: Sequence[int], device: tor
 
 
 def checked_number(name: str, value: Any) -> float:
-    if not isinstance(value, _NUMBERS) or not -math.inf < float(value) < math.inf:
+    if not isinstance(value, _NUMBERS) or not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be a finite number, not {value!r}")
+    # An int may be too large to convert, and a NumPy scalar would compare in its own precision.
+    if not -3.4e38 <= (value if isinstance(value, int) else float(value)) <= 3.4e38:
+        raise ValueError(f"{name} must fit in float32 (up to 3.4e38), as kernels take it, not {value!r}")
     return float(value)
 
 

@@ -64,7 +64,7 @@ def explain(
     """
     extras = softcap, sinks, bool(return_lse), out, batch_invariant, precision
     call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, *extras)
-    machine = target_of(query.device) if target is None else target_named(target)
+    machine = target_of(query.device) if target is None else target_named(str(target))
     if layout.has_no_scores(call):
         reasons: _Reasons = {backend.NAME: ("there are no scores to compute",) for backend in dispatch.PRIORITY}
         return Explanation(str(machine), None, None, reasons, dict(reasons))

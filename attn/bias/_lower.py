@@ -26,7 +26,8 @@ def lower(
         spec = NO_MASK
     elif not isinstance(attn_bias, AttentionBias):
         if not isinstance(attn_bias, Tensor):
-            raise MaskError(f"attn_bias must be None, a tensor or an AttentionBias, got {type(attn_bias).__name__}")
+            given = f"the class {attn_bias.__name__}" if isinstance(attn_bias, type) else type(attn_bias).__name__
+            raise MaskError(f"attn_bias must be None, a tensor or an AttentionBias, got {given}")
         spec = tensor_spec(attn_bias)
     elif is_user_defined(attn_bias):
         spec = _evaluated(attn_bias, batch, q_len, k_len, device, query)

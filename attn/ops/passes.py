@@ -110,10 +110,24 @@ def launch(run: Callable[..., None], device: torch.device, target: Target, *reco
 
 def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> None:
     address = out.data_ptr()
-    if out.numel() and address in (query.data_ptr(), key.data_ptr(), value.data_ptr()):
-        raise ValueError(f"out must not share memory with query, key or value, but one of them is also at {address:#x}")
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        # One buffer may well hold all four, interleaved, so a shared storage is not yet a fault.
+        related = torch._C._is_alias_of(out, tensor) or address == tensor.data_ptr()
+        if related and out.numel() and tensor.numel() and (_starts_in(out, tensor) or _starts_in(tensor, out)):
+            raise ValueError(f"out must not share memory with {name}, but at {address:#x} it overlaps it")
     # Kernels write behind autograd's back. This lets it notice if it had saved the old contents.
     torch.autograd.graph.increment_version(out)
+
+
+def _starts_in(tensor: Tensor, other: Tensor) -> bool:
+    """Whether the first element of `tensor` is one of `other`'s."""
+    rest = (tensor.data_ptr() - other.data_ptr()) // other.itemsize
+    if rest < 0:
+        return False
+    for stride, size in sorted(zip(other.stride(), other.shape, strict=True), reverse=True):
+        if stride:
+            rest -= min(rest // stride, size - 1) * stride
+    return rest == 0
 
 
 def fill_empty_rows(call: Call, outputs: Outputs) -> None:

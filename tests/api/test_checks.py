@@ -47,6 +47,9 @@ BAD_ARGUMENTS = {
     "p must be a finite number, not None": {"p": None},
     "scale must be a finite number, not inf": {"scale": math.inf},
     "scale must be a finite number, not tensor": {"scale": torch.tensor(1.0)},
+    r"scale must fit in float32.* not -1e\+39": {"scale": -1e39},
+    "softcap must fit in float32.* not 1000": {"softcap": 10**400},
+    "attn_bias.* the class LowerTriangularMask": {"attn_bias": attn.bias.LowerTriangularMask},
     "softcap must be positive or None, not 0": {"softcap": 0},
     r"sinks must have shape \[4\], not \[2\]": {"sinks": torch.zeros(2)},
     "sinks is on meta": {"sinks": torch.zeros(4, device="meta")},
@@ -66,6 +69,26 @@ def test_bad_argument(message):
     with dispatch.recording() as launches, pytest.raises(ValueError, match=message):
         attn.memory_efficient_attention(**{"query": QUERY, **keys(KEY), **BAD_ARGUMENTS[message]})
     assert launches == []
+
+
+@pytest.mark.parametrize(("own", "written"), [(slice(0, 3), slice(2, 5)), (slice(1, 4), slice(0, 3))])
+def test_out_that_overlaps_the_query_by_some_rows_is_refused(own, written):
+    buffer = torch.ones(2, 5, 4, 8)
+    with pytest.raises(ValueError, match="out must not share memory with query"):
+        attn.memory_efficient_attention(buffer[:, own], KEY, KEY, out=buffer[:, written])
+    assert (buffer == 1).all()
+
+
+@pytest.mark.parametrize("dim", range(5))
+def test_out_may_be_interleaved_with_the_inputs(dim):
+    query, key, value, out = torch.stack(list(torch.randn(4, 2, 3, 4, 8)), dim).unbind(dim)
+    expected = attn.memory_efficient_attention(query, key, value)
+    torch.testing.assert_close(attn.memory_efficient_attention(query, key, value, out=out), expected)
+
+
+def test_explain_refuses_a_target_that_is_not_a_name():
+    with pytest.raises(ValueError, match=r"target must look like 'sm_90'.* not '90'"):
+        attn.explain(QUERY, KEY, KEY, target=90)
 
 
 BAD_BACKWARD_ARGUMENTS = {
