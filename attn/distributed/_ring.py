@@ -4,17 +4,16 @@ Keys come straight from their owner and their gradients go straight back, with n
 So rows that a mask hides never travel, and gradients travel in the inputs' dtype while their sums stay in float32.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.core.problem import Outputs
-from attn.distributed._geometry import overlap
 from attn.distributed._link import Link, Shift, Tensors
 from attn.distributed._schedule import Block, Schedule, Step
 from attn.distributed._sharding import cut
+from attn.distributed._softmax import RunningSoftmax, rows_of
 from attn.ops import AttentionGradients, Call, passes, routes, sparing_sms
 from attn.ops.layout import as_bghm
 
@@ -32,7 +31,7 @@ class Ring(NamedTuple):
     def forward(self, call: Call) -> Outputs:
         opening, closing, remote = self.schedule
         steps = [opening._replace(blocks=opening.blocks + closing.blocks), *remote]
-        softmax = _RunningSoftmax(call)
+        softmax = RunningSoftmax(call)
         keys: Tensors = call.key, call.value
         for step, following in zip(steps, [*remote, None], strict=True):
             wait = self.link.post([_fetch(call, following)] if following else [])
@@ -40,7 +39,7 @@ class Ring(NamedTuple):
                 for block in step.blocks:
                     softmax.add(_block_call(call, block, keys), block.rows)
             keys = next(iter(wait()), ())
-        return softmax.outputs._replace(out=softmax.outputs.out.to(call.out_dtype))
+        return softmax.result(call.out_dtype)
 
     def backward(self, call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
         """While a step computes, the keys of the next one come in and the gradients of the last one go home."""
@@ -70,59 +69,6 @@ def _block_call(call: Call, block: Block, keys: Tensors) -> Call:
     key, value = (cut(tensor, block.keys) for tensor in keys)
     mask = block.mask(call.mask, key.device)
     return call._replace(query=cut(call.query, block.rows), key=key, value=value, sinks=None, mask=mask)
-
-
-def _rows_of(outputs: Outputs, rows: range) -> Outputs:
-    statistics = (None if each is None else cut(each, rows, -1) for each in outputs[1:])
-    return Outputs(cut(outputs.out, rows), *statistics)
-
-
-class _RunningSoftmax:
-    """The output and LSE over the keys met so far, in float32 at least."""
-
-    def __init__(self, call: Call) -> None:
-        self._sinks = call.sinks
-        self._begun: list[range] = []
-        self.outputs = passes.empty_outputs(self._widened(call))
-        passes.fill_empty_rows(call, self.outputs)
-
-    @staticmethod
-    def _widened(call: Call) -> Call:
-        """Asking for gradients brings the LSE's residual, without which parts under finfo.min weigh alike."""
-        needs_gradient = call.needs_gradient or call.mask.bias is not None
-        return call._replace(out_dtype=call.lse_dtype, needs_lse=True, needs_gradient=needs_gradient)
-
-    def add(self, call: Call, rows: range) -> None:
-        call, total = self._widened(call), _rows_of(self.outputs, rows)
-        statistics: tuple[Tensor | None, ...]
-        if any(overlap(rows, earlier) for earlier in self._begun):
-            statistics = _merge_into(total, passes.run_forward(call))
-        else:
-            statistics = passes.run_forward(call._replace(sinks=self._sinks), total.out)[1:]
-        for kept, new in zip(total[1:], statistics, strict=True):
-            if kept is not None and new is not None:
-                kept.copy_(new)
-        self._begun.append(rows)
-
-
-def _merge_into(total: Outputs, part: Outputs) -> tuple[Tensor, Tensor | None]:
-    """Updates the output in one pass over memory, and returns the new LSE and its residual.
-
-    Where neither has met a key, -inf - -inf gives NaN, which is put to 0. A real NaN lives on in the output.
-    """
-    assert total.lse is not None and part.lse is not None
-    old, new, residual = total.lse, part.lse, None
-    if total.lse_residual is None or part.lse_residual is None:
-        lse = torch.logaddexp(old, new)
-    else:
-        peak = torch.maximum(old, new).clamp_(min=torch.finfo(old.dtype).min)
-        old, new = (old - peak) + total.lse_residual, (new - peak) + part.lse_residual
-        above_peak = torch.logaddexp(old, new)
-        lse = peak + above_peak
-        residual = ((peak - lse) + above_peak).masked_fill_(lse == -math.inf, 0)
-    share = (new - old).sigmoid_().nan_to_num_(0)
-    total.out.lerp_(part.out, share.mT.unsqueeze(-1))
-    return lse, residual
 
 
 class _GradientSums:
@@ -160,7 +106,7 @@ class _GradientSums:
 
     def _add_block(self, block: Block, keys: Tensors) -> Tensors:
         dlse = None if self._dlse is None else cut(self._dlse, block.rows, -1)
-        saved, dout = _rows_of(self._saved, block.rows), cut(self._dout, block.rows)
+        saved, dout = rows_of(self._saved, block.rows), cut(self._dout, block.rows)
         dq, dk, dv, dbias, _ = passes.run_backward(_block_call(self._call, block, keys), saved, dout, dlse)
         cut(self._dq, block.rows).add_(dq)
         if self._dbias is not None and dbias is not None:

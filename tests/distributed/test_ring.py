@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attn.bias import BlockDiagonalCausalMask, LowerTriangularFromBottomRightLocalAttentionMask, LowerTriangularMask
-from attn.distributed import context_parallel_attention, shard_sequence
+from attn.distributed import _softmax, context_parallel_attention, shard_sequence
 from attn.ops import passes
 from benchmarks.ring import SimulatedRing, settled, shard
 from tests.distributed.cases import BASE
@@ -71,6 +71,15 @@ def test_a_row_filled_with_the_lowest_float_weighs_every_key_alike():
     inputs = make_inputs(case, "cpu")
     inputs.bias[..., 3, :] = inputs.bias[..., 20, :30] = torch.finfo(torch.float32).min
     check_simulated(case, 3, inputs=inputs)
+
+
+@pytest.mark.parametrize("case", [BASE.but(right=0, batch=2, value_dim=24, sinks=True), BASE.but(bias="qk")])
+def test_parts_merged_in_pairs(case, monkeypatch):
+    blend = pytest.importorskip("attn.distributed._blend")
+    monkeypatch.setattr(_softmax, "runs_triton", lambda device: True)  # without a GPU, in the interpreter
+    with mock.patch.object(blend, "blend_twice", wraps=blend.blend_twice) as kernel:
+        check_simulated(case, 4, device=DEVICE, op="reference")
+    assert kernel.called
 
 
 def test_a_nan_stays_in_its_row():
