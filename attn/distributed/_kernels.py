@@ -1,26 +1,45 @@
-"""Two `lerp_` in one pass over memory: 16 bytes an element in place of 24. Importing this module imports Triton."""
+"""The ring's passes over memory, on a GPU. Importing this module imports Triton.
+
+Tensors are contiguous [B, M, H, K], except that `total`, which is float32, may have any batch stride.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton_parts.launch import cdiv, padded
+from attn.backends.triton_parts.numerics import widen
 
 ELEMENTS = 2048  # of one program
 
 
 def blend_twice(total: Tensor, first: Tensor, first_share: Tensor, second: Tensor, second_share: Tensor) -> None:
-    """All are contiguous float32 [B, M, H, K], but shares have K = 1 and `total` may have any batch stride."""
+    """Two `lerp_` in one pass: 16 bytes an element in place of 24. The shares have K = 1."""
     width, vectors = total.shape[3], first_share.numel()
     block = max(1, ELEMENTS // padded(width))
     sizes = vectors, vectors // total.shape[0], total.stride(0)
-    _kernel[(cdiv(vectors, block),)](
-        total, first, first_share, second, second_share, *sizes, width, padded(width), block
-    )
+    parts = first, first_share, second, second_share
+    _blend_twice[(cdiv(vectors, block),)](total, *parts, *sizes, width, padded(width), block)
+
+
+def add_into(total: Tensor, part: Tensor) -> None:
+    """`total += part` with wide loads, which torch gives up when the dtypes differ."""
+    size = part[0].numel()
+    _add_into[(part.shape[0] * cdiv(size, ELEMENTS),)](total, part, size, total.stride(0), ELEMENTS)
+
+
+@triton.jit
+def _add_into(total: tl.tensor, part: tl.tensor, size: tl.tensor, batch_stride: tl.tensor, BLOCK: tl.constexpr) -> None:
+    program, blocks = tl.program_id(0), tl.cdiv(size, BLOCK)
+    batch = (program // blocks).to(tl.int64)
+    place = (program % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total += batch * batch_stride + place
+    inside = place < size
+    tl.store(total, tl.load(total, inside) + widen(tl.load(part + batch * size + place, inside)), inside)
 
 
 @triton.jit(do_not_specialize=["vectors", "vectors_per_batch"])
-def _kernel(
+def _blend_twice(
     total: tl.tensor,
     first: tl.tensor,
     first_share: tl.tensor,

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from attn.core.problem import Outputs
+from attn.core.target import target_of
 from attn.distributed._link import Link, Shift, Tensors
 from attn.distributed._schedule import Block, Schedule, Step
 from attn.distributed._sharding import cut
-from attn.distributed._softmax import RunningSoftmax, rows_of
+from attn.distributed._softmax import RunningSoftmax, rows_of, runs_triton
 from attn.ops import AttentionGradients, Call, passes, routes, sparing_sms
 from attn.ops.layout import as_bghm
 
@@ -108,7 +109,7 @@ class _GradientSums:
         dlse = None if self._dlse is None else cut(self._dlse, block.rows, -1)
         saved, dout = rows_of(self._saved, block.rows), cut(self._dout, block.rows)
         dq, dk, dv, dbias, _ = passes.run_backward(_block_call(self._call, block, keys), saved, dout, dlse)
-        cut(self._dq, block.rows).add_(dq)
+        _add_to_rows((self._dq,), block.rows, (dq,))
         if self._dbias is not None and dbias is not None:
             block.part_of(self._dbias).add_(dbias)
         return dk, dv
@@ -119,7 +120,12 @@ class _GradientSums:
 
 def _add_to_rows(totals: Tensors, rows: range, parts: Tensors) -> None:
     for total, part in zip(totals, parts, strict=True):
-        cut(total, rows).add_(part)
+        if part.dtype is not total.dtype and part.numel() and runs_triton(part.device):
+            from attn.distributed._kernels import add_into
+
+            passes.launch(add_into, part.device, target_of(part.device), cut(total, rows), part)
+        else:
+            cut(total, rows).add_(part)
 
 
 class _RingAttention(torch.autograd.Function):

@@ -45,7 +45,7 @@ class RunningSoftmax:
 
     def _blend(self, rows: range, out: Tensor, share: Tensor) -> None:
         if self._waiting is not None and self._waiting[0] == rows:
-            from attn.distributed._blend import blend_twice
+            from attn.distributed._kernels import blend_twice
 
             total, earlier, self._waiting = cut(self._outputs.out, rows), self._waiting[1:], None
             passes.launch(blend_twice, out.device, target_of(out.device), total, *earlier, out, share)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attn.bias import BlockDiagonalCausalMask, LowerTriangularFromBottomRightLocalAttentionMask, LowerTriangularMask
-from attn.distributed import _softmax, context_parallel_attention, shard_sequence
+from attn.distributed import _ring, _softmax, context_parallel_attention, shard_sequence
 from attn.ops import passes
 from benchmarks.ring import SimulatedRing, settled, shard
 from tests.distributed.cases import BASE
@@ -73,13 +73,15 @@ def test_a_row_filled_with_the_lowest_float_weighs_every_key_alike():
     check_simulated(case, 3, inputs=inputs)
 
 
-@pytest.mark.parametrize("case", [BASE.but(right=0, batch=2, value_dim=24, sinks=True), BASE.but(bias="qk")])
-def test_parts_merged_in_pairs(case, monkeypatch):
-    blend = pytest.importorskip("attn.distributed._blend")
-    monkeypatch.setattr(_softmax, "runs_triton", lambda device: True)  # without a GPU, in the interpreter
-    with mock.patch.object(blend, "blend_twice", wraps=blend.blend_twice) as kernel:
-        check_simulated(case, 4, device=DEVICE, op="reference")
-    assert kernel.called
+def test_with_the_rings_own_kernels(monkeypatch):
+    kernels = pytest.importorskip("attn.distributed._kernels")
+    for module in (_ring, _softmax):
+        monkeypatch.setattr(module, "runs_triton", lambda device: True)  # without a GPU, in the interpreter
+    for name in ("blend_twice", "add_into"):
+        monkeypatch.setattr(kernels, name, mock.Mock(wraps=getattr(kernels, name)))
+    case = BASE.but(right=0, batch=2, heads=2, value_dim=88, sinks=True, dtype=torch.bfloat16)
+    check_simulated(case, 3, device=DEVICE, op="reference")
+    assert kernels.blend_twice.called and kernels.add_into.called
 
 
 def test_a_nan_stays_in_its_row():
