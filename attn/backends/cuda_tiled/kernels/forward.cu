@@ -76,17 +76,10 @@ DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile*
 
 // K runs furthest ahead, so its warp claims the tiles: as late as it can, which balances the blocks best.
 DEV void schedule_and_load_keys(const Params& p, Shared& shared, Timeline timeline) {
-  Scheduler<CLUSTER * BLOCK_QUERIES, false> scheduler{p.schedule, p.mask};
-  u32 round = 0, step = 0;
-  for (Tile tile; scheduler.next(tile); round++) {
-    const Range reach = p.mask.band(tile.sequence).reach<(PAGE_RUN > 8 ? PAGE_RUN : 8)>(tile.row, CLUSTER * BLOCK_QUERIES);
-    // Rows that see nothing visit one block of no keys, and need no path of their own.
-    if (reach.length == 0) tile.sequence.keys.length = 0;
-    tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, BLOCK_KEYS), 1);
-    tile.row += rank_in_cluster() * BLOCK_QUERIES;
-    load_blocks(p, p.k, shared.k_ring, shared.k, step, shared.queue.post(round, tile), timeline);
-  }
-  shared.queue.close(round);
+  u32 step = 0;
+  queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, (PAGE_RUN > 8 ? PAGE_RUN : 8)>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
+    load_blocks(p, p.k, shared.k_ring, shared.k, step, tile, timeline);
+  });
   shared.k_ring.close(step);
 }
 

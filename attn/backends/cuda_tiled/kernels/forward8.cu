@@ -74,16 +74,10 @@ DEV void load_blocks(const Blocks& from, Ring<STAGES, CLUSTER>& ring, Codes* til
 }
 
 DEV void schedule_and_load_keys(const Params& p, Shared& shared) {
-  Scheduler<CLUSTER * BLOCK_QUERIES, false> scheduler{p.schedule, p.mask};
-  u32 round = 0, step = 0;
-  for (Tile tile; scheduler.next(tile); round++) {
-    const Range reach = p.mask.band(tile.sequence).reach<BLOCK_KEYS>(tile.row, CLUSTER * BLOCK_QUERIES);
-    if (reach.length == 0) tile.sequence.keys.length = 0;
-    tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, BLOCK_KEYS), 1);
-    tile.row += rank_in_cluster() * BLOCK_QUERIES;
-    load_blocks(p.k, shared.k_ring, shared.k, shared.k_scales, step, shared.queue.post(round, tile));
-  }
-  shared.queue.close(round);
+  u32 step = 0;
+  queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, BLOCK_KEYS>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
+    load_blocks(p.k, shared.k_ring, shared.k, shared.k_scales, step, tile);
+  });
   shared.k_ring.close(step);
 }
 

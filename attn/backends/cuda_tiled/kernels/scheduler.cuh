@@ -122,3 +122,19 @@ struct TileQueue {
     }
   }
 };
+
+// Claims a forward pass's tiles of ROWS queries, finds their blocks of keys, and queues each before it visits it.
+template <int ROWS, int KEYS, int ALIGNMENT, class Visit>
+DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, TileQueue& queue, Visit visit) {
+  Scheduler<CLUSTER * ROWS, false> scheduler{schedule, mask};
+  u32 round = 0;
+  for (Tile tile; scheduler.next(tile); round++) {
+    const Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, CLUSTER * ROWS);
+    // Rows that see nothing visit one block of no keys, and need no path of their own.
+    if (reach.length == 0) tile.sequence.keys.length = 0;
+    tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, KEYS), 1);
+    tile.row += rank_in_cluster() * ROWS;
+    visit(queue.post(round, tile));
+  }
+  queue.close(round);
+}
