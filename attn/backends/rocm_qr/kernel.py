@@ -53,8 +53,10 @@ def qr_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, pl
             keys, present = tile_positions(span, step, edge, plan.block_n)
             if not plan.prefetch:
                 k = request_keys(call, sequence, head, span, visit, True, plan)
-            # AMD's loads complete in order: a bias requested after K could not be used until K had arrived.
             scores = score(call, sequence, head, sliced_products(q, k), queries[:, None], keys[None, :], edge)
+            if call.bias is not None or call.keep is not None:
+                # AMD's loads complete in order, so waiting for one requested after V or K would wait for them too.
+                softmax = fence(softmax, plan)
 
             v_rows = key_rows(call, call.value, sequence, head, keys, present)
             v = load_slices(v_rows, first_v_dim, plan.v_slices, plan.v_width)
