@@ -112,7 +112,7 @@ def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> None:
     address = out.data_ptr()
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         # One buffer may well hold all four, interleaved, so a shared storage is not yet a fault.
-        related = torch._C._is_alias_of(out, tensor) or address == tensor.data_ptr()
+        related = torch._C._is_alias_of(out, tensor) or address == tensor.data_ptr()  # type: ignore[attr-defined]
         if related and out.numel() and tensor.numel() and (_starts_in(out, tensor) or _starts_in(tensor, out)):
             raise ValueError(f"out must not share memory with {name}, but at {address:#x} it overlaps it")
     # Kernels write behind autograd's back. This lets it notice if it had saved the old contents.

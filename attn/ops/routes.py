@@ -17,7 +17,15 @@ from torch.autograd import forward_ad
 
 from attn.core.problem import Outputs
 from attn.ops import flops, layout, library, passes
-from attn.ops.call import DIFFERENTIABLE_POSITIONS, TENSOR_POSITIONS, AttentionGradients, Call, flatten, unflatten
+from attn.ops.call import (
+    DIFFERENTIABLE_POSITIONS,
+    FLAT_FIELDS,
+    TENSOR_POSITIONS,
+    AttentionGradients,
+    Call,
+    flatten,
+    unflatten,
+)
 
 if TYPE_CHECKING:
     from attn.ops.sharded import Share
@@ -170,6 +178,9 @@ class TransformedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Under vmap, or in an exported program, the call's own check could not see this.
+        if ctx.needs_input_grad[FLAT_FIELDS.index("slopes")]:
+            raise NotImplementedError("ALiBi slopes have requires_grad=True, but get no gradient: detach them")
         gradients: list[Tensor | None] = [None] * len(ctx.options)
         for position, gradient in zip(DIFFERENTIABLE_POSITIONS, _differentiate(ctx, dout, dlse), strict=True):
             gradients[position] = gradient

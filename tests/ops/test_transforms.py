@@ -187,3 +187,11 @@ def test_inference_mode():
     with torch.inference_mode():
         out = attention(*inputs, out=torch.empty_like(inputs[0]))
     assert_close(out, plain_attention(*inputs)[0])
+
+
+def test_vmap_does_not_hide_that_slopes_get_no_gradient():
+    query, slopes = torch.ones(1, 3, 2, 8, requires_grad=True), torch.ones(5, 2, requires_grad=True)
+    attend = torch.vmap(lambda own: attn.memory_efficient_attention(query, query, query, attn.bias.ALiBi(own)))
+    attend(slopes.detach()).sum().backward()
+    with pytest.raises(NotImplementedError, match="slopes"):
+        attend(slopes).sum().backward()
