@@ -72,9 +72,9 @@ def operand(tensor: Tensor | None, box_rows: int, window: int = 0) -> bytes:
     window, row_stride = window or tensor.shape[1], byte_strides(tensor)[1]
     tensor_map = b""
     if box_rows:
-        sizes = (tensor.shape[-1], window, _SLIDE_STEPS, 1 << 6)
+        sizes = (tensor.shape[-1], window, _SLIDE_STEPS, _SLIDE_STEPS)
         strides = (row_stride, _SLIDE_UNIT, _SLIDE_UNIT * _SLIDE_STEPS)
-        tensor_map = driver.tensor_map(tensor.data_ptr() - window * row_stride, sizes, strides, (CHUNK, box_rows, 1, 1))
+        tensor_map = driver.tensor_map(tensor.data_ptr(), sizes, strides, (CHUNK, box_rows, 1, 1))
     return struct.pack("128s40si20x", tensor_map, strided(tensor), window)
 
 

@@ -170,7 +170,15 @@ struct Attender {
       }
       issue_both(has_output);
       await<1>(scores), prepare_scores(), softmax.start(scores);
-      await_output(), store(finished, totals), first_probabilities();
+      if constexpr (KNOBS & 32) {
+        Packed<BLOCK_KEYS> fresh;
+        with_dropout([&](float scale, auto kept) { softmax.add_carefully(scores, fresh, scale, kept); });
+        await_output();
+        UNROLL for (int w = 0; w < probs.SIZE; w++) probs[w] = fresh[w] * (p.schedule.head_step);
+        store(finished, totals);
+      } else {
+        await_output(), store(finished, totals), first_probabilities();
+      }
     }
   }
 

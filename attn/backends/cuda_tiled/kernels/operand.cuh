@@ -45,18 +45,18 @@ struct Slice {
   }
 };
 
-// A tensor that TMA can reach. Its map is a window of `window` rows that ends where the tensor begins, with two
-// more dimensions that slide it forward by any multiple of 16 bytes. Sliding the window's end to a sequence's end
-// has the hardware bound that sequence, so a neighbour's NaN never meets a zero probability; and one map serves
-// every batch, group, head and page, whatever their strides.
+// A tensor that TMA can reach. Its map is a window of `window` rows, with two more dimensions that slide it by any
+// multiple of 16 bytes. Sliding the window's end to a sequence's end has the hardware bound that sequence, so a
+// neighbour's NaN never meets a zero probability; and one map serves every batch, group, head and page.
+// A slide backwards wraps around 2^64. Starting the map before the tensor instead faults if nothing is mapped there.
 struct Operand {
   ptx::TensorMap map;
   Strided tensor;
   int window;
 
   DEV Slice slice(Head head, int start, int length) const {
-    const i64 slide = tensor.offset(head, start + length) >> 4;
-    return {map, window - length, (int)(slide & (1 << 30) - 1), (int)(slide >> 30)};
+    const u64 slide = tensor.offset(head, start + length - window);
+    return {map, window - length, (int)(slide >> 4 & (1 << 30) - 1), (int)(slide >> 34)};
   }
 };
 
