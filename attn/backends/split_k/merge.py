@@ -9,7 +9,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attn.backends.split_k.plan import Plan
 from attn.backends.split_k.replay import Launch
-from attn.backends.split_k.schedule import Split, chain_record, partial_rows
+from attn.backends.split_k.schedule import Grid, Split, chain_record, partial_rows
 from attn.backends.triton_parts.arguments import Call, Sizes, View, hide, reveal
 from attn.backends.triton_parts.launch import Tiles, launch
 from attn.backends.triton_parts.numerics import INFINITY
@@ -17,9 +17,8 @@ from attn.backends.triton_parts.rows import Rows, address, load_tile, rows_at, s
 from attn.backends.triton_parts.sequence import head_count, locate_head
 from attn.backends.triton_parts.softmax import Softmax, advance_softmax, finish_softmax, start_softmax
 
-PIECES = tl.constexpr(64)  # read at once
+PIECES_FOR_A_WARP = 16  # read at once
 FEATURES = 128  # of a row, for each program
-_TILES = {early: Tiles(0, 0, 4, 1, options=(("launch_pdl", True),) if early else ()) for early in (False, True)}
 
 
 class Finish(NamedTuple):
@@ -33,15 +32,18 @@ class Finish(NamedTuple):
 
 
 def merge_pieces(
-    call: Call, out: View, lse: Tensor | None, split: Split, plan: Plan, chains: int, queries: int
+    call: Call, out: View, lse: Tensor | None, split: Split, plan: Plan, grid: Grid, queries: int
 ) -> Launch:
     finish = Finish(call.sizes, 1, call.scale, call.sinks, call.scale_late)
     rows = min(queries * plan.heads.value, plan.block_m.value)
     features = min(plan.block_v.value, FEATURES)
-    lanes = call.query.pointer.shape[2] * call.query.pointer.shape[3] // plan.heads.value
-    programs = chains * lanes * rows * plan.block_v.value // features
-    arguments = finish, out, lse, split, hide(rows), plan.heads, plan.block_v, features, plan.early_launch
-    return Launch(launch(merge_kernel, programs, _TILES[plan.early_launch.value], *arguments), programs, arguments)
+    programs = grid.chains * grid.lanes * rows * plan.block_v.value // features
+    # Long chains are few, and wait on each read. Short ones are many, and small programs all run at once.
+    warps = 4 if grid.pieces > PIECES_FOR_A_WARP else 1
+    tiles = Tiles(0, 0, warps, 1, options=(("launch_pdl", True),) if plan.early_launch.value else ())
+    constants = plan.heads, plan.block_v, features, warps * PIECES_FOR_A_WARP, plan.early_launch
+    arguments = finish, out, lse, split, hide(rows), *constants
+    return Launch(launch(merge_kernel, programs, tiles, *arguments), programs, arguments)
 
 
 @triton.jit
@@ -54,6 +56,7 @@ def merge_kernel(
     heads: tl.constexpr,
     block_v: tl.constexpr,
     block: tl.constexpr,
+    block_pieces: tl.constexpr,
     early_launch: tl.constexpr,
 ) -> None:
     program, part = tl.program_id(0) // (block_v // block), tl.program_id(0) % (block_v // block)
@@ -69,8 +72,8 @@ def merge_kernel(
     first_row, row_count = tl.load(record + 3), tl.load(record + 4)
     for row in range(first, tl.where(pieces > 0, row_count, 0), reveal(row_programs)):
         softmax, weighted = start_softmax(1), tl.zeros([1, block], tl.float32)
-        for first_piece in range(0, pieces, PIECES):
-            piece = first_piece + tl.arange(0, PIECES)
+        for first_piece in range(0, pieces, block_pieces):
+            piece = first_piece + tl.arange(0, block_pieces)
             starts, present = partial_rows(split, chain, piece, lane, row, block_v), piece < pieces
             maxima, totals = tl.load(starts + block_v, present, -INFINITY), tl.load(starts + block_v + 1, present, 0.0)
             tile = load_tile(Rows(starts, present, 1, block_v), features)

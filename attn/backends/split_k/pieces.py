@@ -44,11 +44,12 @@ def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_L
         return
     queries = _likely_queries(problem, most_queries)
     plan, tiles, resident = plan_for(problem, queries)
-    split, programs, chains = split_for(problem, plan, resident, most_queries)
+    split, grid = split_for(problem, plan, resident, most_queries)
+    programs = grid.workers * grid.lanes
     arguments = call_of(problem), view_of(outputs.out), outputs.lse, split, plan
     launches = [Launch(launch(pieces_kernel, programs, tiles, *arguments), programs, arguments)]
-    if chains:
-        launches.append(merge_pieces(*arguments, chains, queries))
+    if grid.chains:
+        launches.append(merge_pieces(*arguments, grid, queries))
     repeat.record(launches, split.workspace)
 
 

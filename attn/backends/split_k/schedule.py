@@ -29,7 +29,7 @@ from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Problem
 
 INVARIANT_PIECES = 16
-INTERPRETER_MULTIPROCESSORS = 4
+INTERPRETER_MULTIPROCESSORS = 2
 CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
 STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and total, and padding to 16 bytes
 
@@ -67,8 +67,14 @@ class Share(NamedTuple):
     sequence_start: tl.tensor
 
 
-def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) -> tuple[Split, int, int]:
-    """The split, the programs that work on it, and the chains that they may leave."""
+class Grid(NamedTuple):
+    lanes: int
+    workers: int
+    chains: int  # that the workers may leave
+    pieces: int  # likely in a chain. It sets the order of the merge's sums, so it is fixed for an invariant call.
+
+
+def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) -> tuple[Split, Grid]:
     query, mask = problem.query, problem.mask
     heads, block_m, block_n = plan.heads.value, plan.block_m.value, plan.block_n.value
     lanes = query.shape[2] * query.shape[3] // heads
@@ -77,19 +83,23 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
     if problem.batch_invariant:
         least_grain, most_steps = cdiv(FEW_KEYS, block_n), INVARIANT_PIECES
         chains, slots, slot_rows = problem.sequences, problem.sequences * most_steps, heads
+        records, pieces = chains, most_steps
     else:
         keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
         least_grain, most_steps = 1, MAX_LENGTH
         chains, slots, slot_rows = workers, 2 * workers, block_m
+        records, pieces = workers, cdiv(workers, problem.sequences)
         if keys <= FEW_KEYS or workers == 1:
             most_steps, chains, slots = 1, 0, 0
+        elif not mask.packed and problem.sequences == 1 and query.shape[1] * heads <= block_m:
+            chains = 1  # the first worker opens the only unit
 
     partials = slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value)
-    workspace = query.new_empty(partials + (chains or workers) * CHAIN_FIELDS.value, dtype=torch.float32)
+    workspace = query.new_empty(partials + records * CHAIN_FIELDS.value, dtype=torch.float32)
     numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, most_queries))
     alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
     fields: tuple[Any, ...] = *numbers, tl.constexpr(not problem.batch_invariant), tl.constexpr(alike)
-    return Split(workspace, *fields), workers * lanes, chains
+    return Split(workspace, *fields), Grid(lanes, workers, chains, pieces)
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def test_kernels_fit_the_target_and_fetch_ahead(target):
             assert "ld.shared.b8" not in kernel.assembly, f"codes are read one by one in {kernel}"
 
 
-def test_a_whole_generation_needs_two_kernels():
+def test_lengths_and_batch_sizes_share_kernels():
     lengths = (1, 2, 16, 17, 255, 256, 257, 1000, 4000)
     variants = [Variant(keys=keys, batch=batch) for keys in lengths for batch in (1, 3)]
     assert len({kernel.key for kernel in compile_for("sm_90", forward_passes, variants)}) == 2

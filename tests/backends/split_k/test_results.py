@@ -22,7 +22,7 @@ CASES = {
     "gappy": PAGED.but(cache="gappy"),
     "every_feature": PAGED.but(queries=(2, 3, 0, 1, 1), heads=6, kv_heads=2, bias="hqk", keep="qk", **SCORES),
     "expanded": DECODE.but(heads=8, kv_heads=2, layout="expanded"),
-    "more_heads_than_a_tile_has_rows": DECODE.but(heads=96, keys=300),
+    "more_heads_than_a_tile_has_rows": DECODE.but(heads=96, keys=300 if GPU else 40),
     "float32": DECODE.but(dtype=torch.float32, head_dim=80),
 }
 
@@ -33,7 +33,7 @@ def test_split_keys(name):
 
 
 @pytest.mark.parametrize("left", [None, 270])
-@pytest.mark.parametrize("queries", range(1, 17) if GPU else (2, 7, 16))
+@pytest.mark.parametrize("queries", range(1, 17) if GPU else (2, 16))
 def test_merged_heads_keep_their_positions(queries, left):
     case = DECODE.but(queries=queries, keys=2000 if GPU else 300, right=0, left=left)
     inputs = make_inputs(case)
@@ -45,7 +45,9 @@ def test_merged_heads_keep_their_positions(queries, left):
 
 
 def test_latent_attention_reads_values_from_the_keys():
-    case = PAGED.but(queries=(1, 1), keys=(LONG, 5), heads=16, head_dim=576, value_dim=512, page_size=64)
+    case = PAGED.but(
+        queries=(1, 1), keys=(LONG if GPU else 260, 5), heads=16, head_dim=576, value_dim=512, page_size=64
+    )
     inputs = make_inputs(case)
     inputs.value = inputs.key[..., :512]
     check(case, "split_k", inputs)
