@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def signature(problem: Problem, *others: Tensor | None) -> Hashable:
     """All that a launch is made from, without keeping any tensor alive."""
     query, key, value, mask, scale, softcap, sinks, dropout, spare_sms = problem[:9]
     p, seed = dropout or (0.0, None)
-    parts = (query, key, value, sinks, seed, *others, *mask)
+    parts: tuple[Any, ...] = (query, key, value, sinks, seed, *others, *mask)
     described = [(x.data_ptr(), x.shape, x.stride(), x.dtype) if type(x) not in _PLAIN else x for x in parts]
     return (scale, softcap, p, spare_sms, *described)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
@@ -50,5 +51,5 @@ def spans_of(marks_by_warp: list[list[int]]) -> list[Span]:
     spans = []
     for warp, row in enumerate(marks_by_warp):
         events = [(((mark >> _ACTIVITY_BITS) - origin) % wrap, mark % (1 << _ACTIVITY_BITS)) for mark in row if mark]
-        spans += [Span(warp, ACTIVITIES[kind], at, to) for (at, kind), (to, _) in zip(events, events[1:], strict=False)]
+        spans += [Span(warp, ACTIVITIES[kind], at, to) for (at, kind), (to, _) in itertools.pairwise(events)]
     return spans
