@@ -19,7 +19,6 @@ from benchmarks.candidate import bias_from, operands_for, ours
 from benchmarks.check import WrongResult
 from benchmarks.meters import DeviceClock, HostClock, median_seconds
 from benchmarks.records import AUTO, Figure, Options, Row
-from benchmarks.speed import run_once
 from benchmarks.workload import Workload, random_inputs
 
 SLACK = 2  # roundings of the dtype by which a rank's result may differ from the unsharded one
@@ -83,10 +82,11 @@ class RingLine:
         return self.workload.device
 
     def warm_ups(self, options: Options) -> Iterator[Callable[[], object]]:
-        small = self.workload._replace(length=min(self.workload.length, 2048 * self.ranks))
         for backend in options.backends or [AUTO]:
-            yield partial(run_once, partial(ours, backend), small, options.passes)
-            yield partial(RingLine(self.name, small, self.ranks).steps, backend, "backward")
+            yield from (partial(self.run_once, backend, pass_name) for pass_name in options.passes)
+
+    def run_once(self, backend: str, pass_name: str) -> None:
+        self.steps(backend, pass_name)
 
     def measure(self, options: Options) -> Iterator[Row]:
         clock = DeviceClock if self.device == "cuda" else HostClock
