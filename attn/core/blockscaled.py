@@ -3,7 +3,7 @@
     Q   rotated, with a scale for each token
     K   centred on its sequence, rotated, with a scale for each block of tokens
     V   with a scale for each block of tokens
-    P   for each row and block of keys, scaled so that its largest is TOP_PROBABILITY
+    P   for each row and block of keys, e4m3 codes that fall from TOP_CODE in step with the scores
 
 Scales are float32 and per head, and map the largest magnitude to the largest code. Blocks count from their sequence's
 first key. The rotation is orthogonal, so it leaves q.k alone while it spreads an outlier over all features. Centring
@@ -23,8 +23,13 @@ SCORE_CODES: dict[str, torch.dtype] = {"fp8": torch.float8_e4m3fn, "int8_fp8": t
 LARGEST_CODE = {torch.float8_e4m3fn: 448, torch.int8: 127}
 HEAD_DIMS = (64, 128, 256)
 BLOCK = 128
-TOP_PROBABILITY = 256
 SMALLEST_SCALE = 1e-30  # which an all-zero block gets
+
+# e4m3 has 8 codes to each doubling, spaced almost evenly in the logarithm. A score that is x doublings below its
+# block's highest gets the code nearest to TOP_CODE - 8x, and each row is divided by the sum of what its codes stand for.
+# The unevenness averages out at this code, so the highest score is weighed like the rest.
+TOP_CODE = 126
+CODES_PER_DOUBLING = 8
 
 # Features are rotated in runs of at most WIDEST_ROTATION: feature i changes sign if bit 16 of i * i * SIGN_HASH is
 # set, so that no plain pattern is gathered into one feature, and then comes Sylvester's Hadamard matrix.

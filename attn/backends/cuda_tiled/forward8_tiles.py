@@ -42,7 +42,7 @@ class Forward8(Variant):
     def shared_bytes(self) -> int:
         head_words, value_dim = self.features.head_dim // 2, self.features.value_dim
         queries = 2 * (tile_bytes(self.block_queries, head_words) + 8 * self.block_queries)
-        streamed = self.stages * (tile_bytes(self.block_keys, head_words) + value_dim * self.block_keys)
+        streamed = self.stages * (tile_bytes(self.block_keys, head_words) + (value_dim + 8) * self.block_keys)
         return queries + streamed + tile_bytes(self.block_queries, self.staging_columns) + BOOKKEEPING_BYTES
 
     @property
@@ -51,7 +51,9 @@ class Forward8(Variant):
 
     def source(self) -> compiler.Source:
         main, generated = super().source()
-        return compiler.Source(main, {**generated, "wgmma8.cuh": wgmma.header8((self.block_keys, 64))})
+        value_dim = self.features.value_dim
+        widths = self.block_keys, 8 if value_dim > self.block_keys else value_dim + 8
+        return compiler.Source(main, {**generated, "wgmma8.cuh": wgmma.header8(widths)})
 
 
 def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sinks: bool) -> Forward8:
@@ -61,7 +63,8 @@ def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sink
         integer_scores=integer_scores,
         out_type=out_type,
         sinks=sinks,
-        take_turns=features.value_dim <= 128,
+        groups=3 if widest == 64 and not features.softcap else 2,
+        take_turns=widest == 128,
         stages=2 if widest > 128 else 4,
         staging_columns=0 if out_type is torch.float32 else CHUNK if widest > 128 else features.value_dim,
     )

@@ -99,12 +99,12 @@ def _attend_rows(
         tile[..., band.keys - block * BLOCK :] = -math.inf
 
     tops = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
-    probabilities = scores.sub_(tops).mul_(math.log2(math.e)).exp2_()
+    steps = scores.sub_(tops).mul_(blockscaled.CODES_PER_DOUBLING / math.log(2)).add_(blockscaled.TOP_CODE)
+    probabilities = steps.relu_().round_().to(torch.uint8).view(_E4M3).float()
     top = tops.amax(1, keepdim=True)
-    weights = (tops - top).exp_()
+    weights = (tops - top).exp_() / blockscaled.LARGEST_CODE[_E4M3]
     total = (probabilities.sum(-1, keepdim=True) * weights).sum(1)
-    rounded = probabilities.mul_(blockscaled.TOP_PROBABILITY).to(_E4M3).float()[..., _STORED_KEYS]
-    out = (rounded @ values.mT).mul_(weights * value_scales / blockscaled.TOP_PROBABILITY).sum(1) / total
+    out = (probabilities[..., _STORED_KEYS] @ values.mT).mul_(weights * value_scales).sum(1) / total
     out, lse = out.view(heads, len(queries), -1), (top[:, 0] + total.log()).view(heads, -1)
     if sinks is None:
         return out, lse

@@ -7,14 +7,20 @@
 template <int ROWS, int CODES> using ByteTile = SharedTile<ROWS, CODES / 2>;
 template <int CODES> using PackedBytes = Packed<CODES / 2>;
 
+// Rounds `number(i) / BYTE_UNIT`, which must be under 256, to a byte; negative numbers give 0. A float16 that small is
+// subnormal, so its bits are that quotient.
+//
 // A left operand wants four neighbouring columns in a word, and an Accumulator's thread holds 2t, 2t + 1, 2t + 8 and
 // 2t + 9 of each 16. The rows of the right operand are stored in that order, so no lane need trade with another.
-template <int N, class Value> DEV void pack_e4m3(PackedBytes<N>& to, Value value) {
+constexpr float BYTE_UNIT = 0x1p-24f;
+template <int N, class Number> DEV void pack_bytes(PackedBytes<N>& to, Number number) {
   UNROLL for (int w = 0; w < to.SIZE; w++) {
-    const int i = w / 2 * 8 + w % 2 * 2;
-    const float a = value(i), b = value(i + 1), c = value(i + 4), d = value(i + 5);
-    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-        "mov.b32 %0, {low, high};}" : "=r"(to[w]) : "f"(a), "f"(b), "f"(c), "f"(d));
+    u32 pairs[2];
+    UNROLL for (int pair = 0; pair < 2; pair++) {
+      const int i = w / 2 * 8 + w % 2 * 2 + pair * 4;
+      asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pairs[pair]) : "f"(number(i + 1)), "f"(number(i)));
+    }
+    to[w] = __byte_perm(pairs[0], pairs[1], 0x6420);
   }
 }
 

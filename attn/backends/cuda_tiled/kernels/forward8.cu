@@ -4,6 +4,9 @@
 // of keys gets a softmax of its own, against its own maximum. The tensor cores keep only 13 bits of an e4m3 sum, so
 // each block's P V starts from zero. One multiply-add then brings it into a float32 total, with a weight that holds
 // both the block's maximum and V's scale.
+//
+// At these rates exponentials would take as long as the products. But a float's bits are nearly its logarithm, so a
+// probability's code is taken straight from its score, and the tensor cores sum what the codes stand for.
 #include "bytes.cuh"
 #include "epilogue.cuh"
 #include "scores.cuh"
@@ -12,10 +15,11 @@
 constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
 constexpr bool STAGED = STAGING_COLUMNS > 0;
 constexpr bool WIDE = VALUE_DIM > BLOCK_KEYS;  // the totals leave P V no registers, so it borrows the scores'
-constexpr int COMPUTE_REGISTERS = GROUPS == 3 ? 160 : WIDE ? 240 : 232, LOADER_REGISTERS = GROUPS == 3 ? 32 : WIDE ? 24 : 40;
-constexpr float LOG2_TOP_CODE = 8.f;  // a row's largest probability in a block is stored as 256
-constexpr float STALE_TOP = 16.f;     // how far, in powers of two, a block may rise above the totals' unit
-constexpr float LOWEST = -3e38f, TINY = 1e-30f;
+constexpr int COMPUTE_REGISTERS = GROUPS == 2 ? 240 : 160, LOADER_REGISTERS = GROUPS == 2 ? 24 : 32;
+constexpr float TOP_CODE = 126.f, LOG2_TOP_VALUE = 8.807354922f, CODES_PER_DOUBLING = 8.f;  // of e4m3, up to 448
+constexpr float SCORE_ZERO = INTEGER_SCORES && !TRUE_SCORES ? 0x1.8p23f : 0.f;  // integers added to its bits add to it
+constexpr float STALE_TOP = 16.f;  // how far, in powers of two, a block may rise above the totals' unit
+constexpr float LOWEST = -3e38f, TINY = 1e-28f;
 
 // K or V: codes, and a scale for each block.
 struct Blocks {
@@ -42,7 +46,11 @@ struct alignas(8) RowTerms {
 
 using QTile = ByteTile<BLOCK_QUERIES, HEAD_DIM>;
 using KTile = ByteTile<BLOCK_KEYS, HEAD_DIM>;
-using VTile = ByteTile<VALUE_DIM, BLOCK_KEYS>;
+// Eight more rows give P V eight more columns. They hold 1/4, so each of a row's four lanes gets a quarter of its sum.
+struct VTile : ByteTile<VALUE_DIM, BLOCK_KEYS> {
+  static constexpr u32 QUARTERS = 0x28282828;
+  u32 quarters[8 * BLOCK_KEYS / 4];
+};
 
 struct Shared {
   QTile q[2];
@@ -105,6 +113,8 @@ DEV void load_queries(const Params& p, Shared& shared) {
 
 // The computing warps
 
+DEV float of_row(float2 pair, int half) { return half ? pair.y : pair.x; }
+
 struct Attender {
   const Params& p;
   Shared& shared;
@@ -119,15 +129,16 @@ struct Attender {
 
   Accumulator<BLOCK_KEYS> scores;
   PackedBytes<BLOCK_KEYS> probs;
-  Accumulator<WIDE ? BLOCK_KEYS : VALUE_DIM> product;  // the last block's P V
+  Accumulator<WIDE ? 8 : VALUE_DIM + 8> product;  // the last block's P V unless WIDE, and then its sums
   Accumulator<VALUE_DIM> out;
-  Softmax block, totals;  // `top` is the power of two that `sum` counts in
+  Softmax totals;      // `top` is the power of two that `sum` and `out` count in
+  float block_top[2];  // and this the one for `probs`
 
   DEV void run() {
     if (!open_tile()) return;
     const Descriptor keys = await_keys();
     turns.take(), issue_scores(keys), turns.pass();
-    await_bits(scores), exponentiate(prepare_scores());
+    await_bits(scores), encode(prepare_scores(score_scales()));
 
     for (;;) {
       totals = {{LOWEST, LOWEST}, {0.f, 0.f}}, out = {};
@@ -136,7 +147,7 @@ struct Attender {
       step++, round++;
       if (!open_tile()) {
         turns.take(), turns.pass();
-        add_last_values(), store(finished);
+        add_values(), store(finished);
         return ptx::tma_wait_until_read();
       }
       turn(), store(finished);
@@ -145,19 +156,33 @@ struct Attender {
 
   // Adds the last block to the totals, and gives this one its probabilities.
   DEV void turn() {
-    if constexpr (WIDE) {
-      turns.take(), add_values(scores), issue_scores(await_keys()), turns.pass();
-      await_bits(scores), exponentiate(prepare_scores());
-    } else {
+    if constexpr (WIDE || GROUPS == 3 && !(KNOBS & 16)) {
+      turns.take(), add_values(), issue_scores(await_keys()), turns.pass();
+      const float2 scales = score_scales();
+      await_bits(scores), encode(prepare_scores(scales));
+    } else if constexpr (KNOBS & 1) {
       const Descriptor values = await_values();
       const Descriptor keys = await_keys();
-      turns.take();
-      issue_scores(keys), issue_values(product, values, 0), turns.pass();
-      const float2 weight = weigh_block();
+      turns.take(), issue_values(product, values, 0), issue_scores(keys), turns.pass();
+      const Weights weights = weigh_block();
+      const float2 scales = score_scales();
+      await_bits<1>(product), release_values(), add_product(weights), out.pin();
+      await_bits(scores), encode(prepare_scores(scales));
+    } else {
+      const Descriptor keys = await_keys();
+      if constexpr (KNOBS & 2) await_values();
+      turns.take(), issue_scores(keys);
+      if constexpr (KNOBS & 4) turns.pass();
+      if constexpr (KNOBS & 2) issue_values(product, Descriptor(shared.v[shared.v_ring.stage(step - 1)]), 0), turns.pass();
+      const Descriptor values = KNOBS & 2 ? Descriptor(shared.v[0]) : await_values();
+      const Weights weights = weigh_block();
+      const float2 scales = score_scales();
+      if constexpr (!(KNOBS & 2)) issue_values(product, values, 0);
+      if constexpr (!(KNOBS & 6)) turns.pass();
       await_bits<1>(scores);
-      const Exponents exponents = prepare_scores();
+      const Coding coding = prepare_scores(scales);
       await_bits(product), release_values();
-      add_piece(product, 0, weight), exponentiate(exponents);
+      add_product(weights), encode(coding);
     }
   }
 
@@ -193,93 +218,109 @@ struct Attender {
   template <int N> DEV void issue_values(Accumulator<N>& product, Descriptor<VTile> values, int column) {
     probs.pin();
     const auto from = [&](int k) { return probs.x + k / 4; };
-    if (column == 0) multiply_bytes<WgmmaE4m3>(product, from, values, column, Anywhere{});
+    if (column == 0 || column == VALUE_DIM) multiply_bytes<WgmmaE4m3>(product, from, values, column, Anywhere{});
     else multiply_bytes<WgmmaE4m3>(product, from, values, column, where());
   }
 
-  // A probability's code is 2^(score * scale - offset).
-  struct Exponents {
+  // For each row, from the codes' products to q.k less its shift.
+  DEV float2 score_scales() const {
+    const float key_scale = shared.k_scales[shared.k_ring.stage(step)];
+    return {terms(round, 0).scale * key_scale, terms(round, 1).scale * key_scale};
+  }
+
+  // A probability's code is (score * scale + offset) / BYTE_UNIT.
+  struct Coding {
     float scale[2], offset[2];
   };
 
-  // Masks the scores and finds `block.top`.
-  DEV Exponents prepare_scores() {
-    const float key_scale = shared.k_scales[shared.k_ring.stage(step)];
-    if constexpr (INTEGER_SCORES) UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = __float_as_int(scores[i]);
-    Exponents e;
-    UNROLL for (int half = 0; half < 2; half++) e.scale[half] = terms(round, half).scale * key_scale;
+  // Masks the scores and finds `block_top`.
+  DEV Coding prepare_scores(float2 scales) {
     shared.k_ring.release_after_reads(step);
+    if constexpr (INTEGER_SCORES)
+      UNROLL for (int i = 0; i < scores.SIZE; i++) {
+        const int sum = __float_as_int(scores[i]);
+        scores[i] = TRUE_SCORES ? sum : __int_as_float(__float_as_int(SCORE_ZERO) + sum);  // converting is slower
+      }
     if constexpr (TRUE_SCORES) {
       const float shift[2] = {terms(round, 0).shift, terms(round, 1).shift};
-      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = scores[i] * e.scale[scores.half(i)] + shift[scores.half(i)];
+      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = scores[i] * of_row(scales, scores.half(i)) + shift[scores.half(i)];
       scale_scores(scores, p.scoring, [](int, float, float) {});
     }
     if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
       p.mask.band(tile->sequence).hide<LEFT_BOUND, false>(scores, first_row(*tile), key);
 
+    Coding coding;
     float highest[2];
     UNROLL for (int half = 0; half < 2; half++) {
       // Above zero, or hidden scores would turn to NaN.
-      e.scale[half] = TRUE_SCORES ? LOG2_E : e.scale[half] * (p.scoring.scale * LOG2_E) + TINY;
-      highest[half] = Softmax::maximum(scores, half, -INF);
-      block.top[half] = e.offset[half] = highest[half] * e.scale[half] - LOG2_TOP_CODE;
+      const float to_log2 = TRUE_SCORES ? LOG2_E : of_row(scales, half) * (p.scoring.scale * LOG2_E) + TINY;
+      highest[half] = maximum(half);
+      block_top[half] = (highest[half] - SCORE_ZERO) * to_log2 - LOG2_TOP_VALUE;
+      coding.scale[half] = to_log2 * (CODES_PER_DOUBLING * BYTE_UNIT);
+      coding.offset[half] = TOP_CODE * BYTE_UNIT - highest[half] * coding.scale[half];
     }
-    if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(fabsf(e.offset[0]), fabsf(e.offset[1])) > 64 * FUSABLE_OFFSET), false)) {
-      UNROLL for (int half = 0; half < 2; half++) highest[half] = fmaxf(highest[half], LOWEST), e.offset[half] = -LOG2_TOP_CODE;
+    // A larger offset is rounded by over 1/64 of a code. Rows that see nothing here come this way too.
+    if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(fabsf(coding.offset[0]), fabsf(coding.offset[1])) > 0x1p19f * BYTE_UNIT), false)) {
+      UNROLL for (int half = 0; half < 2; half++) highest[half] = fmaxf(highest[half], LOWEST), coding.offset[half] = TOP_CODE * BYTE_UNIT;
       UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] -= highest[scores.half(i)];
     }
-    return e;
+    return coding;
   }
 
-  DEV void exponentiate(const Exponents& e) {
-    pack_e4m3<BLOCK_KEYS>(probs, [&](int i) {
-      const int half = scores.half(i);
-      const float probability = ptx::exp2(scores[i] * e.scale[half] - e.offset[half]);
-      block.sum[half] = scores.column(i) == 0 ? probability : block.sum[half] + probability;
-      return probability;
-    });
+  // Positive floats and -inf are ordered like their bits, and integers are compared three at a time.
+  DEV float maximum(int half) const {
+    if constexpr (SCORE_ZERO == 0.f && !(KNOBS & 8)) return Softmax::maximum(scores, half, -INF);
+    int highest[2] = {__float_as_int(-INF), __float_as_int(-INF)};
+    UNROLL for (int i = 2 * half; i < scores.SIZE; i += 4)
+      highest[i / 4 % 2] = max(highest[i / 4 % 2], max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
+    return row_max(__int_as_float(max(highest[0], highest[1])));
   }
 
-  // Adds the block's sums to the totals, and returns what its P V counts for in each row.
-  DEV float2 weigh_block() {
-    const float rise = fmaxf(block.top[0] - totals.top[0], block.top[1] - totals.top[1]);
+  DEV void encode(const Coding& coding) {
+    pack_bytes<BLOCK_KEYS>(probs, [&](int i) { return scores[i] * coding.scale[scores.half(i)] + coding.offset[scores.half(i)]; });
+  }
+
+  // What the last block's sums, and its P V, count for in each row's totals.
+  struct Weights {
+    float2 sums, values;
+  };
+
+  DEV Weights weigh_block() {
+    const float value_scale = shared.v_scales[shared.v_ring.stage(step - 1)];
+    const float rise = fmaxf(block_top[0] - totals.top[0], block_top[1] - totals.top[1]);
     if (__builtin_expect(__any_sync(ALL_LANES, rise > STALE_TOP), false)) {
       float shrink[2];
       UNROLL for (int half = 0; half < 2; half++) {
-        const float higher = fmaxf(totals.top[half], block.top[half]);
+        const float higher = fmaxf(totals.top[half], block_top[half]);
         shrink[half] = ptx::exp2(totals.top[half] - higher);
         totals.top[half] = higher, totals.sum[half] *= shrink[half];
       }
       out.scale_rows(shrink);
     }
-    float weight[2];
-    UNROLL for (int half = 0; half < 2; half++) {
-      weight[half] = ptx::exp2(block.top[half] - totals.top[half]);
-      totals.sum[half] += block.sum[half] * weight[half];
-    }
-    const float value_scale = shared.v_scales[shared.v_ring.stage(step - 1)];
-    return {weight[0] * value_scale, weight[1] * value_scale};
+    const float2 weight = {ptx::exp2(block_top[0] - totals.top[0]), ptx::exp2(block_top[1] - totals.top[1])};
+    return {weight, {weight.x * value_scale, weight.y * value_scale}};
   }
 
-  template <int N> DEV void add_piece(const Accumulator<N>& product, int piece, float2 weight) {
-    UNROLL for (int i = 0; i < product.SIZE; i++) out[piece * product.SIZE + i] += product[i] * (product.half(i) ? weight.y : weight.x);
+  template <int COLUMNS, int N> DEV void add_columns(const Accumulator<N>& from, int first, const Weights& weights) {
+    UNROLL for (int i = 0; i < COLUMNS / 2; i++) out[first / 2 + i] += from[i] * of_row(weights.values, from.half(i));
+  }
+  DEV void add_product(const Weights& weights) {
+    add_columns<WIDE ? 0 : VALUE_DIM>(product, 0, weights);
+    totals.sum[0] += product[product.SIZE - 4] * weights.sums.x, totals.sum[1] += product[product.SIZE - 2] * weights.sums.y;
   }
 
-  // P V with no product beside it, N columns at a time.
-  template <int N> DEV void add_values(Accumulator<N>& piece) {
+  // P V with no other product beside it.
+  DEV void add_values() {
     const Descriptor values = await_values();
-    float2 weight;
-    UNROLL for (int column = 0; column < VALUE_DIM; column += N) {
-      issue_values(piece, values, column);
-      if (column == 0) weight = weigh_block();
-      await_bits(piece);
-      if (column + N == VALUE_DIM) release_values();
-      add_piece(piece, column / N, weight), out.pin();
-    }
-  }
-  DEV void add_last_values() {
-    if constexpr (WIDE) add_values(scores);
-    else add_values(product);
+    issue_values(product, values, WIDE ? VALUE_DIM : 0);
+    const Weights weights = weigh_block();
+    await_bits(product), add_product(weights);
+    if constexpr (WIDE)
+      UNROLL for (int column = 0; column < VALUE_DIM; column += BLOCK_KEYS) {
+        issue_values(scores, values, column);
+        await_bits(scores), add_columns<BLOCK_KEYS>(scores, column, weights), out.pin();
+      }
+    release_values();
   }
 
   DEV void store(const Tile& finished) {
@@ -314,6 +355,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTERED attn_forward8
     shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
     shared.queue.init(COMPUTE_WARPS + 2);
   }
+  for (auto& tile : shared.v)
+    if (threadIdx.x < sizeof(tile.quarters) / 4) tile.quarters[threadIdx.x] = VTile::QUARTERS;
   open_pipelines();
 
   const int warp = warp_index();
