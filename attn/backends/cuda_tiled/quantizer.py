@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton_parts.arguments import View, hide, reveal, view_of
-from attn.backends.triton_parts.launch import Tiles, launch
+from attn.backends.triton_parts.launch import Tiles, cdiv, launch
 from attn.backends.triton_parts.numerics import INFINITY, INTERPRETED, clamp, dot, narrow, widen
 from attn.backends.triton_parts.rows import address, load_tile, rows_at
 from attn.core import blockscaled
@@ -23,7 +23,17 @@ WIDEST_ROTATION = tl.constexpr(blockscaled.WIDEST_ROTATION)
 LARGEST_INT8 = tl.constexpr(blockscaled.LARGEST_CODE[torch.int8])
 LARGEST_E4M3 = tl.constexpr(blockscaled.LARGEST_CODE[torch.float8_e4m3fn])
 
-WARPS = {64: 4, 128: 8, 256: 8}  # by head dim
+
+class Tuning(NamedTuple):
+    warps: int
+    stages: int = 1
+    run: int = 1  # of heads that one program takes in turn, loading the next while it works on this one
+
+
+# By head dim. The rotation's registers leave room for few programs at once, so those must overlap their own loads.
+PLAIN = {64: Tuning(4), 128: Tuning(8), 256: Tuning(8)}
+ROTATING = {64: Tuning(4), 128: Tuning(8, 2, 8), 256: Tuning(8, 2, 4)}
+FEWEST_PROGRAMS = 256  # that runs may leave
 
 
 class Tokens(NamedTuple):
@@ -35,35 +45,33 @@ class Tokens(NamedTuple):
     rows: int
     sequences: int
     slots: int
-    groups: int
-    heads: int
+    heads: int  # of all groups
+    heads_per_group: int
     packed: tl.constexpr
 
 
 class Place(NamedTuple):
-    """One sequence's tokens in one head."""
+    """One sequence's tokens."""
 
     sequence: tl.tensor
     batch: tl.tensor
-    group: tl.tensor
-    head: tl.tensor
     start: tl.tensor
     length: tl.tensor
 
 
 def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
     tokens = _tokens(key, mask, mask.k_starts, mask.k_ends, mask.k_lengths)
-    keys, programs, frame = view_of(key), blocks.keys.shape[:4].numel(), (blocks.centres, blocks.rotation)
-    _launch(_value_kernel, programs, tokens, view_of(value), blocks.values, blocks.scales)
-    _launch(_centre_kernel, blocks.centres.shape[:3].numel(), tokens, keys, *frame)
-    _launch(_key_kernel, programs, tokens, keys, *frame, blocks.keys, blocks.scales)
+    slots, frame = key.shape[0] * blocks.keys.shape[3], (blocks.centres, blocks.rotation)
+    _launch(_value_kernel, PLAIN, slots, tokens, value, blocks.values, blocks.scales)
+    _launch(_centre_kernel, PLAIN, len(blocks.centres), tokens, key, *frame)
+    _launch(_key_kernel, ROTATING, slots, tokens, key, *frame, blocks.keys, blocks.scales)
 
 
 def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:
     tokens = _tokens(query, mask, mask.q_starts, None if mask.q_starts is None else mask.q_starts[1:], None)
-    programs = rows.codes.shape[:3].numel() * blockscaled.slots_for(query.shape[1], mask)
+    slots = query.shape[0] * blockscaled.slots_for(query.shape[1], mask)
     sharing = query.shape[3] // blocks.centres.shape[2]
-    _launch(_query_kernel, programs, tokens, view_of(query), blocks.centres, blocks.rotation, hide(sharing), *rows)
+    _launch(_query_kernel, ROTATING, slots, tokens, query, blocks.centres, blocks.rotation, hide(sharing), *rows)
 
 
 def _tokens(
@@ -71,70 +79,87 @@ def _tokens(
 ) -> Tokens:
     batches, rows, groups, heads, _ = tensor.shape
     sequences = batches if mask.q_starts is None else mask.q_starts.shape[0] - 1
-    sizes = rows, sequences, blockscaled.slots_for(rows, mask), groups, heads
-    return Tokens(starts, ends, lengths, *map(hide, sizes), tl.constexpr(mask.packed))  # type: ignore[arg-type, call-arg]
+    sizes: Any = map(hide, (rows, sequences, blockscaled.slots_for(rows, mask), groups * heads, heads))
+    return Tokens(starts, ends, lengths, *sizes, packed=tl.constexpr(mask.packed))  # type: ignore[misc]
 
 
-def _launch(kernel: triton.JITFunction, programs: int, tokens: Tokens, view: View, *others: Any) -> None:
-    width = view.pointer.shape[-1]
-    launch(kernel, programs, Tiles(blockscaled.BLOCK, width, WARPS[width], stages=1), tokens, view, *others)
+def _launch(
+    kernel: triton.JITFunction, table: dict[int, Tuning], pieces: int, tokens: Tokens, tensor: Tensor, *others: Any
+) -> None:
+    """A program for each piece and run of heads."""
+    groups, heads, width = tensor.shape[2:]
+    warps, stages, run = table[width]
+    run = max(1, min(run, pieces * groups * heads // FEWEST_PROGRAMS))
+    tiles = Tiles(blockscaled.BLOCK, width, warps, stages)
+    launch(kernel, pieces * cdiv(groups * heads, run), tiles, tokens, hide(run), view_of(tensor), *others)
 
 
 @triton.jit
-def _centre_kernel(tokens: Tokens, key: View, centres: tl.tensor, rotation: tl.tensor) -> None:
+def _centre_kernel(tokens: Tokens, run: tl.tensor, key: View, centres: tl.tensor, rotation: tl.tensor) -> None:
     """Also leaves the rotation for the other kernels, which load it faster than they could work it out."""
     to = _matrix_at(rotation, key.width)
     matrix = narrow(_hadamard(to.shape[0]), rotation.dtype.element_ty)
     tl.store(to, matrix, tl.program_id(0) == 0)
-    sequence, group, head = _split_program(tokens)
-    place = _place(tokens, sequence, group, head)
+    sequence, head, _ = _split_program(tokens, run)
+    place = _place(tokens, sequence)
     samples = tl.arange(0, CENTRE_SAMPLES) * tl.maximum(tl.cdiv(place.length, CENTRE_SAMPLES), 1)
     present = (samples < place.length)[:, None]
-    keys = _rotate(_load(key, place, samples), matrix)
+    keys = _rotate(_load(tokens, key, place, head, samples), matrix)
     lowest = tl.min(tl.where(present, keys, INFINITY), 0)
     highest = tl.max(tl.where(present, keys, -INFINITY), 0)
     inner = present & (keys > lowest[None, :]) & (keys < highest[None, :])
     count = tl.sum(inner.to(tl.float32), 0)
     mean = tl.sum(tl.where(inner, keys, 0.0), 0) / tl.maximum(count, 1.0)
     centre = tl.where(count > 0, mean, tl.minimum(tl.maximum(lowest, 0.0), highest))
-    tl.store(
-        centres + tl.program_id(0).to(tl.int64) * key.width + tl.arange(0, key.width),
-        tl.where(place.length > 0, centre, 0.0),
-    )
+    centres += _flat_head(tokens, sequence, head) * key.width
+    tl.store(centres + tl.arange(0, key.width), tl.where(place.length > 0, centre, 0.0))
 
 
 @triton.jit
 def _key_kernel(
-    tokens: Tokens, key: View, centres: tl.tensor, rotation: tl.tensor, codes: tl.tensor, scales: tl.tensor
+    tokens: Tokens,
+    run: tl.tensor,
+    key: View,
+    centres: tl.tensor,
+    rotation: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
 ) -> None:
-    place, first, slot = _block_of_program(tokens)
+    piece, first_head, end_head = _split_program(tokens, run)
+    place, first, slot = _locate_block(tokens, piece)
     if first < place.length:
         rows, dims = tl.arange(0, BLOCK), tl.arange(0, key.width)
-        centre = tl.load(centres + _flat_head(tokens, place.sequence, place.group, place.head) * key.width + dims)
-        rotated = _rotate(_load(key, place, first + rows), tl.load(_matrix_at(rotation, key.width)))
-        centred = tl.where((first + rows < place.length)[:, None], rotated - centre[None, :], 0.0)
-        _store_block(centred, codes, rows[:, None] * key.width + dims[None, :], scales, slot)
+        matrix = tl.load(_matrix_at(rotation, key.width))
+        for head in range(first_head, end_head):
+            centre = tl.load(centres + _flat_head(tokens, place.sequence, head) * key.width + dims)
+            rotated = _rotate(_load(tokens, key, place, head, first + rows), matrix)
+            centred = tl.where((first + rows < place.length)[:, None], rotated - centre[None, :], 0.0)
+            index = _flat_head(tokens, place.batch, head) * reveal(tokens.slots) + slot
+            _store_block(centred, codes, rows[:, None] * key.width + dims[None, :], scales, index)
 
 
 @triton.jit
-def _value_kernel(tokens: Tokens, value: View, codes: tl.tensor, scales: tl.tensor) -> None:
-    place, first, slot = _block_of_program(tokens)
+def _value_kernel(tokens: Tokens, run: tl.tensor, value: View, codes: tl.tensor, scales: tl.tensor) -> None:
+    piece, head, _ = _split_program(tokens, run)
+    place, first, slot = _locate_block(tokens, piece)
     if first < place.length:
         rows, dims = tl.arange(0, BLOCK), tl.arange(0, value.width)
-        numbers = widen(_load(value, place, first + (rows & ~14 | (rows & 12) >> 1 | (rows & 2) << 2)))
-        _store_block(numbers, codes, rows[:, None] + dims[None, :] * BLOCK, scales + tl.num_programs(0), slot)
+        numbers = widen(_load(tokens, value, place, head, first + (rows & ~14 | (rows & 12) >> 1 | (rows & 2) << 2)))
+        index = _flat_head(tokens, place.batch, head) * reveal(tokens.slots) + slot
+        _store_block(numbers, codes, rows[:, None] + dims[None, :] * BLOCK, scales + tl.num_programs(0), index)
 
 
 @triton.jit
-def _store_block(numbers: tl.tensor, codes: tl.tensor, offsets: tl.tensor, scales: tl.tensor, slot: tl.tensor) -> None:
+def _store_block(numbers: tl.tensor, codes: tl.tensor, offsets: tl.tensor, scales: tl.tensor, index: tl.tensor) -> None:
     scale = _scale(tl.max(_magnitude(numbers)), codes.dtype.element_ty)
-    tl.store(scales + slot, scale)
-    tl.store(codes + slot * numbers.numel + offsets, _encode(numbers * (1.0 / scale), codes.dtype.element_ty))
+    tl.store(scales + index, scale)
+    tl.store(codes + index * numbers.numel + offsets, _encode(numbers * (1.0 / scale), codes.dtype.element_ty))
 
 
 @triton.jit
 def _query_kernel(
     tokens: Tokens,
+    run: tl.tensor,
     query: View,
     centres: tl.tensor,
     rotation: tl.tensor,
@@ -142,39 +167,41 @@ def _query_kernel(
     codes: tl.tensor,
     terms: tl.tensor,
 ) -> None:
-    place, first, _ = _block_of_program(tokens)
+    piece, first_head, end_head = _split_program(tokens, run)
+    place, first, _ = _locate_block(tokens, piece)
     if first < place.length:
         queries, dims = first + tl.arange(0, BLOCK), tl.arange(0, query.width)
         present = queries < place.length
-        rotated = _rotate(_load(query, place, queries), tl.load(_matrix_at(rotation, query.width)))
-        kv_head = _flat_head(tokens, place.sequence, place.group, place.head) // reveal(sharing)
-        shift = tl.sum(rotated * tl.load(centres + kv_head * query.width + dims)[None, :], 1)
-        scale = _scale(tl.max(_magnitude(rotated), 1), codes.dtype.element_ty)
-
-        rows = _flat_head(tokens, place.batch, place.group, place.head) * reveal(tokens.rows) + place.start + queries
-        tl.store(terms + 2 * rows, scale, present)
-        tl.store(terms + 2 * rows + 1, shift, present)
-        encoded = _encode(rotated * (1.0 / scale)[:, None], codes.dtype.element_ty)
-        tl.store(codes + rows[:, None] * query.width + dims[None, :], encoded, present[:, None])
-
-
-@triton.jit
-def _split_program(tokens: Tokens) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Heads vary fastest, as they do in memory."""
-    program, heads, groups = tl.program_id(0), reveal(tokens.heads), reveal(tokens.groups)
-    return program // heads // groups, program // heads % groups, program % heads
+        matrix = tl.load(_matrix_at(rotation, query.width))
+        centres += place.sequence.to(tl.int64) * (reveal(tokens.heads) // reveal(sharing)) * query.width
+        for head in range(first_head, end_head):
+            centre = tl.load(centres + head // reveal(sharing) * query.width + dims)
+            rotated = _rotate(_load(tokens, query, place, head, queries), matrix)
+            shift = tl.sum(rotated * centre[None, :], 1)
+            scale = _scale(tl.max(_magnitude(rotated), 1), codes.dtype.element_ty)
+            rows = _flat_head(tokens, place.batch, head) * reveal(tokens.rows) + place.start + queries
+            tl.store(terms + 2 * rows[:, None] + tl.arange(0, 2)[None, :], tl.join(scale, shift), present[:, None])
+            encoded = _encode(rotated * (1.0 / scale)[:, None], codes.dtype.element_ty)
+            tl.store(codes + rows[:, None] * query.width + dims[None, :], encoded, present[:, None])
 
 
 @triton.jit
-def _flat_head(tokens: Tokens, outer: tl.tensor, group: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return (outer.to(tl.int64) * reveal(tokens.groups) + group) * reveal(tokens.heads) + head
+def _split_program(tokens: Tokens, run: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The piece, the first head and the one past the last. Heads vary fastest, as they do in memory."""
+    runs = tl.cdiv(reveal(tokens.heads), reveal(run))
+    first = tl.program_id(0) % runs * reveal(run)
+    return tl.program_id(0) // runs, first, tl.minimum(first + reveal(run), reveal(tokens.heads))
 
 
 @triton.jit
-def _block_of_program(tokens: Tokens) -> tuple[Place, tl.tensor, tl.tensor]:
-    """The place, the block's first token there, and its slot among all. An unowned slot starts past the end."""
-    outer, group, head = _split_program(tokens)
-    sequence, slot = outer // reveal(tokens.slots), outer % reveal(tokens.slots)
+def _flat_head(tokens: Tokens, outer: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return outer.to(tl.int64) * reveal(tokens.heads) + head
+
+
+@triton.jit
+def _locate_block(tokens: Tokens, piece: tl.tensor) -> tuple[Place, tl.tensor, tl.tensor]:
+    """The place, the block's first token there, and its slot. An unowned slot starts past the end."""
+    sequence, slot = piece // reveal(tokens.slots), piece % reveal(tokens.slots)
     block = slot
     if tokens.packed:
         beyond = reveal(tokens.sequences)
@@ -183,8 +210,7 @@ def _block_of_program(tokens: Tokens) -> tuple[Place, tl.tensor, tl.tensor]:
             reached = _start(tokens, middle) // BLOCK + middle <= slot
             sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
         block -= _start(tokens, sequence) // BLOCK + sequence
-    place, first = _place(tokens, sequence, group, head), tl.where(block < 0, reveal(tokens.rows), block * BLOCK)
-    return place, first, _flat_head(tokens, place.batch, group, head) * reveal(tokens.slots) + slot
+    return _place(tokens, sequence), tl.where(block < 0, reveal(tokens.rows), block * BLOCK), slot
 
 
 @triton.jit
@@ -196,7 +222,7 @@ def _start(tokens: Tokens, sequence: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _place(tokens: Tokens, sequence: tl.tensor, group: tl.tensor, head: tl.tensor) -> Place:
+def _place(tokens: Tokens, sequence: tl.tensor) -> Place:
     """Clamps as kernels/mask.cuh does."""
     start, end = _start(tokens, sequence), reveal(tokens.rows).to(tl.int64)
     if tokens.ends is not None:
@@ -206,13 +232,14 @@ def _place(tokens: Tokens, sequence: tl.tensor, group: tl.tensor, head: tl.tenso
         if tokens.starts is not None:
             end += tl.load(tokens.starts + sequence)
     length = clamp(end, start, reveal(tokens.rows)).to(tl.int32) - start
-    return Place(sequence, sequence * 0 if tokens.packed else sequence, group, head, start, length)
+    return Place(sequence, sequence * 0 if tokens.packed else sequence, start, length)
 
 
 @triton.jit
-def _load(view: View, place: Place, tokens: tl.tensor) -> tl.tensor:
-    pointers = address(view, place.batch, place.start + tokens, place.group, place.head)
-    return load_tile(rows_at(view, pointers, tokens < place.length), tl.arange(0, view.width))
+def _load(tokens: Tokens, view: View, place: Place, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    per_group = reveal(tokens.heads_per_group)
+    pointers = address(view, place.batch, place.start + rows, head // per_group, head % per_group)
+    return load_tile(rows_at(view, pointers, rows < place.length), tl.arange(0, view.width))
 
 
 @triton.jit
