@@ -4,6 +4,7 @@
 #   make test [ARGS="-k dropout"]       run the tests
 #   make lint                           ruff and mypy
 #   make bench [ARGS="grid features"]   run the benchmarks
+#   make rocm                           on an AMD GPU: the conformance suite, then the benchmarks
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -21,7 +22,7 @@ installed = $(BIN)/python -c 'import importlib.util, sys; sys.exit(not importlib
 # The extra whose CuPy matches torch's CUDA, followed by a comma; nothing if torch has no CUDA.
 CUPY_EXTRA = $$($(BIN)/python -c 'import torch; v = torch.version.cuda; print(f"cuda{v[:2]}," if v else "")')
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench rocm
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.demo $(ARGS) $(FILES)
@@ -31,6 +32,12 @@ bench: $(VENV)/.base
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
+
+rocm: $(VENV)/.dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.hip and torch.cuda.is_available() \
+		else "make rocm needs an AMD GPU and a ROCm build of torch: see docs/rocm.md.")'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup tests/conformance
+	$(BIN)/python -m benchmarks grid features 'decode-*' --peers sdpa --out results/rocm.json
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -13,7 +13,7 @@ from attn.backends.triton_parts.rows import Rows, load_tile, store_tile
 
 @triton.jit
 def zero_slices(rows: tl.constexpr, count: tl.constexpr, width: tl.constexpr) -> tl.tuple:
-    slices = ()
+    slices: tl.tuple = ()
     for _ in tl.static_range(count):
         slices += (tl.zeros([rows, width], tl.float32),)
     return slices
@@ -21,7 +21,7 @@ def zero_slices(rows: tl.constexpr, count: tl.constexpr, width: tl.constexpr) ->
 
 @triton.jit
 def load_slices(rows: Rows, first_dim: tl.tensor, count: tl.constexpr, width: tl.constexpr) -> tl.tuple:
-    slices = ()
+    slices: tl.tuple = ()
     for index in tl.static_range(count):
         slices += (load_tile(rows, tl.arange(0, width) + first_dim + index * width),)
     return slices
@@ -47,7 +47,7 @@ def sliced_products(q: tl.tuple, k: tl.tuple) -> tl.tensor:
 @triton.jit
 def add_weighted(totals: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple) -> tl.tuple:
     """totals * decay + weights @ v"""
-    updated = ()
+    updated: tl.tuple = ()
     for index in tl.static_range(len(v)):
         updated += (dot(weights, v[index], totals[index] * decay[:, None], "ieee"),)
     return updated
