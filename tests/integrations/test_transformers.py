@@ -5,6 +5,7 @@ import torch
 
 from attn.integrations.transformers import register
 from tests.integrations.tiny_models import (
+    CONFIGS,
     LENGTH,
     WINDOW,
     assert_same,
@@ -66,6 +67,31 @@ def test_cu_seq_lens_pack_a_batch_even_with_a_cache():
     with using(model, "eager"):
         apart = torch.cat([model(part).logits for part in tokens.split(9, dim=1)], dim=1)
     assert_same({"logits": packed}, {"logits": apart})
+
+
+def test_cu_seq_lens_also_pack_the_layers_whose_mask_is_evaluated():
+    model, tokens = tiny("llama4_text"), batch("plain")["input_ids"][:1]
+    starts = torch.tensor([0, 6, LENGTH], dtype=torch.int32)
+    other = torch.cat([tokens[:, :6].flip(1), tokens[:, 6:]], dim=1)
+    logits = [model(each, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits[:, 6:] for each in (tokens, other)]
+    torch.testing.assert_close(*logits)
+
+
+def test_an_encoder_ignores_cu_seq_lens_in_every_layer_and_says_so():
+    starts = torch.tensor([0, 9, LENGTH], dtype=torch.int32)
+    inputs = {"input_ids": batch("plain")["input_ids"][:1], "cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    with pytest.warns(UserWarning, match="cu_seq_lens_q"):
+        assert check_against_eager(tiny("modernbert"), inputs)
+
+
+def test_a_layer_that_does_not_say_whether_it_is_causal_sees_every_key():
+    config = transformers.AutoConfig.for_model("splinter", **CONFIGS["bloom"])
+    model = transformers.AutoModel.from_config(config, attn_implementation="attn").eval()
+    with using(model, "eager"):
+        expected = model(**batch("plain")).last_hidden_state
+    with masks_seen() as masks:
+        assert_same({"logits": model(**batch("plain")).last_hidden_state}, {"logits": expected})
+    assert len(masks) == 2
 
 
 @pytest.mark.parametrize("kind", ["plain", "left"])

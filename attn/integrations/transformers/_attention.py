@@ -38,18 +38,27 @@ def attend(
     shape = (*query.shape[:-1], value.shape[-1])
     queries, keys = query.shape[1], key.shape[1]
 
+    # Layers that do not say, such as Splinter's and Mllama's cross-attention, see every key under eager attention.
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     pattern: Pattern | None = None
     if attention_mask is None:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         reach = None if sliding_window is None else sliding_window - 1
         pattern = Pattern(reach, 0 if causal else reach, keys - queries)
     elif isinstance(attention_mask, LazyMask) and attention_mask.dense is None:
         pattern = _pattern_for(attention_mask, query, key)
 
+    # A model hands its options to every layer, so those of an encoder may describe the text of a decoder.
+    starts = kwargs.get("cu_seq_lens_q")
+    if starts is not None and not (causal and shape[0] == 1 and queries == keys):
+        if (pattern is None or pattern.documents is None) and not torch.compiler.is_compiling():
+            warnings.warn("attn follows cu_seq_lens_q only in a decoder's self-attention on one row", stacklevel=2)
+        starts = None
+    starts = None if starts is None else starts.to(query.device, torch.int32)
+
     if pattern is None:
-        mask = _as_bias(with_values(attention_mask))
-    elif kwargs.get("cu_seq_lens_q") is not None and attention_mask is not None and shape[0] == 1 and queries == keys:
-        mask = _packed_by_caller(pattern, kwargs["cu_seq_lens_q"].to(query.device, torch.int32))
+        mask = _combined(SequenceMask(cu_seqlens_q=starts), with_values(attention_mask))
+    elif starts is not None:
+        mask = _packed_by_caller(pattern, starts)
     elif position_bias is not None or sinks is not None:
         mask = pattern.by_row()
     elif isinstance(pattern.tally, Tensor):
@@ -75,8 +84,8 @@ def _pattern_for(mask: LazyMask, query: Tensor, key: Tensor) -> Pattern | None:
     return mask.pattern if mask.device == query.device else mask.pattern.to(query.device)
 
 
-def _as_bias(mask: Tensor) -> AttentionBias:
-    return SequenceMask() & mask if mask.dtype is torch.bool else SequenceMask() + mask
+def _combined(mask: SequenceMask, dense: Tensor) -> AttentionBias:
+    return mask & dense if dense.dtype is torch.bool else mask + dense
 
 
 def _packed_by_caller(pattern: Pattern, starts: Tensor) -> AttentionBias:
