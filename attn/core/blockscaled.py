@@ -26,7 +26,7 @@ BLOCK = 128
 SMALLEST_SCALE = 1e-30  # which an all-zero block gets
 
 # e4m3 has 8 codes to each doubling, spaced almost evenly in the logarithm. A score that is x doublings below its
-# block's highest gets the code nearest to TOP_CODE - 8x, and each row is divided by the sum of what its codes stand for.
+# block's highest gets the code nearest to TOP_CODE - 8x, and each row is divided by what its codes add up to.
 # The unevenness averages out at this code, so the highest score is weighed like the rest.
 TOP_CODE = 126
 CODES_PER_DOUBLING = 8
