@@ -52,7 +52,7 @@ class Forward8(Variant):
     def source(self) -> compiler.Source:
         main, generated = super().source()
         value_dim = self.features.value_dim
-        widths = self.block_keys, 8 if value_dim > self.block_keys else value_dim + 8
+        widths = 8, self.block_keys, min(value_dim, self.block_keys) + 8
         return compiler.Source(main, {**generated, "wgmma8.cuh": wgmma.header8(widths)})
 
 

@@ -14,7 +14,7 @@
 
 constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
 constexpr bool STAGED = STAGING_COLUMNS > 0;
-constexpr bool WIDE = VALUE_DIM > BLOCK_KEYS;  // the totals leave P V no registers, so it borrows the scores'
+constexpr bool WIDE = VALUE_DIM > (GROUPS == 2 ? 128 : 64);  // P V has no registers of its own, and borrows the scores'
 constexpr int COMPUTE_REGISTERS = GROUPS == 2 ? 240 : 160, LOADER_REGISTERS = GROUPS == 2 ? 24 : 32;
 constexpr float TOP_CODE = 126.f, LOG2_TOP_VALUE = 8.807354922f, CODES_PER_DOUBLING = 8.f;  // of e4m3, up to 448
 constexpr float SCORE_ZERO = INTEGER_SCORES && !TRUE_SCORES ? 0x1.8p23f : 0.f;  // integers added to its bits add to it
@@ -269,7 +269,7 @@ struct Attender {
 
   // Positive floats and -inf are ordered like their bits, and integers are compared three at a time.
   DEV float maximum(int half) const {
-    if constexpr (SCORE_ZERO == 0.f && !(KNOBS & 8)) return Softmax::maximum(scores, half, -INF);
+    if constexpr (SCORE_ZERO == 0.f) return Softmax::maximum(scores, half, -INF);
     int highest[2] = {__float_as_int(-INF), __float_as_int(-INF)};
     UNROLL for (int i = 2 * half; i < scores.SIZE; i += 4)
       highest[i / 4 % 2] = max(highest[i / 4 % 2], max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
@@ -312,12 +312,14 @@ struct Attender {
   // P V with no other product beside it.
   DEV void add_values() {
     const Descriptor values = await_values();
+    constexpr bool EARLY = WIDE && GROUPS == 2 && !(KNOBS & 8);  // the registers hold the sums and the first columns at once
     issue_values(product, values, WIDE ? VALUE_DIM : 0);
+    if constexpr (EARLY) issue_values(scores, values, 0);
     const Weights weights = weigh_block();
-    await_bits(product), add_product(weights);
+    await_bits<EARLY>(product), add_product(weights);
     if constexpr (WIDE)
       UNROLL for (int column = 0; column < VALUE_DIM; column += BLOCK_KEYS) {
-        issue_values(scores, values, column);
+        if (column > 0 || !EARLY) issue_values(scores, values, column);
         await_bits(scores), add_columns<BLOCK_KEYS>(scores, column, weights), out.pin();
       }
     release_values();
@@ -335,8 +337,9 @@ struct Attender {
       factor[half] = total.inverse, lse[half] = total.lse + shift;
     }
     shared.q_ring.release_after_reads(round - 1);
+    const int own = uniform(warp);  // afresh, or staging's addresses are worked out once and spilled
     if constexpr (STAGED)
-      store_staged<OUT_TYPE>(out, factor, shared.staging[warp], p.out.slice(finished.query_head, queries.start, queries.length), row);
+      store_staged<OUT_TYPE>(out, factor, shared.staging[own], p.out.slice(finished.query_head, queries.start, queries.length), row);
     else
       store_direct<OUT_TYPE>(out, factor, p.out.tensor.at(finished.query_head, queries.start + row), p.out.tensor.row_stride, queries.length - row);
 
