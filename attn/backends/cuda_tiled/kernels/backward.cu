@@ -48,6 +48,7 @@ struct Shared {
   SharedTile<BLOCK_QUERIES, VALUE_DIM> dout[DOUT_STAGES];
   SharedTile<BLOCK_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
   Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
+  Buffers<float4[QUERY_COLUMNS * 4], STAGED_SUMS ? QUERY_WARPS : 0> staging;
   QueryFacts facts[Q_STAGES];
   Ring<K_STAGES> k_ring;
   Ring<V_STAGES> v_ring;
@@ -294,7 +295,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
 // Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `done` when dS is no longer needed.
 template <int COLUMN = 0, class DsTile, class Done>
-DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, float* sums, int rows, Timeline& timeline, Done done) {
+DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, float* sums, int rows, float4* staging, Timeline& timeline, Done done) {
   constexpr int WIDTH = HEAD_DIM - COLUMN < QUERY_COLUMNS ? HEAD_DIM - COLUMN : QUERY_COLUMNS;
   constexpr bool LAST = COLUMN + WIDTH == HEAD_DIM;
   Accumulator<WIDTH> dq;
@@ -302,8 +303,11 @@ DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile
   transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
   await(dq), timeline.mark(STORE);
   if constexpr (LAST) done();
-  if (rows > (KNOBS & 1 ? 1 << 20 : 0)) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
-  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, sums, rows, timeline, done);
+  if (rows > (KNOBS & 1 ? 1 << 20 : 0)) {
+    if constexpr (STAGED_SUMS) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows, staging);
+    else p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
+  }
+  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, sums, rows, staging, timeline, done);
 }
 
 DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
@@ -318,14 +322,15 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
         const KTile& k = shared.k[uniform(shared.k_ring.stage(round))];
         const int row = query + part + warp * WARP_ROWS;
-        float* sums = p.dq.at(p.scoring.flat_head(tile, head), 0, tile.sequence.queries.start + row);
-        add_query_gradients(p, Descriptor(ds, 0, part), k, sums, uniform(tile.sequence.queries.length) - row, timeline, [&] {
+        float* sums = p.dq.at(p.scoring.flat_head(tile, head), tile.sequence.queries.start + row);
+        add_query_gradients(p, Descriptor(ds, 0, part), k, sums, uniform(tile.sequence.queries.length) - row, shared.staging[warp], timeline, [&] {
           if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_ring.release(step);
         });
       }
     });
     shared.k_ring.release(round);
   });
+  if constexpr (STAGED_SUMS) ptx::tma_wait_until_read();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {

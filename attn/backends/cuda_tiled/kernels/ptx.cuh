@@ -106,6 +106,10 @@ DEV void tma_store(const TensorMap& map, int4 at, u32 from) {
                ::BOX(map, at), "r"(from) : "memory");
 }
 #undef BOX
+DEV void tma_add(float* sums, u32 from, u32 bytes) {
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;}"
+               ::"l"(sums), "r"(from), "r"(bytes) : "memory");
+}
 DEV void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEV void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 

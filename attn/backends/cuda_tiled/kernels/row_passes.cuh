@@ -11,19 +11,33 @@ struct QuerySums {
   int rows;
 
   DEV i64 offset(int column) const { return (i64)(column / 16) * rows * 16; }
-  DEV float* at(i64 head, int column, int row) const {
-    return data + (head * STRIPS * rows + row) * 16 + offset(column) + lane() % 4 * 4;
-  }
+  DEV float* at(i64 head, int row) const { return data + (head * STRIPS * rows + row) * 16; }
+  DEV float4* own(float* row, int column) const { return (float4*)(row + offset(column)) + lane() % 4; }
 
   // `to` is at the warp's first row, and `count` of its rows exist.
   template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count) const {
     UNROLL for (int column = 0; column < N; column += 16)
       UNROLL for (int half = 0; half < 2; half++) {
         const int i = column / 2 + 2 * half, row = row_in_warp(half);
-        float* sum = to + min(row, count - 1) * 16 + offset(column);
+        float* sum = (float*)own(to + min(row, count - 1) * 16, column);
         if (column + 8 < N) ptx::add_to(row < count, sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
         else ptx::add_to(row < count, sum, dq[i], dq[i + 1]);
       }
+  }
+  // The same by TMA, through the warp's own `staging`.
+  template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count, float4* staging) const {
+    ptx::tma_wait_until_read();
+    __syncwarp();
+    UNROLL for (int column = 0; column < N; column += 16)
+      UNROLL for (int half = 0; half < 2; half++) {
+        const int i = column / 2 + 2 * half;
+        staging[column * 4 + half * 32 + lane()] = {dq[i], dq[i + 1], column + 8 < N ? dq[i + 4] : 0.f, column + 8 < N ? dq[i + 5] : 0.f};
+      }
+    ptx::fence_async();
+    __syncwarp();
+    UNROLL for (int column = 0; column < N; column += 16)
+      ptx::tma_add(to + offset(column), address(staging[column * 4]), min(count, WARP_ROWS) * 64);
+    ptx::tma_commit();
   }
 };
 
@@ -81,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(co
     const float total = row_sum(delta[half]);
     if (row >= p.sums.rows) continue;
     if (first_column() == 0) p.delta[index] = p.dlse ? total - p.dlse[index] : total;
-    UNROLL for (int column = 0; column < HEAD_DIM; column += 16) *(float4*)p.sums.at(rows.flat_head, column, row) = {};
+    UNROLL for (int column = 0; column < HEAD_DIM; column += 16) *p.sums.own(p.sums.at(rows.flat_head, row), column) = {};
   }
 }
 
@@ -92,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_finish(c
   UNROLL for (int half = 0; half < 2; half++) {
     const int row = min(rows.first + row_in_warp(half), p.sums.rows - 1);
     UNROLL for (int column = 0; column < HEAD_DIM; column += 16) {
-      const float4 sum = __ldcs((const float4*)p.sums.at(rows.flat_head, column, row));
+      const float4 sum = __ldcs(p.sums.own(p.sums.at(rows.flat_head, row), column));
       const int i = column / 2 + 2 * half;
       dq[i] = sum.x, dq[i + 1] = sum.y;
       if (column + 8 < HEAD_DIM) dq[i + 4] = sum.z, dq[i + 5] = sum.w;

@@ -1,0 +1,122 @@
+"""`python -m benchmarks.tuning PLAN`: times kernel settings side by side, to choose the rules and tables from.
+
+Each line of the plan names benchmark lines, a pass and a backend, and then changes to the shipped settings:
+
+    d128-1k,d128-4k forward cuda_tiled | block_keys=160 | stages=3 block_keys=96
+    triton-causal backward triton_tiled | dkv=32,128,8,4
+"""
+
+import argparse
+import ast
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+from attn.backends.cuda_tiled import backward_pass, backward_tiles, forward_pass, forward_tiles, launching
+from benchmarks import lines
+from benchmarks.candidate import ours, recorded_in
+from benchmarks.check import Oracle
+from benchmarks.meters import DeviceClock, median_seconds
+from benchmarks.peers import PEERS
+from benchmarks.records import Figure
+from benchmarks.speed import OUR_SLACK
+from benchmarks.workload import Workload, random_inputs
+
+Changes = dict[str, Any]
+PEERS_BY_PASS = {"forward": ("fa3", "cudnn"), "backward": ("cudnn",)}
+
+
+class Trial(NamedTuple):
+    line: str
+    workload: Workload
+    pass_name: str
+    backend: str
+    settings: dict[str, Changes]  # by their text in the plan
+
+
+def read_plan(text: str) -> Iterator[Trial]:
+    for row in filter(str.strip, text.splitlines()):
+        heading, *texts = (part.strip() for part in row.split("|"))
+        patterns, pass_name, backend = heading.split()
+        settings = {"shipped": {}} | {text: dict(map(_change, text.split())) for text in texts}
+        for _, line in lines.select(patterns.split(",")):
+            yield Trial(line.name, line.workload, pass_name, backend, settings)
+
+
+def _change(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    return name, ast.literal_eval(value)
+
+
+def changed_variant(variant: Any, changes: Changes) -> Any:
+    """Shares the shared memory out anew, but for the buffers that `changes` names."""
+    if isinstance(variant, forward_tiles.Forward):
+        variant = forward_tiles.with_staging(dataclasses.replace(variant, **{"staging_columns": 0} | changes))
+    else:
+        least = {name: getattr(backward_tiles.Backward, name) for name in vars(variant) if name.endswith("_stages")}
+        variant = backward_tiles.with_stages(dataclasses.replace(variant, **least | changes))
+    return dataclasses.replace(variant, **changes)
+
+
+def patches_for(trial: Trial, changes: Changes) -> list[Any]:
+    if trial.backend == "triton_tiled":
+        from attn.backends.triton_tiled import plan, tables
+
+        def tiles_for(kernel: Any, *arguments: Any) -> Any:
+            return tables.Tiles(*changes[kernel]) if kernel in changes else tables.tiles_for(kernel, *arguments)
+
+        return [mock.patch.object(plan, "tiles_for", tiles_for)]
+    forward = trial.pass_name == "forward"
+    rules, launcher = (forward_tiles, forward_pass) if forward else (backward_tiles, backward_pass)
+    choose = rules.choose
+    return [
+        mock.patch.object(rules, "choose", lambda *arguments: changed_variant(choose(*arguments), changes)),
+        mock.patch.object(launcher, "_launches", launching.Memo()),
+    ]
+
+
+def under(patches: Sequence[Any], call: Callable[[], Any]) -> Any:
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        return call()
+
+
+def run(trial: Trial, seconds: float) -> None:
+    inputs = random_inputs(trial.workload)
+    candidate, oracle = ours(trial.backend, inputs, trial.pass_name), cache(partial(Oracle, inputs))
+    step, clocks, figures = candidate.step(inputs, trial.pass_name), {}, {}
+    for name, changes in trial.settings.items():
+        with recorded_in(figures.setdefault(name, Figure())):
+            changed_step = partial(under, patches_for(trial, changes), step)
+            results = candidate.results(changed_step)
+            clocks[name] = DeviceClock(changed_step)
+            if not trial.workload.dropout:
+                oracle().check(results, OUR_SLACK)
+    for name in PEERS_BY_PASS[trial.pass_name]:
+        with recorded_in(Figure()):
+            peer_step = PEERS[name](inputs, trial.pass_name).step(inputs, trial.pass_name)
+            peer_step()
+            clocks[name], figures[name] = DeviceClock(peer_step), Figure()
+    times = median_seconds(clocks, seconds * len(clocks))
+    print(f"{trial.line} {trial.pass_name} {trial.backend}, TFLOP/s")
+    for name, figure in figures.items():
+        rate = f"{trial.workload.flops(trial.pass_name) / times[name] / 1e12:6.1f}" if name in times else "     -"
+        print(f"  {rate}  {name}  {figure.failure[:150] if figure.failure else ''}".rstrip(), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("plan", type=Path)
+    parser.add_argument("--seconds", type=float, default=0.08, help="of timing for each setting")
+    options = parser.parse_args()
+    for trial in list(read_plan(options.plan.read_text())):
+        run(trial, options.seconds)
+
+
+if __name__ == "__main__":
+    main()
