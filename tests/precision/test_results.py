@@ -61,7 +61,11 @@ def check(case, inputs, precision, op):
     results, exact = attend(case, inputs, precision, op), solve(case, inputs, torch.float64).values
     assert_near(results, (exact["out"], exact["lse"]), LIMITS[precision], 3 * LIMITS[precision])
     if op != "reference":
-        assert_near(results, attend(case, inputs, precision, "reference"), 0.015, 0.02)
+        # The tensor cores' short sums move the odd probability to the next code, up to 1/8 away. That shows in a
+        # row with few keys, but not on average.
+        emulated = attend(case, inputs, precision, "reference")
+        assert_near(results, emulated, 0.02, 0.07)
+        assert (results[1] - emulated[1])[emulated[1].isfinite()].abs().mean() < 0.005
 
 
 @each_precision

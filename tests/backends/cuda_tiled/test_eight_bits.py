@@ -45,8 +45,9 @@ def quantized(kernels, query, key, value, mask, precision):
     ],
     ids=["dense", "packed", "clamped_tables"],
 )
-def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask):
+def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask, monkeypatch):
     pytest.importorskip("triton")
+    monkeypatch.setattr("attn.backends.cuda_tiled.quantizer.FEWEST_PROGRAMS", 1)  # so that programs take runs of heads
     if DEVICE.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (9, 0)):
         pytest.skip("needs Hopper's conversions, or the interpreter")
     torch.manual_seed(0)
