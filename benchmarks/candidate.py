@@ -82,4 +82,9 @@ def ours(backend: str, inputs: Inputs, pass_name: str) -> Candidate:
         if op is None:
             raise
         raise Refused(str(error)) from error
+    for needed in dict.fromkeys(("forward", pass_name)):
+        if op is not None and getattr(choice, needed) is None:
+            name = op if isinstance(op, str) else op[needed == "backward"]
+            reasons = getattr(choice, f"{needed}_reasons")[name]
+            raise Refused(f"{name} cannot run the {needed} pass: {'; '.join(reasons)}")
     return Candidate(partial(attn.memory_efficient_attention, **arguments), getattr(choice, pass_name))
