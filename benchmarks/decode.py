@@ -135,6 +135,8 @@ def _lines() -> Iterator[DecodeLine]:
         for name in ("16x8k", "1x128k"):
             quantized = shapes[name]._replace(formats=formats, groups=groups)
             yield DecodeLine(f"{label}-{name}", quantized, "quantized", baseline=("bf16", [shapes[name]]))
+    forced = usual._replace(formats=("int8", "fp8_e4m3"), software_fp8=True)
+    yield DecodeLine("int8-software-fp8-16x8k", forced, "software FP8", baseline=("bf16", [usual]))
     yield DecodeLine("fp8-16x8k", usual._replace(formats=("fp8_e4m3",) * 2), "quantized", baseline=("bf16", [usual]))
 
     wide = Batch((8 * k,) * 64)

@@ -1,9 +1,11 @@
 """A decoding step's tensors, and the call that each implementation makes on them."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -29,6 +31,7 @@ class Batch(NamedTuple):
     formats: tuple[str, str] | None = None
     groups: int = 0  # of coefficients for each token; 0 for one scale a layer
     invariant: bool = False
+    software_fp8: bool = False
 
     @property
     def query_counts(self) -> tuple[int, ...]:
@@ -87,6 +90,16 @@ def make_caches(batch: Batch, device: str = "cuda") -> Caches:
     return Caches(batch, query, key, value, lengths, tables, normal(batch.heads).float() if batch.sinks else None)
 
 
+@contextlib.contextmanager
+def software_fp8() -> Iterator[None]:
+    """Has `split_k` decode FP8 as it must on sm_80 and sm_86."""
+    with (
+        mock.patch("attn.backends.split_k.plan.converts_fp8", lambda target: False),
+        mock.patch("attn.backends.split_k.replay._recordings", {}),
+    ):
+        yield
+
+
 def ours(backend: str, caches: Caches) -> Decoder:
     batch, query, where = caches.batch, caches.query.transpose(0, 1), {}
     if batch.page_size:
@@ -99,7 +112,8 @@ def ours(backend: str, caches: Caches) -> Decoder:
     kernel = attn.explain(*arguments, **options).forward
     if kernel is None:
         raise Refused(f"{backend} does not take this call")
-    return Decoder(partial(attn.memory_efficient_attention, *arguments, **options), kernel)
+    call = partial(attn.memory_efficient_attention, *arguments, **options)
+    return Decoder(software_fp8()(call) if batch.software_fp8 else call, kernel)
 
 
 def cudnn(caches: Caches) -> Decoder:

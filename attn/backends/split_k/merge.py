@@ -17,8 +17,18 @@ from attn.backends.triton_parts.rows import Rows, address, load_tile, rows_at, s
 from attn.backends.triton_parts.sequence import head_count, locate_head
 from attn.backends.triton_parts.softmax import Softmax, advance_softmax, finish_softmax, start_softmax
 
-PIECES_FOR_A_WARP = 16  # read at once
-FEATURES = 128  # of a row, for each program
+
+class Shape(NamedTuple):
+    """Of a program."""
+
+    warps: int
+    features: int  # of a row, at most
+    floats: int  # read at once
+
+
+# Long chains are few, and wait on each read. Short ones are many, and starting their programs takes most of the time.
+LONG, SHORT = Shape(4, 64, 4096), Shape(1, 512, 2048)
+SHORT_CHAIN = 16  # pieces
 
 
 class Finish(NamedTuple):
@@ -36,12 +46,17 @@ def merge_pieces(
 ) -> Launch:
     finish = Finish(call.sizes, 1, call.scale, call.sinks, call.scale_late)
     rows = min(queries * plan.heads.value, plan.block_m.value)
-    features = min(plan.block_v.value, FEATURES)
+    shape = LONG if grid.pieces > SHORT_CHAIN else SHORT
+    features = min(plan.block_v.value, shape.features)
     programs = grid.chains * grid.lanes * rows * plan.block_v.value // features
-    # Long chains are few, and wait on each read. Short ones are many, and small programs all run at once.
-    warps = 4 if grid.pieces > PIECES_FOR_A_WARP else 1
-    tiles = Tiles(0, 0, warps, 1, options=(("launch_pdl", True),) if plan.early_launch.value else ())
-    constants = plan.heads, plan.block_v, features, warps * PIECES_FOR_A_WARP, plan.early_launch
+    tiles = Tiles(0, 0, shape.warps, 1, options=(("launch_pdl", True),) if plan.early_launch.value else ())
+    constants = (
+        plan.heads,
+        plan.block_v,
+        features,
+        min(shape.floats // features, shape.warps * SHORT_CHAIN),
+        plan.early_launch,
+    )
     arguments = finish, out, lse, split, hide(rows), *constants
     return Launch(launch(merge_kernel, programs, tiles, *arguments), programs, arguments)
 
@@ -64,8 +79,8 @@ def merge_kernel(
     chain, lane = program // reveal(split.lanes), program % reveal(split.lanes)
     features = part * block + tl.arange(0, block)
     if early_launch:
+        gdc_launch_dependents()  # All that came before the first kernel has ended, or this one would not have begun.
         gdc_wait()
-        gdc_launch_dependents()
 
     record = chain_record(split, chain, block_v)
     pieces, batch, first_query_row = tl.load(record), tl.load(record + 1), tl.load(record + 2)

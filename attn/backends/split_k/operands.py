@@ -22,13 +22,17 @@ import triton
 import triton.language as tl
 
 from attn.backends.split_k.plan import Plan, Reader
-from attn.backends.split_k.unpack import INT4_CENTRE, unpack
+from attn.backends.split_k.unpack import int4_origin, unpack
 from attn.backends.triton_parts.arguments import Call, Coding, View
 from attn.backends.triton_parts.codes import load_coefficients, load_features
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.numerics import dot, narrow, widen
 from attn.backends.triton_parts.rows import Rows, address, elements, load_tile
 from attn.backends.triton_parts.sequence import Head, Sequence
+
+# Weights are at most 1. Times this they fill float16's range, and small ones keep their precision.
+FLOAT16_LIFT = tl.constexpr(2.0**15)
+PREFETCHED_BYTES = tl.constexpr(64)  # by one instruction
 
 
 class Planes(NamedTuple):
@@ -72,7 +76,7 @@ def key_products(
         words = tl.trans(_load_words(call, call.key, sequence, head, keys, present, first, width, plan.key))
         products = tl.zeros([plan.key.groups * plan.block_m, plan.block_n], tl.float32)
         for plane in tl.static_range(plan.key.planes):
-            codes = unpack(words, plane, call.key_coding.format, query.tiles[0].dtype, plan.ptx)
+            codes = unpack(words, plane, call.key_coding.format, plan.key.method, query.tiles[0].dtype, plan.ptx)
             products = dot(query.tiles[plane], codes, products, plan.precision)
         scale, shift = _coefficients(call, call.key_coding, sequence, head, keys, present, plan.key)
         products = products.reshape(plan.key.groups, plan.block_m, plan.block_n) * scale
@@ -111,26 +115,43 @@ def add_values(
     else:
         words = _load_words(call, view, sequence, head, keys, present, 0, plan.block_v, plan.value)
         scale, shift = _coefficients(call, call.value_coding, sequence, head, keys, present, plan.value)
-        # In bfloat16 whatever the query's dtype: a small weight times a small scale would underflow float16.
-        scaled = narrow(_stacked(weights[None, :, :] * scale), tl.bfloat16)
+        if plan.value.method == "hardware":  # All keys have one scale, which `result_plane` applies.
+            scaled = narrow(weights * FLOAT16_LIFT, tl.float16)
+        else:  # In bfloat16 whatever the query's dtype: a small weight times a small scale would underflow float16.
+            scaled = narrow(_stacked(weights[None, :, :] * scale), tl.bfloat16)
         decays = _stacked(tl.broadcast_to(decay[None, :, None], [plan.value.groups, plan.block_m, 1]))
         if call.value_coding.shift is not None or call.value_coding.format == "int4":
             sums = sums * decays + folded(_stacked(weights[None, :, :] * shift), plan)
         for plane in tl.static_range(plan.value.planes):
-            codes = unpack(words, plane, call.value_coding.format, tl.bfloat16, plan.ptx)
+            codes = unpack(words, plane, call.value_coding.format, plan.value.method, scaled.dtype, plan.ptx)
             tiles += (dot(scaled, codes, result.tiles[plane] * decays, plan.precision),)
     return Planes(tiles, sums)
 
 
 @triton.jit
-def result_plane(call: Call, result: Planes, plane: tl.constexpr, plan: Plan) -> tuple[tl.tensor, tl.tensor]:
+def result_plane(
+    call: Call, head: Head, result: Planes, plane: tl.constexpr, plan: Plan
+) -> tuple[tl.tensor, tl.tensor]:
     """Some features, and [rows, features] of their weighted sums."""
     features = tl.arange(0, plan.block_v // plan.value.planes) * plan.value.planes + plane
     tile = result.tiles[plane]
+    if plan.value.method == "hardware":
+        tile = tile * (1 / FLOAT16_LIFT) * widen(tl.load(address(call.value_coding.scale, 0, 0, head.group, head.kv)))
     if plan.value.planes > 1:
         copies = (tile + tl.sum(result.sums, 1)[:, None]).reshape(plan.value.groups, plan.block_m, tile.shape[1])
         tile = tl.sum(tl.where(_in_group(call.value_coding, features, plan.value), copies, 0.0), 0)
     return features, tile
+
+
+@triton.jit
+def prefetch(call: Call, view: View, sequence: Sequence, head: Head, keys: tl.tensor, present: tl.tensor) -> None:
+    """Asks NVIDIA's L2 cache for rows of K or V. All writes pass through it, so they may still be under way."""
+    step: tl.constexpr = 8 * PREFETCHED_BYTES // view.pointer.dtype.element_ty.primitive_bitwidth  # type: ignore[attr-defined]
+    starts = key_rows(call, view, sequence, head, keys, present).pointers
+    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+    for first in tl.static_range(0, view.width, step):
+        pointers = starts + tl.cast(first, tl.int64) * view.last_stride
+        tl.inline_asm_elementwise(code, "=r,l,r", [pointers, present.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit
@@ -162,7 +183,7 @@ def _coefficients(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale and shift of codes as `unpack` gives them, to broadcast against [groups, rows, keys]."""
     scale = _load_coefficients(call, coding, coding.scale, sequence, head, keys, present, reader)
-    shift = scale * INT4_CENTRE if coding.format == "int4" else tl.zeros_like(scale)
+    shift = scale * int4_origin(reader.method) if coding.format == "int4" else tl.zeros_like(scale)
     if coding.shift is not None:
         shift += _load_coefficients(call, coding, coding.shift, sequence, head, keys, present, reader)
     return tl.trans(scale)[:, None, :], tl.trans(shift)[:, None, :]

@@ -11,6 +11,7 @@ from attn.backends.split_k.operands import (
     folded,
     key_products,
     load_query,
+    prefetch,
     result_plane,
     start_result,
 )
@@ -28,6 +29,7 @@ from attn.backends.split_k.schedule import (
 )
 from attn.backends.triton_parts.arguments import Call, View, call_of, reveal, view_of
 from attn.backends.triton_parts.launch import cdiv, launch
+from attn.backends.triton_parts.numerics import INTERPRETED
 from attn.backends.triton_parts.rows import Rows, lse_offsets, query_rows, store_tile
 from attn.backends.triton_parts.scores import score
 from attn.backends.triton_parts.sequence import Sequence, locate_head, locate_sequence
@@ -35,6 +37,9 @@ from attn.backends.triton_parts.softmax import Softmax, advance_softmax, finish_
 from attn.backends.triton_parts.visibility import key_span, within
 from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Outputs, Problem
+
+# Triton's interpreter takes any `tl.condition` for true.
+condition = (lambda holds, disable_licm: holds) if INTERPRETED else tl.condition
 
 
 def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) -> None:
@@ -65,21 +70,19 @@ def _likely_queries(problem: Problem, most_queries: int) -> int:
 
 @triton.jit
 def pieces_kernel(call: Call, out: View, lse: tl.tensor, split: Split, plan: Plan) -> None:
-    if plan.early_launch:
-        gdc_wait()
-        gdc_launch_dependents()
+    if not split.alike:  # Otherwise there is no table to read, and the wait comes later.
+        _await_earlier_kernels(plan)
     lane, worker = tl.program_id(0) % reveal(split.lanes), tl.program_id(0) // reveal(split.lanes)
-    if lane == 0:
-        clear_chains(call, split, worker, plan)
-
     share = take_share(call, split, worker, plan)
     position, number, sequence_start = share.start, share.number, share.sequence_start
-    while (position < share.end) & (number <= reveal(call.sizes.sequences)):
+    opened = 0
+    # These loops turn few times. What is hoisted out of them only takes registers from the loop over keys.
+    while condition((position < share.end) & (number <= reveal(call.sizes.sequences)), disable_licm=True):
         sequence = locate_sequence(call, number)
         work = work_of(sequence, split, plan)
         sequence_end = sequence_start + work.units.to(tl.int64) * work.steps
         end = tl.minimum(sequence_end, share.end)
-        while position < end:
+        while condition(position < end, disable_licm=True):
             unit = ((position - sequence_start) // work.steps).to(tl.int32)
             unit_start = sequence_start + unit.to(tl.int64) * work.steps
             step = (position - unit_start).to(tl.int32)
@@ -99,8 +102,21 @@ def pieces_kernel(call: Call, out: View, lse: tl.tensor, split: Split, plan: Pla
                 else:
                     chain, piece, pieces = sequence.number, step, work.steps
                 _leave(call, split, sequence, lane, first_row, chain, piece, pieces, softmax, result, plan)
+                opened |= (piece == 0).to(tl.int32)
             position += steps
         number, sequence_start = number + 1, sequence_end
+
+    _await_earlier_kernels(plan)
+    if lane == 0:
+        clear_chains(call, split, worker, opened, plan)
+
+
+@triton.jit
+def _await_earlier_kernels(plan: Plan) -> None:
+    """Must come before every load and store. A second call returns at once."""
+    if plan.early_launch:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -115,9 +131,6 @@ def _attend(
 ) -> tuple[Softmax, Planes]:
     queries, numbers = _merged_rows(lane, first_row, plan)
     rows = query_rows(call.query, sequence, locate_head(call, numbers), queries, queries < sequence.queries)
-    q = load_query(call, rows, 0, plan.block_k, plan)
-    if plan.block_tail > 0:
-        q_tail = load_query(call, rows, plan.block_k, plan.block_tail, plan)
     head, heads = locate_head(call, lane * plan.heads), locate_head(call, numbers[:, None])
     softmax, result = start_softmax(plan.block_m), start_result(plan)
     totals = tl.zeros([plan.block_m, plan.fold], tl.float32)
@@ -125,6 +138,17 @@ def _attend(
     first_query = first_row // plan.heads
     span = key_span(sequence, first_query, (first_row + plan.block_m - 1) // plan.heads + 1 - first_query, plan.block_n)
     start, end = tl.maximum(first_tile, span.first_tile), tl.minimum(first_tile + tiles, span.end_tile)
+    if plan.prefetched > 0:
+        ahead = start * plan.block_n + tl.arange(0, plan.prefetched * plan.block_n)
+        wanted = within(span, ahead) & (ahead < end * plan.block_n)
+        prefetch(call, call.key, sequence, head, ahead, wanted)
+        if not plan.value_in_key:
+            prefetch(call, call.value, sequence, head, ahead, wanted)
+
+    _await_earlier_kernels(plan)
+    q = load_query(call, rows, 0, plan.block_k, plan)
+    if plan.block_tail > 0:
+        q_tail = load_query(call, rows, plan.block_k, plan.block_tail, plan)
     # Every tile is masked. With so few rows that is cheaper than draining the pipeline for a second loop.
     for tile in tl.range(start, end, num_stages=plan.stages):
         keys = tile * plan.block_n + tl.arange(0, plan.block_n)
@@ -158,7 +182,7 @@ def _finish(
     heads, owned = locate_head(call, numbers), queries < sequence.queries
     normaliser = finish_softmax(call, softmax, heads)
     for plane in tl.static_range(plan.value.planes):
-        features, weighted = result_plane(call, result, plane, plan)
+        features, weighted = result_plane(call, locate_head(call, lane * plan.heads), result, plane, plan)
         store_tile(query_rows(out, sequence, heads, queries, owned), features, weighted * normaliser.factor[:, None])
     if lse is not None:
         tl.store(lse + lse_offsets(call, sequence, heads, queries), normaliser.lse, owned)
@@ -182,7 +206,7 @@ def _leave(
     rows = tl.arange(0, plan.block_m)
     starts, owned = partial_rows(split, chain, piece, lane, rows, plan.block_v), rows < row_count
     for plane in tl.static_range(plan.value.planes):
-        features, weighted = result_plane(call, result, plane, plan)
+        features, weighted = result_plane(call, locate_head(call, lane * plan.heads), result, plane, plan)
         store_tile(Rows(starts, owned, 1, plan.block_v), features, weighted)
     # Kept apart, since an LSE loses the total beside a maximum of finfo.min.
     tl.store(starts + plan.block_v, softmax.maximum, owned)

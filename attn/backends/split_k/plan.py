@@ -12,7 +12,7 @@ from attn.backends.split_k.tables import Kind, table_for
 from attn.backends.triton_parts.arguments import VECTOR_BYTES
 from attn.backends.triton_parts.launch import Tiles, dot_precision, launch_target, padded
 from attn.core.problem import Coefficients, Problem
-from attn.core.quantized import features_in
+from attn.core.quantized import ENCODINGS, features_in
 from attn.core.target import Target
 
 LEAST_TILE = 16  # in each direction, for `tl.dot`
@@ -26,6 +26,7 @@ class Reader(NamedTuple):
 
     planes: tl.constexpr  # codes in a 16-bit word, or 1 to read the tile as numbers
     groups: tl.constexpr
+    method: tl.constexpr  # of `unpack`
     alignment: tl.constexpr  # of its rows, in bytes
     lone_halves: tl.constexpr  # a row's 16-bit coefficients are not side by side, and all rows start alike in a word
 
@@ -45,6 +46,7 @@ class Plan(NamedTuple):
     ptx: tl.constexpr
     early_launch: tl.constexpr  # each kernel starts while the one before it ends
     stages: tl.constexpr
+    prefetched: tl.constexpr  # tiles
     fold: tl.constexpr  # neighbouring keys that different threads hold
     scan: tl.constexpr  # sequences that a program measures at once
 
@@ -57,6 +59,8 @@ class Storage(NamedTuple):
     groups: int = 0  # of coefficients; 0 if it holds numbers
     alignment: int = 0
     lone_halves: bool = False
+    dtype: torch.dtype | None = None  # of its codes
+    one_scale: bool = False  # for all of a head
 
 
 def plan_for(problem: Problem, queries: int) -> tuple[Plan, Tiles, int]:
@@ -74,7 +78,16 @@ def plan_for(problem: Problem, queries: int) -> tuple[Plan, Tiles, int]:
         value.data_ptr() == key.data_ptr() and value.stride() == key.stride() and value.dtype is key.dtype,
         sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None),
         mask.paged,
+        converts_fp8(target),
     )
+
+
+def converts_fp8(target: Target) -> bool:
+    return _capability(target) >= 89
+
+
+def _capability(target: Target) -> int:
+    return int(target.arch.removeprefix("sm_")) if target.platform == "cuda" else 0
 
 
 def _storage(tensor: Tensor, coefficients: Coefficients | None) -> Storage:
@@ -86,7 +99,12 @@ def _storage(tensor: Tensor, coefficients: Coefficients | None) -> Storage:
     groups = coefficients.scale.shape[-1]
     even_rows = not any((each.stride(0) | each.stride(1)) & 1 for each in coefficients if each is not None)
     lone_halves = even_rows and (groups == 1 or coefficients.scale.stride(-1) != 1)
-    return Storage(features_in(tensor), width, groups, alignment, lone_halves)
+    by_token = any(
+        each.shape[axis] > 1 and each.stride(axis) for each in coefficients if each is not None for axis in (0, 1)
+    )
+    return Storage(
+        features_in(tensor), width, groups, alignment, lone_halves, tensor.dtype, groups == 1 and not by_token
+    )
 
 
 @functools.cache
@@ -101,6 +119,7 @@ def _plan(
     aliased: bool,
     dense_bytes: int,
     paged: bool,
+    fp8_hardware: bool,
 ) -> tuple[Plan, Tiles, int]:
     table = table_for(target)
     key_planes, key_groups = _reading(key, dtype)
@@ -116,6 +135,8 @@ def _plan(
     block_m = min(max(least_rows, 1 << (heads * queries - 1).bit_length()), most_rows)
 
     kind: Kind = "coded" if key_planes > 1 or value_planes > 1 else "plain"
+    if key_planes == value_planes == 4 and "int4" in table:
+        kind = "int4"
     tuning = table["large" if block_m * groups * width > LEAST_TILE * 256 else kind]
     key_bytes = _bytes_held(key, key_planes, block_k + block_tail, dtype)
     value_bytes = 0 if value_in_key else _bytes_held(value, value_planes, block_v, dtype)
@@ -130,20 +151,24 @@ def _plan(
     if paged:  # Triton shares the stages between the page table and the keys.
         stages = 2 * stages - 1
 
-    nvidia = target.platform == "cuda"
-    early_launch = nvidia and int(target.arch.removeprefix("sm_")) >= 90
+    key_method = value_method = "software"
+    if key.dtype is ENCODINGS["int4"].dtype and dtype is torch.bfloat16:
+        key_method = "biased"  # Only for K, whose sums are short and whose other operand is not rounded.
+    if fp8_hardware and key.dtype is ENCODINGS["fp8_e4m3"].dtype and dtype is torch.float16:
+        key_method = "hardware"
+    if fp8_hardware and value.dtype is ENCODINGS["fp8_e4m3"].dtype and value.one_scale and value_planes > 1:
+        value_method = "hardware"
+
+    def reader(storage: Storage, planes: int, groups: int, method: str) -> Reader:
+        lone_halves = storage.lone_halves and target.platform != "rocm"
+        return Reader(*map(tl.constexpr, (planes, groups, method, storage.alignment, lone_halves)))
+
+    nvidia, early_launch = target.platform == "cuda", _capability(target) >= 90
     constants = heads, block_m, block_n, block_k, block_tail, block_v, value_in_key, precision, nvidia, early_launch
     plan = Plan(
-        Reader(
-            *map(tl.constexpr, (key_planes, key_groups, key.alignment, key.lone_halves and target.platform != "rocm"))
-        ),
-        Reader(
-            *map(
-                tl.constexpr,
-                (value_planes, value_groups, value.alignment, value.lone_halves and target.platform != "rocm"),
-            )
-        ),
-        *map(tl.constexpr, (*constants, stages, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
+        reader(key, key_planes, key_groups, key_method),
+        reader(value, value_planes, value_groups, value_method),
+        *map(tl.constexpr, (*constants, stages, tuning.prefetched, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
     )
     options = tuning.options + ((("launch_pdl", True),) if early_launch else ())
     return plan, Tiles(block_m, block_n, tuning.warps, stages, options=options), tuning.resident

@@ -29,6 +29,8 @@ from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Problem
 
 INVARIANT_PIECES = 16
+IDLE_STEPS = 2  # end each unit, and stand for the cost of starting the next
+SPARED_WORKERS = 1 / 16  # at most, so that shares may end where sequences do
 INTERPRETER_MULTIPROCESSORS = 2
 CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
 STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and total, and padding to 16 bytes
@@ -37,7 +39,7 @@ STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and
 class Split(NamedTuple):
     """All integers are hidden."""
 
-    # float32 [slot, lane, row, block_v + STATISTICS], and then int32 [chain, CHAIN_FIELDS]
+    # float32 [lane, row, slot, block_v + STATISTICS], and then int32 [chain, CHAIN_FIELDS]
     workspace: Tensor
     slots: int
     lanes: int
@@ -45,6 +47,8 @@ class Split(NamedTuple):
     slot_rows: int
     least_grain: int  # tiles of keys in a step
     most_steps: int
+    idle_steps: int
+    step_multiple: int
     most_queries: int  # sequences with more are left alone
     flowing: tl.constexpr
     alike: tl.constexpr  # no table tells the sequences apart
@@ -79,27 +83,39 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
     heads, block_m, block_n = plan.heads.value, plan.block_m.value, plan.block_n.value
     lanes = query.shape[2] * query.shape[3] // heads
     programs = max(1, multiprocessors(query.device) - problem.spare_sms) * resident
-    workers = max(1, programs // lanes)
+    workers, idle_steps, step_multiple = max(1, programs // lanes), IDLE_STEPS if problem.sequences > 1 else 0, 1
+    alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
     if problem.batch_invariant:
         least_grain, most_steps = cdiv(FEW_KEYS, block_n), INVARIANT_PIECES
         chains, slots, slot_rows = problem.sequences, problem.sequences * most_steps, heads
         records, pieces = chains, most_steps
     else:
         keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
+        workers = _commensurate(workers, problem.sequences)
+        if workers % problem.sequences == 0:
+            step_multiple = workers // problem.sequences
         least_grain, most_steps = 1, MAX_LENGTH
         chains, slots, slot_rows = workers, 2 * workers, block_m
         records, pieces = workers, cdiv(workers, problem.sequences)
-        if keys <= FEW_KEYS or workers == 1:
+        if keys <= FEW_KEYS or workers == 1 or (alike and problem.sequences % workers == 0):
             most_steps, chains, slots = 1, 0, 0
         elif not mask.packed and problem.sequences == 1 and query.shape[1] * heads <= block_m:
             chains = 1  # the first worker opens the only unit
 
     partials = slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value)
     workspace = query.new_empty(partials + records * CHAIN_FIELDS.value, dtype=torch.float32)
-    numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, most_queries))
-    alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
+    numbers = map(
+        hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, idle_steps, step_multiple, most_queries)
+    )
     fields: tuple[Any, ...] = *numbers, tl.constexpr(not problem.batch_invariant), tl.constexpr(alike)
     return Split(workspace, *fields), Grid(lanes, workers, chains, pieces)
+
+
+def _commensurate(workers: int, sequences: int) -> int:
+    """Sequences of one length then take whole workers, or workers whole sequences: no pipeline is filled twice."""
+    fewer = workers - workers % sequences if sequences <= workers else sequences // cdiv(sequences, workers)
+    fits = fewer % sequences == 0 or sequences % fewer == 0
+    return fewer if fits and workers - fewer <= workers * SPARED_WORKERS else workers
 
 
 @functools.cache
@@ -115,8 +131,9 @@ def work_of(sequence: Sequence, split: Split, plan: Plan) -> Work:
     span = key_span(sequence, 0, sequence.queries, plan.block_n)
     tiles = span.end_tile - span.first_tile
     if split.flowing:
-        # A unit ends with an empty step, which stands for the cost of starting and finishing one.
-        steps = tl.minimum(tiles + 1, reveal(split.most_steps))
+        steps, multiple = tl.maximum(tiles + reveal(split.idle_steps), 1), reveal(split.step_multiple)
+        steps = tl.where(steps > multiple, tl.cdiv(steps, multiple) * multiple, steps)
+        steps = tl.minimum(steps, reveal(split.most_steps))
         grain = tl.where(steps > 1, 1, tiles)
     else:
         # The workspace has room for one query of each sequence.
@@ -160,15 +177,13 @@ def partial_rows(
 ) -> tl.tensor:
     """Where rows start in the workspace.
 
-    A flowing chain is numbered by the worker that opens it. Each worker has one slot for a unit that it finds
-    begun, and one for a unit that it leaves unfinished.
+    A flowing chain is numbered by the worker that opens it. Its piece n is from the n-th worker after that, so the
+    next chain's number is at least n higher, and two slots for each number keep them apart.
     """
-    if split.flowing:
-        slot = chain + tl.where(piece == 0, reveal(split.workers), piece)
-    else:
-        slot = chain * reveal(split.most_steps) + piece
-    rows = (slot.to(tl.int64) * reveal(split.lanes) + lane) * reveal(split.slot_rows) + row
-    return split.workspace + rows * (width + STATISTICS)
+    spacing = 2 if split.flowing else reveal(split.most_steps)
+    slots = reveal(split.slots).to(tl.int64)
+    first = (lane * reveal(split.slot_rows) + row) * slots + chain * spacing
+    return split.workspace + first * (width + STATISTICS) + piece * (width + STATISTICS)
 
 
 @triton.jit
@@ -178,10 +193,10 @@ def chain_record(split: Split, chain: tl.tensor, width: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def clear_chains(call: Call, split: Split, worker: tl.tensor, plan: Plan) -> None:
-    """Marks as empty each chain that no other worker will record."""
+def clear_chains(call: Call, split: Split, worker: tl.tensor, opened: tl.tensor, plan: Plan) -> None:
+    """Marks as empty each chain that no worker records."""
     if split.flowing:
-        tl.store(chain_record(split, worker, plan.block_v), 0)
+        tl.store(chain_record(split, worker, plan.block_v), 0, opened == 0)
     else:
         count = reveal(call.sizes.sequences)
         for first in range(worker * plan.scan, count, reveal(split.workers) * plan.scan):

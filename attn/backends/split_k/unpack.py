@@ -1,7 +1,11 @@
 """From 16-bit words of codes to 16-bit floats, exactly. Plane p is the p-th code of every word.
 
 A GPU converts numbers at a fraction of the rate at which it reads codes. So on NVIDIA the bits are moved into place
-two words at a time, by instructions that every GPU from sm_80 on has: FP8 needs no FP8 hardware.
+two words at a time, by one of three methods:
+
+    software   gives the codes' values, by instructions that every GPU from sm_80 on has
+    hardware   does so by the FP8 conversion of sm_89 and later, which gives float16 alone
+    biased     saves an instruction by leaving 128 added to an INT4 code in bfloat16
 """
 
 import triton
@@ -10,26 +14,34 @@ import triton.language as tl
 from attn.backends.triton_parts.codes import byte_values
 from attn.backends.triton_parts.numerics import narrow
 
-# Taken from each INT4 code. Around 0, they do not magnify the rounding of what they multiply.
-INT4_CENTRE = tl.constexpr(8)
+
+@triton.constexpr_function
+def int4_origin(method: str) -> int:
+    """The INT4 code that would unpack to 0. Values around 0 do not magnify the rounding of what they multiply."""
+    return -128 if method == "biased" else 8
 
 
 @triton.jit
 def unpack(
-    words: tl.tensor, plane: tl.constexpr, format: tl.constexpr, dtype: tl.constexpr, ptx: tl.constexpr
+    words: tl.tensor,
+    plane: tl.constexpr,
+    format: tl.constexpr,
+    method: tl.constexpr,
+    dtype: tl.constexpr,
+    ptx: tl.constexpr,
 ) -> tl.tensor:
     if ptx:
-        code: tl.constexpr = _ptx(format, plane, dtype == tl.bfloat16)
+        code: tl.constexpr = _ptx(format, method, plane, dtype == tl.bfloat16)
         values = tl.inline_asm_elementwise(code, "=r,r", [words], tl.int16, True, 2).to(dtype, bitcast=True)
     elif format == "int4":
-        values = narrow((((words >> 4 * plane) & 15) - INT4_CENTRE).to(tl.float32), dtype)
+        values = narrow((((words >> 4 * plane) & 15) - int4_origin(method)).to(tl.float32), dtype)
     else:
         values = narrow(byte_values((words << 8 - 8 * plane) >> 8, format), dtype)
     return values
 
 
 @triton.constexpr_function
-def _ptx(format: str, plane: int, bfloat: bool) -> str:
+def _ptx(format: str, method: str, plane: int, bfloat: bool) -> str:
     """Turns the two words in $1 into two floats in $0."""
     fma = "fma.rn.bf16x2" if bfloat else "fma.rn.f16x2"
     and_or, and_xor = 0xEA, 0x6A  # truth tables of lop3
@@ -37,7 +49,15 @@ def _ptx(format: str, plane: int, bfloat: bool) -> str:
     def both(half: int) -> str:
         return hex(half * 0x10001)
 
-    if format == "fp8_e4m3":
+    if method == "hardware":
+        lines = [
+            "prmt.b32 x, $1, 0, 0x3120",  # a plane in each half
+            "mov.b32 {half0,half1}, x",
+            f"cvt.rn.f16x2.e4m3x2 $0, half{plane}",
+        ]
+    elif method == "biased":
+        lines = [f"shr.b32 x, $1, {4 * plane}", f"lop3.b32 $0, x, {both(15)}, {both(0x4300)}, {and_or}"]
+    elif format == "fp8_e4m3":
         # Lay sign, exponent and mantissa into a float's own fields, and correct the exponent's bias.
         shift, fields, rebias, probe = (4, 0x87F0, 0x7B80, 0x7B10) if bfloat else (7, 0xBF80, 0x5C00, 0x5880)
         lines = [
@@ -61,4 +81,4 @@ def _ptx(format: str, plane: int, bfloat: bool) -> str:
         else:
             lines += [f"lop3.b32 x, x, {both(0xFF)}, {both(0x6480)}, {and_xor}", f"mov.b32 y, {both(0xE480)}"]
         lines += [f"mov.b32 c, {both(0x3F80 if bfloat else 0x3C00)}; {fma} $0, x, c, y"]
-    return "{ .reg .b32 x, y, c, zero; " + "; ".join(lines) + "; }"
+    return "{ .reg .b32 x, y, c, zero; .reg .b16 half0, half1; " + "; ".join(lines) + "; }"

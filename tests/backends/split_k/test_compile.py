@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.backends.split_k.launches import Variant, forward_passes
+from tests.backends.split_k.launches import Variant, decoding, forward_passes, with_and_without_fp8_hardware
 from tests.backends.triton_compile import SHARED_MEMORY, compile_for
 
 pytest.importorskip("triton")
@@ -32,7 +32,8 @@ EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
 def test_kernels_fit_the_target_and_fetch_ahead(target):
     for kernel in compile_for(target, forward_passes, ALL if EVERYTHING else QUICK[target]):
         assert kernel.shared <= SHARED_MEMORY[target], kernel
-        assert "e4m3" not in kernel.assembly, f"FP8 hardware in {kernel}"
+        if target in ("sm_80", "sm_86"):
+            assert "e4m3" not in kernel.assembly, f"FP8 hardware in {kernel}"
         if kernel.name == "pieces_kernel" and "float32" not in kernel.label:
             assert kernel.spilled <= 320, kernel
             assert "mma" in kernel.assembly, kernel
@@ -40,7 +41,16 @@ def test_kernels_fit_the_target_and_fetch_ahead(target):
             assert "ld.shared.b8" not in kernel.assembly, f"codes are read one by one in {kernel}"
 
 
-def test_lengths_and_batch_sizes_share_kernels():
-    lengths = (1, 2, 16, 17, 255, 256, 257, 1000, 4000)
-    variants = [Variant(keys=keys, batch=batch) for keys in lengths for batch in (1, 3)]
-    assert len({kernel.key for kernel in compile_for("sm_90", forward_passes, variants)}) == 2
+def test_hopper_converts_fp8_in_hardware_unless_the_benchmark_forbids_it():
+    kernels = compile_for("sm_90", with_and_without_fp8_hardware, RECIPE)
+    assert ["e4m3" in kernel.assembly for kernel in kernels if kernel.name == "pieces_kernel"] == [True, False]
+
+
+def test_decoding_from_length_1_to_4000_compiles_three_kernels_and_none_after_warm_up():
+    """The cache grows by a token a step. Lengths that change on the device alone never reach the compiler."""
+    kernels = compile_for("sm_90", decoding, 4000, (1, 3, 16, 64))
+    warm = {kernel.key for kernel in kernels if kernel.label == "warm-up"}
+    later = [kernel.key for kernel in kernels if kernel.label == "decoding"]
+    assert len(warm) == 3
+    assert len(later) >= 4000
+    assert set(later) == warm

@@ -6,6 +6,7 @@ import torch
 import attn
 from attn import dispatch, ops
 from attn.backends import split_k, triton_tiled
+from benchmarks.decode_calls import software_fp8
 from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, assert_accurate, check, make_inputs, run
 
 pytestmark = pytest.mark.skipif("split_k" not in BACKENDS, reason="split_k cannot run here")
@@ -76,6 +77,33 @@ def test_a_window_reads_nothing_before_it():
 def test_spare_multiprocessors_change_only_the_split():
     with ops.sparing_sms(1000):
         check(PAGED, "split_k")
+
+
+@pytest.mark.parametrize("cache", [None, "paged"])
+@pytest.mark.parametrize(("sequences", "workers"), [(2, 4), (2, 17), (4, 2), (3, 2)])
+def test_shares_that_end_with_sequences_and_shares_that_do_not(sequences, workers, cache, monkeypatch):
+    from attn.backends.split_k import pieces, replay, schedule
+
+    monkeypatch.setattr(replay, "_recordings", {})
+    monkeypatch.setattr(schedule, "multiprocessors", lambda device: workers)
+    monkeypatch.setattr(pieces, "split_for", lambda call, plan, _, most: schedule.split_for(call, plan, 1, most))
+    paged = PAGED.but(queries=(1,) * sequences, keys=(300,) * sequences)
+    check(paged if cache else DECODE.but(batch=sequences, keys=300), "split_k")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("per", ["layer", "head"])
+def test_fp8_with_and_without_hardware(per, dtype, monkeypatch):
+    query = torch.randn(1, 1, 8, 64, dtype=dtype, device=DEVICE)
+    numbers = torch.randn(2, 1, 300, 2, 64, device=DEVICE) * table(1, 3)[:, None]
+    call = query, *(attn.QuantizedKV.quantize(each, "fp8_e4m3", per=per) for each in numbers)
+    expected = attn.memory_efficient_attention(query.float(), *(kv.dequantize() for kv in call[1:]), op="reference")
+    with software_fp8():
+        software = attn.memory_efficient_attention(*call, op="split_k")
+    if not GPU:  # The interpreter then scales as it would for the hardware.
+        monkeypatch.setattr("attn.backends.split_k.plan.converts_fp8", lambda target: True)
+    for out in (software, attn.memory_efficient_attention(*call, op="split_k")):
+        torch.testing.assert_close(out.float(), expected, atol=0.02, rtol=0.01)
 
 
 def table(*numbers):

@@ -36,7 +36,13 @@ def fma(dtype, *registers):
     return (a * b + c).to(dtype).view(torch.int32).long()
 
 
+def from_e4m3(half):
+    codes = torch.stack([half & 0xFF, half >> 8], 1).to(torch.uint8).view(torch.float8_e4m3fn)
+    return codes.half().view(torch.int32)[:, 0].long()
+
+
 INSTRUCTIONS = {
+    "cvt.rn.f16x2.e4m3x2": from_e4m3,
     "mov.b32": lambda a: a,
     "and.b32": operator.and_,
     "shl.b32": operator.lshift,
@@ -50,23 +56,28 @@ INSTRUCTIONS = {
 
 def evaluate(ptx, argument):
     registers = {"$1": argument}
-    for statement in ptx.strip("{}; ").split(";")[1:]:
-        name, result, *operands = statement.replace(",", "").split()
+    for statement in ptx.strip("{}; ").split(";")[2:]:
+        name, result, *operands = statement.replace(", ", " ").split()
         values = [registers[x] if x in registers else torch.full_like(argument, int(x, 0)) for x in operands]
-        registers[result] = INSTRUCTIONS[name](*values) & WORD
+        registers[result] = word = INSTRUCTIONS[name](*values) & WORD
+        if result.startswith("{"):
+            registers.update(zip(result.strip("{}").split(","), (word & 0xFFFF, word >> 16), strict=True))
     return registers["$0"]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("format", ENCODINGS)
-def test_every_word_is_decoded_exactly(format, dtype):
+METHODS = [(format, "software", dtype) for format in ENCODINGS for dtype in (torch.bfloat16, torch.float16)]
+METHODS += [("fp8_e4m3", "hardware", torch.float16), ("int4", "biased", torch.bfloat16)]
+
+
+@pytest.mark.parametrize(("format", "method", "dtype"), METHODS, ids=str)
+def test_every_word_is_decoded_exactly(format, method, dtype):
     low = torch.arange(1 << 16)
     pairs = low | torch.randperm(1 << 16, generator=torch.Generator().manual_seed(0)) << 16
     planes = 2 * ENCODINGS[format].per_byte
     codes = pairs.to(torch.int32).view(ENCODINGS[format].dtype)
     expected = decode(codes, torch.ones(()), None, torch.float32).view(-1, planes)
     if format == "int4":
-        expected -= unpack.INT4_CENTRE.value
+        expected -= unpack.int4_origin(method)
     for plane in range(planes):
-        values = floats(evaluate(unpack._ptx(format, plane, dtype == torch.bfloat16), pairs), dtype)
+        values = floats(evaluate(unpack._ptx(format, method, plane, dtype == torch.bfloat16), pairs), dtype)
         torch.testing.assert_close(values.float(), expected[:, plane], atol=0, rtol=0, equal_nan=True)
