@@ -9,10 +9,7 @@ import torch
 
 from attn import bias
 
-RECORDING = Path(__file__).parents[3] / "shared" / "mask-cases.json"
-if not RECORDING.exists():
-    pytest.skip("the recording of xformers' masks is absent", allow_module_level=True)
-RECORDED = json.loads(RECORDING.read_text())
+RECORDED = json.loads(Path(__file__).with_name("mask-cases.json").read_text())
 
 
 def decode(value):
