@@ -61,8 +61,9 @@ ifneq ($(LINUX),)
 # A GPU build of torch brings its own Triton, which must stay. Any other gets the oldest that attn supports.
 	$(call installed,triton) || $(INSTALL) "triton==3.6.*"
 ifeq ($(NVIDIA_GPU)$(AMD_GPU),)
-# The tests compile the CUDA kernels, which takes no GPU.
+# The tests compile the CUDA kernels, which takes no GPU. They would skip if the compiler did not load.
 	$(INSTALL) --editable ".[cuda13]" "nvidia-cuda-nvrtc==13.0.*"
+	$(BIN)/python -c 'from attn.backends.cuda_tiled import compiler; compiler.nvrtc()'
 endif
 endif
 	@touch $@
