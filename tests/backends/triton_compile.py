@@ -9,13 +9,14 @@ Kernels defined under Triton's interpreter cannot be compiled, so `compile_for` 
 """
 
 import contextlib
-import importlib
+import functools
+import multiprocessing
 import os
 import pickle
 import re
 import subprocess
-import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -61,14 +62,7 @@ class Compiled(NamedTuple):
 
 def compile_for(target, launches, *arguments):
     """Every kernel launched by `launches(target, *arguments)`, which must be a function at the top of a module."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.pickle")
-        exchange.write_bytes(pickle.dumps((target, launches.__module__, launches.__name__, arguments)))
-        command = [sys.executable, "-c", f"import {__name__} as harness; harness._serve({str(exchange)!r})"]
-        child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        assert child.returncode == 0, child.stderr[-6000:]
-        return [Compiled(*fields) for fields in pickle.loads(exchange.read_bytes())]
+    return _parent().submit(_in_a_fork, pickle.dumps((target, launches, arguments))).result()
 
 
 @contextlib.contextmanager
@@ -118,13 +112,30 @@ def _resource_usage(cubin):
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
 
 
-def _serve(path):
-    exchange = Path(path)
-    target, module, name, arguments = pickle.loads(exchange.read_bytes())
+@functools.cache
+def _parent():
+    """Imports torch and Triton once. Its forks do the work, so that none meets another's patches, plans or crash."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_import_triton_to_compile)
+
+
+def _import_triton_to_compile():
+    os.environ.pop("TRITON_INTERPRET", None)
+    from triton.runtime.cache import triton_key
+
+    triton_key()  # hashes the whole compiler, and remembers
+
+
+def _in_a_fork(request):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+        return fork.submit(_compile, request).result()
+
+
+def _compile(request):
+    target, launches, arguments = pickle.loads(request)  # only here, since a test's module may start CUDA on import
     compiled = []
     with pretending(target) as kernels:
-        for label, launch in getattr(importlib.import_module(module), name)(target, *arguments):
+        for label, launch in launches(target, *arguments):
             launch()
-            compiled += [tuple(describe(label, kernel)) for kernel in kernels]
+            compiled += [describe(label, kernel) for kernel in kernels]
             kernels.clear()
-    exchange.write_bytes(pickle.dumps(compiled))
+    return compiled

@@ -66,6 +66,7 @@ def test_shared_kv_heads(case, backend):
     check(case, backend)
 
 
+@pytest.mark.gpu
 @on_backends(
     {
         f"{batch}x{heads}": Case(queries=4, batch=batch, heads=heads, head_dim=16)
