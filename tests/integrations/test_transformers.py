@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+from attn import dispatch
 from attn.integrations.transformers import register
 from tests.integrations.tiny_models import (
     CONFIGS,
@@ -249,4 +250,5 @@ def test_bf16_training_on_a_gpu(compiled, kind):
 def test_generation_on_a_gpu(cache):
     """With a static cache, transformers compiles the decoding step and replays it as a CUDA graph."""
     model = tiny("llama", "cuda", num_hidden_layers=1)
-    assert check_generation(model, batch("left", "cuda"), cache_implementation=cache)
+    # Masks would keep their tables alive in the graph's memory pool, which Inductor forbids.
+    assert check_generation(model, batch("left", "cuda"), watch=dispatch.recording, cache_implementation=cache)

@@ -123,12 +123,13 @@ def check_against_eager(model, inputs, run=None, tolerance=1e-4):
     return masks
 
 
-def check_generation(model, inputs, tokens=8, **options):
+def check_generation(model, inputs, tokens=8, watch=masks_seen, **options):
+    """Returns what `watch` saw."""
     options |= {"max_new_tokens": tokens, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
     with using(model, "eager"):
         expected = model.generate(**inputs, **options | {"cache_implementation": None, "compile_config": None})
-    with masks_seen() as masks:
+    with watch() as seen:
         result = model.generate(**inputs, **options)
     assert torch.equal(result.sequences, expected.sequences)
     assert_same({"logits": torch.stack(result.logits)}, {"logits": torch.stack(expected.logits)})
-    return masks
+    return seen
