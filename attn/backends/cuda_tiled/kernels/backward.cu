@@ -238,7 +238,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     scale_scores(scores, p.scoring, [&](int w, float a, float b) { slopes[w] = ptx::pack<FLOAT16>(a, b); });
     if constexpr (TILED) {
       add_bias_tile<true>(scores, shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
-      shared.bias_ring.release_after_reads(step);
+      shared.bias_ring.release_to_tma(step);
     }
     add_terms(scores, p.scoring, place);
     const Band band = p.mask.band(place.tile.sequence).transposed();

@@ -230,7 +230,7 @@ struct Attender {
     scale_scores(scores, p.scoring, [](int, float, float) {});
     if constexpr (TILED) {
       add_bias_tile<false>(scores, shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
-      shared.bias_ring.release_after_reads(step);
+      shared.bias_ring.release_to_tma(step);
     }
     add_terms(scores, p.scoring, Place<false>{*tile, 0, first_row(*tile), key});
     if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)

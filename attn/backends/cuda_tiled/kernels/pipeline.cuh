@@ -59,6 +59,8 @@ template <int STAGES, int BLOCKS = 1> struct Ring {
   }
   // For a buffer that lanes read themselves, rather than through a finished wgmma.
   DEV void release_after_reads(u32 step) { __syncwarp(), release(step); }
+  // The same, if TMA fills it. Without the fence the next fill can overtake a read that is still queued.
+  DEV void release_to_tma(u32 step) { ptx::fence_async(), release_after_reads(step); }
 };
 
 // Makes freshly initialised rings visible to every thread of the cluster and to TMA.
