@@ -52,7 +52,7 @@ def _prepare(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outp
     )
 
     def streamed(codes: Tensor, scales: Tensor) -> bytes:
-        operand = records.operand(_as_words(codes.flatten(3, 4)), codes.shape[4] // variant.cluster)
+        operand = records.operand(_as_words(codes.flatten(3, 4)), codes.shape[4])
         return operand + records.strided(scales.movedim(3, 1)).ljust(64, b"\0")
 
     streamed_bytes = ceil_div(keys * batches, problem.sequences) * (head_dim + value_dim) * kv_heads // heads
@@ -63,12 +63,12 @@ def _prepare(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outp
         streamed(blocks.values, blocks.scales[1]),
         records.strided(rows.terms.movedim(3, 1)),
         records.mask(problem),
-        records.schedule(problem, counters if variant.cluster == 1 else 0, 1, streamed_bytes),
+        records.schedule(problem, counters, 1, streamed_bytes),
         records.scoring(problem),
         records.pointers(problem.sinks, outputs.lse),
         bytes(4),  # InPlace
     ]
-    row_blocks = ceil_div(queries, variant.cluster * variant.block_queries) + problem.mask.packed * problem.sequences
+    row_blocks = ceil_div(queries, variant.block_queries) + problem.mask.packed * problem.sequences
     tiles = row_blocks * batches * groups * heads
     return launching.persistent_launch(variant, "attn_forward8", problem, tiles, b"".join(params))
 

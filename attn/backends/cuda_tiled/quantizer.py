@@ -33,7 +33,7 @@ class Tuning(NamedTuple):
 # By head dim. The rotation's registers leave room for few programs at once, so those must overlap their own loads.
 # Triton asks for a tile at the end of a step, so that takes three stages.
 PLAIN = {64: Tuning(4), 128: Tuning(8), 256: Tuning(8)}
-ROTATING = {64: Tuning(4), 128: Tuning(8, 3, 8), 256: Tuning(8, 3, 4)}
+ROTATING = {64: Tuning(4, 3, 4), 128: Tuning(8, 3, 16), 256: Tuning(8, 3, 8)}
 FEWEST_PROGRAMS = 256  # that runs may leave
 
 

@@ -14,7 +14,7 @@
 
 constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
 constexpr bool STAGED = STAGING_COLUMNS > 0;
-constexpr bool WIDE = VALUE_DIM > (GROUPS == 2 ? 128 : 64);  // P V has no registers of its own, and borrows the scores'
+constexpr bool WIDE = VALUE_DIM > 128;  // P V has no registers of its own, and borrows the scores'
 constexpr int COMPUTE_REGISTERS = GROUPS == 2 ? 240 : 160, LOADER_REGISTERS = GROUPS == 2 ? 24 : 32;
 constexpr float TOP_CODE = 126.f, LOG2_TOP_VALUE = 8.807354922f, CODES_PER_DOUBLING = 8.f;  // of e4m3, up to 448
 constexpr float SCORE_ZERO = INTEGER_SCORES && !TRUE_SCORES ? 0x1.8p23f : 0.f;  // integers added to its bits add to it
@@ -57,10 +57,11 @@ struct Shared {
   KTile k[STAGES];
   VTile v[STAGES];
   Buffers<SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>, STAGED ? COMPUTE_WARPS : 0> staging;
+  // Lanes read these themselves, so they come by ordinary stores: TMA's could overtake a read, short of a fence.
   RowTerms row_terms[2][BLOCK_QUERIES];
   float k_scales[STAGES], v_scales[STAGES];
   Ring<2> q_ring;
-  Ring<STAGES, CLUSTER> k_ring, v_ring;
+  Ring<STAGES> k_ring, v_ring;
   TileQueue queue;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
@@ -68,7 +69,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, 
 // The loading warps
 
 template <class Codes>
-DEV void load_blocks(const Blocks& from, Ring<STAGES, CLUSTER>& ring, Codes* tiles, float* scales, u32& step, const Tile& tile) {
+DEV void load_blocks(const Blocks& from, Ring<STAGES>& ring, Codes* tiles, float* scales, u32& step, const Tile& tile) {
   const Range keys = tile.sequence.keys;
   const int slot = PACKED ? keys.start / BLOCK_KEYS + tile.sequence.index : 0, first = tile.column / BLOCK_KEYS;
   const Slice slice = from.codes.slice(tile.kv_head, slot * Codes::ROWS, ceil_div(keys.length, BLOCK_KEYS) * Codes::ROWS);
@@ -86,13 +87,11 @@ DEV void schedule_and_load_keys(const Params& p, Shared& shared) {
   queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, BLOCK_KEYS>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
     load_blocks(p.k, shared.k_ring, shared.k, shared.k_scales, step, tile);
   });
-  shared.k_ring.close(step);
 }
 
 DEV void load_values(const Params& p, Shared& shared) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) { load_blocks(p.v, shared.v_ring, shared.v, shared.v_scales, step, tile); });
-  shared.v_ring.close(step);
 }
 
 DEV void load_queries(const Params& p, Shared& shared) {
@@ -156,29 +155,17 @@ struct Attender {
 
   // Adds the last block to the totals, and gives this one its probabilities.
   DEV void turn() {
-    if constexpr (WIDE || GROUPS == 3 && !(KNOBS & 16)) {
+    if constexpr (WIDE || GROUPS == 3) {
       turns.take(), add_values(), issue_scores(await_keys()), turns.pass();
       const float2 scales = score_scales();
       await_bits(scores), encode(prepare_scores(scales));
-    } else if constexpr (KNOBS & 1) {
-      const Descriptor values = await_values();
-      const Descriptor keys = await_keys();
-      turns.take(), issue_values(product, values, 0), issue_scores(keys), turns.pass();
-      const Weights weights = weigh_block();
-      const float2 scales = score_scales();
-      await_bits<1>(product), release_values(), add_product(weights), out.pin();
-      await_bits(scores), encode(prepare_scores(scales));
     } else {
       const Descriptor keys = await_keys();
-      if constexpr (KNOBS & 2) await_values();
       turns.take(), issue_scores(keys);
-      if constexpr (KNOBS & 4) turns.pass();
-      if constexpr (KNOBS & 2) issue_values(product, Descriptor(shared.v[shared.v_ring.stage(step - 1)]), 0), turns.pass();
-      const Descriptor values = KNOBS & 2 ? Descriptor(shared.v[0]) : await_values();
+      const Descriptor values = await_values();
       const Weights weights = weigh_block();
       const float2 scales = score_scales();
-      if constexpr (!(KNOBS & 2)) issue_values(product, values, 0);
-      if constexpr (!(KNOBS & 6)) turns.pass();
+      issue_values(product, values, 0), turns.pass();
       await_bits<1>(scores);
       const Coding coding = prepare_scores(scales);
       await_bits(product), release_values();
@@ -312,14 +299,12 @@ struct Attender {
   // P V with no other product beside it.
   DEV void add_values() {
     const Descriptor values = await_values();
-    constexpr bool EARLY = WIDE && GROUPS == 2 && !(KNOBS & 8);  // the registers hold the sums and the first columns at once
     issue_values(product, values, WIDE ? VALUE_DIM : 0);
-    if constexpr (EARLY) issue_values(scores, values, 0);
     const Weights weights = weigh_block();
-    await_bits<EARLY>(product), add_product(weights);
+    await_bits(product), add_product(weights);
     if constexpr (WIDE)
       UNROLL for (int column = 0; column < VALUE_DIM; column += BLOCK_KEYS) {
-        if (column > 0 || !EARLY) issue_values(scores, values, column);
+        issue_values(scores, values, column);
         await_bits(scores), add_columns<BLOCK_KEYS>(scores, column, weights), out.pin();
       }
     release_values();
@@ -350,7 +335,7 @@ struct Attender {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTERED attn_forward8(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward8(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
