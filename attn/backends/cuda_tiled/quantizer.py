@@ -1,5 +1,6 @@
 """Makes the operands of `attn.core.blockscaled` in one pass over Q, K and V. Importing this imports Triton."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -27,14 +28,14 @@ LARGEST_E4M3 = tl.constexpr(blockscaled.LARGEST_CODE[torch.float8_e4m3fn])
 class Tuning(NamedTuple):
     warps: int
     stages: int = 1
-    run: int = 1  # of heads that one program takes in turn, loading the next while it works on this one
+    longest_run: int = 1  # of heads that one program takes in turn, loading the next while it works on this one
 
 
 # By head dim. The rotation's registers leave room for few programs at once, so those must overlap their own loads.
 # Triton asks for a tile at the end of a step, so that takes three stages.
 PLAIN = {64: Tuning(4), 128: Tuning(8), 256: Tuning(8)}
 ROTATING = {64: Tuning(4, 3, 4), 128: Tuning(8, 3, 16), 256: Tuning(8, 3, 8)}
-FEWEST_PROGRAMS = 256  # that runs may leave
+START_COST = 0.5  # of a program, in heads
 
 
 class Tokens(NamedTuple):
@@ -89,10 +90,22 @@ def _launch(
 ) -> None:
     """A program for each piece and run of heads."""
     groups, heads, width = tensor.shape[2:]
-    warps, stages, run = table[width]
-    run = max(1, min(run, pieces * groups * heads // FEWEST_PROGRAMS))
+    warps, stages, longest = table[width]
+    run = _quickest_run(pieces, groups * heads, longest, _multiprocessors(tensor.device))
     tiles = Tiles(blockscaled.BLOCK, width, warps, stages)
     launch(kernel, pieces * cdiv(groups * heads, run), tiles, tokens, hide(run), view_of(tensor), *others)
+
+
+@functools.lru_cache(maxsize=1024)
+def _quickest_run(pieces: int, heads: int, longest: int, multiprocessors: int) -> int:
+    """Long runs start fewer programs, but may leave the last wave of them nearly empty."""
+    runs = range(1, min(longest, heads) + 1)
+    return min(runs, key=lambda run: cdiv(pieces * cdiv(heads, run), multiprocessors) * (run + START_COST))
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 @triton.jit

@@ -47,7 +47,7 @@ def quantized(kernels, query, key, value, mask, precision):
 )
 def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("attn.backends.cuda_tiled.quantizer.FEWEST_PROGRAMS", 1)  # so that programs take runs of heads
+    monkeypatch.setattr("attn.backends.cuda_tiled.quantizer._multiprocessors", lambda _: 1)  # for runs of heads
     if DEVICE.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (9, 0)):
         pytest.skip("needs Hopper's conversions, or the interpreter")
     torch.manual_seed(0)
@@ -59,6 +59,12 @@ def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype,
             assert (part.float() != expected.float()).float().mean() < 2e-3
         else:
             torch.testing.assert_close(part, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(("blocks", "run"), [(4, 1), (32, 4), (128, 16), (136, 2), (1024, 16)])
+def test_runs_of_heads_fill_the_last_wave(blocks, run):
+    quantizer = pytest.importorskip("attn.backends.cuda_tiled.quantizer")
+    assert quantizer._quickest_run(blocks, heads=16, longest=16, multiprocessors=132) == run
 
 
 def test_values_lie_in_the_order_in_which_a_thread_holds_probabilities():
