@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.api import checks
-from attn.api.arguments import Bias, Op, make_call
+from attn.api.arguments import Bias, Op, autocast_dtype, make_call
 from attn.backends.eight_bit import EightBitKernels
 from attn.core import blockscaled
 from attn.core.blockscaled import KeyBlocks, Precision, QueryRows
@@ -79,6 +79,15 @@ class QuantizedOperands:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (*self._rows, *self._blocks))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Codes go as bytes, since `pickle` cannot load torch's 8-bit floats; and `torch.load` takes plain tuples."""
+        parts = {name: getattr(self, name) for name in ("_blocks", "_rows")}
+        return vars(self) | {name: [(x.view(torch.uint8), x.dtype) for x in part] for name, part in parts.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        blocks, rows = ([x.view(dtype) for x, dtype in state[name]] for name in ("_blocks", "_rows"))
+        vars(self).update(state, _blocks=KeyBlocks(*blocks), _rows=QueryRows(*rows))
+
     def _call(
         self,
         query: Tensor,
@@ -90,8 +99,13 @@ class QuantizedOperands:
         out: Tensor | None = None,
     ) -> Call:
         _, key, value = self._outlines
+        if (cast_to := autocast_dtype(key)) not in (None, key.dtype):
+            raise ValueError(f"these operands were quantized from {key.dtype}, but autocast is set to {cast_to}")
         options = scale, self._op, output_dtype, softcap, sinks, needs_lse, out
         return make_call(query, key, value, self._bias, 0.0, *options, precision=self.precision)
+
+
+torch.serialization.add_safe_globals([QuantizedOperands])
 
 
 def _prepare(call: Call, out: Tensor | None = None) -> tuple[EightBitKernels, Problem]:

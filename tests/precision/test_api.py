@@ -1,5 +1,7 @@
 """How `precision=` and `QuantizedOperands` meet the rest of the public interface."""
 
+import io
+import pickle
 import weakref
 
 import pytest
@@ -119,6 +121,32 @@ def test_keys_and_values_serve_another_query(device, expanded):
         assert torch.equal(result, attn.memory_efficient_attention(own, key, value, CAUSAL, precision="fp8"))
     with pytest.raises(ValueError, match="same head dim"):
         quantized.with_query(other[..., :64])
+
+
+def through_torch(quantized):
+    torch.save(quantized, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@each_device
+@pytest.mark.parametrize("precision", ["fp8", "int8_fp8"])
+@pytest.mark.parametrize("copy", [lambda x: pickle.loads(pickle.dumps(x)), through_torch], ids=["pickle", "torch"])
+def test_operands_can_be_saved(device, precision, copy):
+    inputs = *operands(device=device), BlockDiagonalCausalMask.from_seqlens([130, 30], device=device)
+    quantized = QuantizedOperands.quantize(*inputs, precision=precision)
+    loaded = copy(quantized)
+    assert torch.equal(loaded.attend(), quantized.attend())
+    assert torch.equal(loaded.with_query(-inputs[0]).attend(), quantized.with_query(-inputs[0]).attend())
+
+
+def test_operands_keep_the_dtype_that_autocast_gave_them():
+    inputs = operands(dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = attn.memory_efficient_attention(*inputs, precision="fp8")
+        quantized = QuantizedOperands.quantize(*inputs, precision="fp8").with_query(inputs[0])
+    assert torch.equal(quantized.attend(), expected)
+    with torch.autocast("cpu", torch.float16), pytest.raises(ValueError, match=r"quantized from torch\.bfloat16"):
+        quantized.with_query(inputs[0])
 
 
 def test_operands_take_half_the_memory_and_let_their_sources_go():

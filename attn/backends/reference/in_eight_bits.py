@@ -31,7 +31,7 @@ def refusals(facts: Facts, forced: bool) -> Iterator[Refusal]:
 
 def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
     blocks.centres.zero_()
-    blocks.rotation.copy_(_rotation(len(blocks.rotation)))
+    blocks.rotation.copy_(_rotation(len(blocks.rotation), key.device))
     for sequence, (start, length) in enumerate(key_spans(mask, len(blocks.centres), key.shape[1])):
         if length == 0:
             continue
@@ -120,11 +120,11 @@ def _first_slot(mask: MaskSpec, sequence: int, first_key: int) -> tuple[int, int
     return (0, first_key // BLOCK + sequence) if mask.packed else (sequence, 0)
 
 
-def _rotation(width: int) -> Tensor:
-    matrix = torch.ones(1, 1)
+def _rotation(width: int, device: torch.device) -> Tensor:
+    matrix = torch.ones(1, 1, device=device)
     while len(matrix) < width:
         matrix = torch.cat([torch.cat([matrix, matrix], 1), torch.cat([matrix, -matrix], 1)])
-    signs = 1 - 2 * (torch.arange(width) ** 2 * blockscaled.SIGN_HASH >> 16 & 1)
+    signs = 1 - 2 * (torch.arange(width, device=device) ** 2 * blockscaled.SIGN_HASH >> 16 & 1)
     return signs[:, None] * matrix
 
 
