@@ -116,6 +116,15 @@ def test_one_huge_outlier_spoils_no_row_that_does_not_see_its_block(op, precisio
     assert relative_error(out[ruled], exact[ruled]) <= 2 * LIMITS[precision]
 
 
+@pytest.mark.parametrize(("precision", "size"), [("int8_fp8", 100), ("fp8", 1e4)])
+def test_how_large_a_key_its_own_block_can_bear(op, precision, size):
+    case = CASES["causal"]
+    inputs = make_inputs(case)
+    inputs.key[0, 250, :, 7] = size
+    out, exact = attend(case, inputs, precision, op)[0], solve(case, inputs, torch.float64).values["out"]
+    assert relative_error(out[:, 128:250], exact[:, 128:250]) <= LIMITS[precision]
+
+
 @each_precision
 @pytest.mark.parametrize("garbage", [1e30, torch.nan])
 def test_a_sequence_is_deaf_to_its_neighbours(op, precision, garbage):
