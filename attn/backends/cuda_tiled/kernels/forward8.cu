@@ -8,12 +8,10 @@
 // At these rates exponentials would take as long as the products. But a float's bits are nearly its logarithm, so a
 // probability's code is taken straight from its score, and the tensor cores sum what the codes stand for.
 #include "bytes.cuh"
-#include "epilogue.cuh"
+#include "query_tile.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
 
-constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
-constexpr bool STAGED = STAGING_COLUMNS > 0;
 constexpr bool WIDE = VALUE_DIM > 128;  // P V has no registers of its own, and borrows the scores'
 constexpr int COMPUTE_REGISTERS = GROUPS == 2 ? 240 : 160, LOADER_REGISTERS = GROUPS == 2 ? 24 : 32;
 constexpr float TOP_CODE = 126.f, LOG2_TOP_VALUE = 8.807354922f, CODES_PER_DOUBLING = 8.f;  // of e4m3, up to 448
@@ -56,7 +54,7 @@ struct Shared {
   QTile q[2];
   KTile k[STAGES];
   VTile v[STAGES];
-  Buffers<SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>, STAGED ? COMPUTE_WARPS : 0> staging;
+  Staging staging;
   // Lanes read these themselves, so they come by ordinary stores: TMA's could overtake a read, short of a fence.
   RowTerms row_terms[2][BLOCK_QUERIES];
   float k_scales[STAGES], v_scales[STAGES];
@@ -323,14 +321,8 @@ struct Attender {
     }
     shared.q_ring.release_after_reads(round - 1);
     const int own = uniform(warp);  // afresh, or staging's addresses are worked out once and spilled
-    if constexpr (STAGED)
-      store_staged<OUT_TYPE>(out, factor, shared.staging[own], p.out.slice(finished.query_head, queries.start, queries.length), row);
-    else
-      store_direct<OUT_TYPE>(out, factor, p.out.tensor.at(finished.query_head, queries.start + row), p.out.tensor.row_stride, queries.length - row);
-
-    const int half = lane() % 2, own_row = row + row_in_warp(half);
-    const i64 index = p.scoring.flat_head(finished) * p.mask.query_rows + queries.start + own_row;
-    ptx::store(p.lse && lane() % 4 < 2 && own_row < queries.length, p.lse + index, half ? lse[1] : lse[0]);
+    store_output(out, factor, shared.staging[own], p.out, finished, queries, row);
+    store_by_row(p.lse, lse[0], lse[1], p.scoring, p.mask, finished, queries, row);
     shared.queue.done(round - 1);
   }
 };
