@@ -20,7 +20,7 @@ BACKENDS = [name for name in MODULES if not MACHINE_REFUSALS[name]]
 
 
 class Route(NamedTuple):
-    case: Case  # without gradients, if the backend cannot take part in training
+    case: Case  # without the gradients that the backend cannot take part in
     forward: str
     backward: str | None
 
@@ -36,7 +36,8 @@ def interpreted(backend):
 def route(case, backend):
     """How `backend` takes `case`, or None if it refuses. A (forward, backward) pair is taken as it is.
 
-    A backend with no backward pass for the case borrows the reference's, which holds its LSE to account.
+    A backend that lacks only the bias's gradient gives the others. One with no backward pass for the case borrows
+    the reference's, which holds its LSE to account.
     """
     return _route(case, backend, torch.are_deterministic_algorithms_enabled())
 
@@ -47,6 +48,9 @@ def _route(case, backend, deterministic):
         options = [Route(case, *backend)]
     else:
         options = [Route(case, backend, backward) for backward in (backend, "reference") if case.gradients]
+        if case.bias is not None and {"query", "key", "value"}.intersection(case.gradients):
+            others = tuple(name for name in case.gradients if name != "bias")
+            options.insert(1, Route(case.but(gradients=others), backend, backend))
         options.append(Route(case.but(gradients=()), backend, None))
     return next((option for option in options if refusal(option) is None), None)
 
