@@ -59,9 +59,17 @@ def _run(argv: list[str]) -> None:
     options = parser.parse_args(argv[:own])
     if not options.m and not os.path.exists(options.program):
         parser.error(f"there is no script {options.program!r}")
+    if sys.flags.ignore_environment:
+        parser.error("python's -E and -I ignore PYTHONPATH, which carries the alias: leave them out, or call install()")
     from attn.integrations.xformers._alias import run
 
-    run(options.program, argv[own:], is_module=options.m)
+    run([*_interpreter_options(), *(["-m"] if options.m else []), options.program, *argv[own:]])
+
+
+def _interpreter_options() -> list[str]:
+    """What stands before `-m attn`, such as `-u`."""
+    words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return words[:-2] if words[-2:] == ["-m", "attn"] else []
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -11,14 +11,15 @@ import pytest
 
 from attn.__main__ import main
 from attn.integrations.xformers import install
+from attn.integrations.xformers._alias import SITE
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 
 
-def run(*arguments):
+def run(*arguments, options=()):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-    command = [sys.executable, "-m", "attn", "run", *map(str, arguments)]
+    command = [sys.executable, *options, "-m", "attn", "run", *map(str, arguments)]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
@@ -30,11 +31,13 @@ def test_unchanged_programs_run_under_the_alias(programs):
     assert finished.returncode == 0 and "skipped" not in finished.stdout, finished.stdout + finished.stderr
 
 
-def test_a_script_gets_its_arguments_neighbours_children_and_exit_status(tmp_path):
+def test_a_script_starts_as_under_python_and_its_children_get_the_alias(tmp_path):
     (tmp_path / "neighbour.py").write_text("from xformers.ops.fmha.attn_bias import LowerTriangularMask as Mask")
     (tmp_path / "script.py").write_text(
         """
-import importlib.metadata, multiprocessing, os, sys
+import importlib.metadata, multiprocessing, os, sys, types
+assert "torch" not in sys.modules and os.path.isabs(__file__) and sys.dont_write_bytecode
+sys.modules["diffusers"] = types.ModuleType("diffusers")  # it is the first to import xformers, and finds it
 from neighbour import Mask
 
 def report(who):
@@ -48,15 +51,29 @@ if __name__ == "__main__":
     sys.exit(3)
 """
     )
-    finished = run(tmp_path / "script.py", "--help", "--", "-m")
+    finished = run(os.path.relpath(tmp_path / "script.py", ROOT), "--help", "--", "-m", options=["-B"])
     assert finished.stdout.splitlines() == ["['--help', '--', '-m'] True", "child attn.bias 0.0.35"], finished.stderr
-    assert finished.returncode == 3
+    assert finished.returncode == 3 and "already looked" not in finished.stderr
+
+
+def test_a_programs_own_attn_py_is_named(tmp_path):
+    (tmp_path / "attn.py").touch()
+    command, environment = [sys.executable, "-c", "import xformers"], os.environ | {"PYTHONPATH": SITE}
+    finished = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert "attn.py hides the package attn" in finished.stderr
 
 
 def test_a_missing_script_is_named(capsys):
     with pytest.raises(SystemExit):
         main(["run", "absent.py"])
     assert "no script 'absent.py'" in capsys.readouterr().err
+
+
+def test_an_interpreter_that_would_lose_the_alias_is_refused(capsys, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("attn.__main__.sys", types.SimpleNamespace(flags=types.SimpleNamespace(ignore_environment=1)))
+        main(["run", __file__])
+    assert "ignore PYTHONPATH" in capsys.readouterr().err
 
 
 def test_the_real_xformers_is_never_displaced(monkeypatch):

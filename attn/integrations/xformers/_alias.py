@@ -3,20 +3,20 @@
 import importlib
 import os
 import pkgutil
-import runpy
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from attn.integrations.xformers._absent import PACKAGE, absent_from, not_offered, public_name
 from attn.ops import library
 
-# Holds the distribution's metadata, and a module that installs the alias in a child process.
+# Holds the distribution's metadata, and a module that installs the alias when it is imported.
 SITE = str(Path(__file__).with_name("_site"))
 
 
@@ -32,12 +32,13 @@ def install() -> None:
         raise RuntimeError(
             f"xformers is already imported, as {present!r}: call attn.integrations.xformers.install() before that"
         )
-    if "diffusers" in sys.modules:
+    if "diffusers" in sys.modules and SITE not in sys.path:
         warnings.warn("diffusers has already looked for xformers: call install() before importing it", stacklevel=2)
 
     # All at once: importing xformers.ops.unbind later would put that module in the place of its function.
     for module in _public_modules(package):
         vars(module).setdefault("__getattr__", absent_from(module.__name__))
+        vars(module).setdefault("__path__", [])  # or `from module import name` would swallow the reason
         sys.modules[public_name(module.__name__)] = module
     sys.meta_path.insert(0, _NothingElse())
     sys.path.insert(0, SITE)
@@ -47,19 +48,16 @@ def install() -> None:
     torch.ops.xformers.efficient_attention_forward_cutlass = forward  # type: ignore[attr-defined]
 
 
-def run(program: str, arguments: Sequence[str], *, is_module: bool) -> None:
-    """Runs a script or module as `python` would, with the alias installed here and in the programs that it starts."""
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))
-    sys.argv = [program, *arguments]
-    if not is_module:
-        if sys.path[0] == os.getcwd():  # put there by `python -m`
-            del sys.path[0]
-        sys.path.insert(0, os.path.dirname(os.path.realpath(program)))
-    install()
-    if is_module:
-        runpy.run_module(program, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(program, run_name="__main__")
+def run(arguments: Sequence[str]) -> NoReturn:
+    """Becomes `python *arguments`, in which, as in the programs that it starts, `import xformers` installs the alias.
+
+    It takes a new interpreter, since this one has imported torch, and programs set torch's variables before they do.
+    """
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [SITE, os.environ.get("PYTHONPATH")]))}
+    command = [sys.executable, *arguments]
+    if os.name == "nt":  # whose exec does not wait
+        sys.exit(subprocess.call(command, env=environment))
+    os.execve(sys.executable, command, environment)
 
 
 def _public_modules(module: ModuleType) -> Iterator[ModuleType]:

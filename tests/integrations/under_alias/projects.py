@@ -211,6 +211,7 @@ def test_every_path_gives_attns_own_objects_and_the_rest_says_that_it_is_absent(
     assert not hasattr(xformers.ops, "SwiGLU")
     for statement, error in (
         ("from xformers.ops import SwiGLU", ImportError),
+        ("from xformers.ops.fmha.common import bmk2bmhk", ImportError),
         ("import xformers.ops.sp24", ModuleNotFoundError),
         ("xformers.ops.RMSNorm", AttributeError),
         ("xformers.ops.fmha.flash._flash_fwd", AttributeError),
