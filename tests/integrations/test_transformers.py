@@ -121,6 +121,8 @@ def test_a_users_4d_mask_is_used_as_it_is():
     additive = inputs | {"attention_mask": torch.where(keep, 0, -torch.inf)}
     assert check_against_eager(model, additive)
     assert_same(logits_and_gradients(model, inputs | {"attention_mask": keep}), logits_and_gradients(model, additive))
+    with pytest.raises(ValueError, match=r"attention_mask must be bool .* not torch.int64"):
+        model(**inputs | {"attention_mask": keep.long()})
 
 
 def test_a_model_with_its_own_attention_gets_the_masks_values():

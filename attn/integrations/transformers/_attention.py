@@ -85,6 +85,8 @@ def _pattern_for(mask: LazyMask, query: Tensor, key: Tensor) -> Pattern | None:
 
 
 def _combined(mask: SequenceMask, dense: Tensor) -> AttentionBias:
+    if dense.dtype is not torch.bool and not dense.is_floating_point():
+        raise ValueError(f"a 4-D attention_mask must be bool (True keeps a key) or float (added), not {dense.dtype}")
     return mask & dense if dense.dtype is torch.bool else mask + dense
 
 
