@@ -67,6 +67,8 @@ def context_parallel_attention(
             check=check, spare_sms=spare_sms, op=op, output_dtype=output_dtype, softcap=softcap, sinks=sinks,
             return_lse=return_lse,
         )  # fmt: skip
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("context-parallel attention cannot run under torch.func or vmap: use autograd")
     link = Link(group)
     device = link.device_for(query)
 
@@ -112,7 +114,11 @@ def whole_mask(attn_bias: Bias, call: Call, queries: int, keys: int) -> tuple[Ma
         shard.new_empty(()).expand(shard.shape[0], rows, *shard.shape[2:])
         for shard, rows in ((call.query, queries), (call.key, keys))
     )
-    mask = mask_of(attn_bias, query, key)
+    try:
+        mask = mask_of(attn_bias, query, key)
+    except ValueError as error:
+        whole = f"attn_bias must describe the whole sequence, of {queries} queries and {keys} keys, and not a shard"
+        raise type(error)(f"{error} ({whole})") from None
     if mask.paged:
         raise NotImplementedError("a paged cache cannot be sharded by position, but attn_bias has block tables")
     for term in (mask.bias, mask.keep, mask.slopes):

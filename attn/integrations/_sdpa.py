@@ -50,8 +50,9 @@ def scaled_dot_product_attention(
     bias = _bias_of(attn_mask, is_causal, batch, query.shape[2], key.shape[2])
 
     operands = query, key, value
-    same_heads = query.shape[1] == key.shape[1]
-    if attn_mask is None and same_heads and all(tensor.is_contiguous() for tensor in operands):
+    # A DTensor may be sharded over its heads, which then cannot join its batch.
+    heads_can_join = attn_mask is None and query.shape[1] == key.shape[1] and not hasattr(query, "to_local")
+    if heads_can_join and all(tensor.is_contiguous() for tensor in operands):
         # With the heads counted as batch elements, the result is written straight into torch's layout.
         query, key, value = (tensor.flatten(0, 1) for tensor in operands)
         return memory_efficient_attention(query, key, value, bias, dropout_p, scale).view(shape)

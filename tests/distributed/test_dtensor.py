@@ -102,6 +102,18 @@ def test_the_sibling_functions(ranks):
     ranks.run(4, _siblings)
 
 
+def _sdpa(_):
+    whole, sharded = operands([BATCH, Shard(1)])
+    with CommDebugMode() as communication:
+        out = attn.scaled_dot_product_attention(*sharded, is_causal=True)
+    assert communication.get_total_counts() == 0 and out.placements == sharded[0].placements
+    assert_same([out], [torch.nn.functional.scaled_dot_product_attention(*whole, is_causal=True)])
+
+
+def test_sdpa_with_sharded_heads(ranks):
+    ranks.run(4, _sdpa)
+
+
 def _compiled(_):
     whole, sharded = operands()
 

@@ -45,6 +45,7 @@ DISAGREEMENTS = {
     "documents": (documents(5, 7), documents(6, 6), "[(0, 5), (5, 12)] on ranks 0, 2 but [(0, 6), (6, 12)]"),
     "one-bad-tensor": ({}, {"query": None}, "query must be a tensor, not NoneType"),
     "one-bad-mask": (documents(12), documents(4), "attn_bias covers 4 rows of query, but query has 12"),
+    "a-shards-mask": (documents(1, 3), {}, "must describe the whole sequence, of 12 queries and 12 keys"),
     "dropout": ({"p": 0.1}, {}, "no dropout, but p is 0.1"),
     "unknown-strategy": ({"strategy": "tree"}, {}, "strategy must be 'ring' or 'ulysses', not 'tree'"),
     "spare-sms": ({}, {"spare_sms": -1}, "spare_sms must be an int of at least 0, not -1"),
@@ -96,6 +97,8 @@ def _misuse(group):
         shard_sequence(torch.ones(4), group=group)
     with pytest.raises(ValueError, match=r"group must be .* not 'cp'"):
         shard_positions(4, group="cp")
+    with pytest.raises(NotImplementedError, match=r"under torch\.func or vmap"):
+        torch.vmap(lambda x: context_parallel_attention(x, x, x, group=group))(torch.ones(2, 1, 4, 4, 8))
     for strategy in ("ring", "ulysses"):
         tensors = qkv(requires_grad=True)
         loss = context_parallel_attention(**tensors, group=group, strategy=strategy).sum()
