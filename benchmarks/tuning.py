@@ -2,7 +2,7 @@
 
 Each line of the plan names benchmark lines, a pass and a backend, and then changes to the shipped settings:
 
-    d128-1k,d128-4k forward cuda_tiled | block_keys=160 | stages=3 block_keys=96
+    d128-1k,d128-4k forward cuda_tiled | overlap=False | stages=3 block_keys=96
     triton-causal backward triton_tiled | dkv=32,128,8,4
 """
 

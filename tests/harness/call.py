@@ -162,6 +162,8 @@ def _mask_from_tensors(case, inputs):
         where |= {"key_starts": table(case.k_starts), "key_lengths": table(case.k_lengths)}
     if case.paged:
         where |= {"block_tables": inputs.block_tables, "page_size": case.page_size}
+        if not any(case.k_starts):
+            del where["key_starts"]
 
     if case.top_left:
         where["offset"] = table(case.offset) if isinstance(case.offset, tuple) else case.offset

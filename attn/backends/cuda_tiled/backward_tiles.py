@@ -26,7 +26,6 @@ class Backward(Variant):
     split: bool = False
     block_queries: int = 64
     query_columns: int = 64  # of dQ at a time
-    staged_sums: bool = False  # dQ is added by TMA
     query_registers: int = 72
     loader_registers: int = 40
     k_stages: int = 1
@@ -53,7 +52,6 @@ class Backward(Variant):
             tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
             + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
             + tile_bytes((self.ds_stages + bias_stages) * keys, queries)
-            + self.staged_sums * GROUP_ROWS * self.query_columns * 4
             + facts_and_barriers
         )
 

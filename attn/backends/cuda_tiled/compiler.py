@@ -50,13 +50,13 @@ def cubin_of(source: Source) -> bytes:
     return cubin
 
 
-def compile_source(source: Source) -> Compiled:
+def compile_source(source: Source, *options: str) -> Compiled:
     compiler, headers = nvrtc(), _files(source)
     main = headers.pop(source.main)
     texts, names = ([text.encode() for text in column] for column in (headers.values(), headers))
     program = compiler.createProgram(main, source.main, texts, names)
     try:
-        compiler.compileProgram(program, list(OPTIONS))
+        compiler.compileProgram(program, [*OPTIONS, *options])
         # CuPy takes the last byte for a string's terminator, and drops it.
         return Compiled(compiler.getCUBIN(program) + b"\0", compiler.getProgramLog(program))
     except compiler.NVRTCError as error:

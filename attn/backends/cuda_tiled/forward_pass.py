@@ -1,5 +1,7 @@
 """Launches the forward kernel."""
 
+import struct
+
 from attn.backends.cuda_tiled import driver, forward_tiles, launching, records, timeline
 from attn.backends.cuda_tiled.variants import GROUP_ROWS, WARP_ROWS, ceil_div
 from attn.core.problem import Outputs, Problem
@@ -38,7 +40,7 @@ def _launch(problem: Problem, outputs: Outputs, counters: int) -> driver.Launch:
         forward_tiles.choose(features, shape, outputs.out.dtype, problem.sinks is not None, mask.page_size)
     )
 
-    kv_rows = variant.page_run or variant.block_keys // variant.cluster
+    kv_rows = variant.page_run or variant.block_keys
     streamed_bytes = 2 * keys * (head_dim + value.shape[-1]) * key.shape[3] // heads
     params = [
         records.operand(query, GROUP_ROWS),
@@ -47,11 +49,12 @@ def _launch(problem: Problem, outputs: Outputs, counters: int) -> driver.Launch:
         records.operand(outputs.out, WARP_ROWS if variant.staging_columns else 0),
         records.bias_operand(problem, features, variant.block_queries),
         records.mask(problem),
-        records.schedule(problem, counters if variant.cluster == 1 else 0, 1, streamed_bytes),
+        records.schedule(problem, counters, 1, streamed_bytes),
         records.scoring(problem),
         records.pages(problem),
         records.pointers(problem.sinks, outputs.lse, outputs.lse_residual, timeline.marks),
+        struct.pack("I", 1),
     ]
-    row_blocks = ceil_div(rows, variant.cluster * variant.block_queries) + (problem.sequences if mask.packed else 0)
+    row_blocks = ceil_div(rows, variant.block_queries) + (problem.sequences if mask.packed else 0)
     tiles = row_blocks * batches * groups * heads
     return launching.persistent_launch(variant, "attn_forward", problem, tiles, b"".join(params))

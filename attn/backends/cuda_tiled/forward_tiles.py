@@ -31,7 +31,8 @@ class Forward(Variant):
     block_keys: int = 128
     stages: int = 2
     staging_columns: int = 0
-    q_in_registers: bool = False
+    overlap: bool = False  # a group's softmax runs under its own P V too
+    held_columns: int = 0  # of Q, in registers
 
     @property
     def block_queries(self) -> int:
@@ -73,6 +74,8 @@ def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool,
         page_run=math.gcd(page_size, block_keys) if page_size else 0,
         groups=_groups(features, shape),
         block_keys=block_keys,
+        overlap=CHUNK < features.value_dim <= 2 * CHUNK and _is_light(features),
+        held_columns=2 * CHUNK if features.head_dim > 4 * CHUNK and _is_light(features) else 0,
     )
     return with_staging(variant)
 
@@ -87,10 +90,14 @@ def _block_keys(features: Features) -> int:
     return 64 if features.gathers or (width > 128 and (tiled or features.value_dim > 128)) else 128
 
 
+def _is_light(features: Features) -> bool:
+    """Whether the work on scores leaves registers to spare."""
+    return not (features.gathers or features.dropout or features.softcap or features.bias is Bias.TILED_BIAS)
+
+
 def _groups(features: Features, shape: Shape) -> int:
     """Narrow heads leave the tensor cores waiting on the softmax, which a third group helps to hide."""
-    plain = not (features.gathers or features.dropout or features.softcap or features.bias is Bias.TILED_BIAS)
-    if max(features.head_dim, features.value_dim) > CHUNK or not plain:
+    if max(features.head_dim, features.value_dim) > CHUNK or not _is_light(features):
         return 2
 
     def cost(groups: int, rate: float) -> float:
@@ -98,7 +105,7 @@ def _groups(features: Features, shape: Shape) -> int:
         rounds = ceil_div(ceil_div(shape.queries, rows) * shape.heads, shape.multiprocessors)
         return rounds * rows * (shape.keys + rows * shape.banded) / rate
 
-    return 3 if cost(3, 1.1) < cost(2, 1.0) else 2
+    return 3 if cost(3, 1.19) < cost(2, 1.0) else 2
 
 
 def with_staging(variant: Forward) -> Forward:

@@ -15,6 +15,8 @@ _SLIDE_UNIT, _SLIDE_STEPS = 16, 1 << 30
 # A section's streamed operands may fill this much of L2. The rest is for the tiles' own rows, and for the copies
 # that the two halves of L2 keep of each other's data.
 _SECTION_SHARE = 0.4
+# Under a causal mask the longest tile is twice the average, so it takes over two tiles a block to hide it.
+_TAIL_WAVES = 2.5
 
 
 def address(tensor: Tensor | None) -> int:
@@ -102,17 +104,17 @@ def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: in
     bias = problem.mask.bias
     shared_bias = bias is not None and batches > 1 and byte_strides(bias)[0] == 0
     tiled_heads = groups * heads // head_step
-    l2_bytes = torch.cuda.get_device_properties(problem.query.device).L2_cache_size
-    fitting = max(1, int(l2_bytes * _SECTION_SHARE) // max(streamed_bytes, 1))
-    # Equal sections, since a short last one has too few tiles to even out its long rows.
-    sections = -(-tiled_heads * batches // fitting)
-    section = -(-tiled_heads * batches // sections)
+    card = torch.cuda.get_device_properties(problem.query.device)
+    fitting = max(1, int(card.L2_cache_size * _SECTION_SHARE) // max(streamed_bytes, 1))
+    tail = 0
     if shared_bias:
         section = min(fitting, batches)
-    elif not problem.mask.banded:
+    elif problem.mask.banded:
+        section, tail = min(fitting, tiled_heads * batches), int(_TAIL_WAVES * card.multi_processor_count)
+    else:
         section = 1  # tiles are alike, so their order is free to serve L2 alone
     divisors = b"".join(map(divisor, (tiled_heads, batches, heads, heads // problem.key.shape[3])))
-    return struct.pack("Q48s3i4x", counters, divisors, head_step, section, shared_bias)
+    return struct.pack("Q48s4i", counters, divisors, head_step, section, tail, shared_bias)
 
 
 def _dense(tensor: Tensor | None) -> bytes:

@@ -53,8 +53,6 @@ class Variant:
     PARAMS_BYTES: ClassVar[int]
 
     features: Features
-    cluster: int = 1
-    knobs: int = 0  # switches under measurement
     timeline: int = 0  # marks that each warp may leave
 
     @property
@@ -78,7 +76,6 @@ class Variant:
             "typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64; typedef long long i64;",
             "#define DEV __device__ __forceinline__",
             '#define UNROLL _Pragma("unroll")',
-            f"#define CLUSTERED {f'__cluster_dims__({self.cluster})' if self.cluster > 1 else ''}",
             f"enum Dtype {{ {', '.join(_DTYPES.values())} }};",
             f"enum Bias {{ {', '.join(Bias.__members__)} }};",
             f"constexpr u32 MIX_1 = {dropout.MIX_1}u, MIX_2 = {dropout.MIX_2}u;",

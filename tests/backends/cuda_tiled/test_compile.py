@@ -46,7 +46,9 @@ def forward_variant(features, shape=LONG, out_type=None, sinks=False, page_size=
 
 def assert_clean(variant):
     assert variant.shared_bytes <= SHARED_LIMIT
-    log = compiler.compile_source(variant.source()).log
+    # Beside a driver NVRTC has a cache of its own, whose hits come with no log.
+    uncached = ["--no-cache"] if compiler.nvrtc().getVersion() >= (12, 9) else []
+    log = compiler.compile_source(variant.source(), *uncached).log
     spills = re.findall(r"(\d+) bytes (?:spill|stack)", log)
     assert spills, log
     assert set(spills) == {"0"}, log

@@ -48,7 +48,6 @@ struct Shared {
   SharedTile<BLOCK_QUERIES, VALUE_DIM> dout[DOUT_STAGES];
   SharedTile<BLOCK_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
   Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
-  Buffers<float4[QUERY_COLUMNS * 4], STAGED_SUMS ? QUERY_WARPS : 0> staging;
   QueryFacts facts[Q_STAGES];
   Ring<K_STAGES> k_ring;
   Ring<V_STAGES> v_ring;
@@ -164,16 +163,12 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   u32 step = 0;
   Accumulator<VALUE_DIM> dv;
   Accumulator<HEAD_DIM> dk;
-  Packed<ceil_div(HEAD_DIM, 16) * 16> own_k;
-  Packed<ceil_div(VALUE_DIM, 16) * 16> own_v;
 
   DEV void run() {
     shared.queue.for_each([&](const Tile& tile, u32 round) {
       timeline.mark(WAIT);
       const Descriptor k(shared.k[FOR_V ? shared.k_ring.acquire(round) : 0], group_row);
       const Descriptor v(shared.v[FOR_K ? shared.v_ring.acquire(round) : 0], group_row);
-      if constexpr (KNOBS & 4) own_k.load(shared.k[shared.k_ring.stage(round)], warp * WARP_ROWS);
-      if constexpr (KNOBS & 8) own_v.load(shared.v[shared.v_ring.stage(round)], warp * WARP_ROWS);
       const u32 first_step = step;
       for_each_block(p, tile, step, [&](int head, int query) {
         add_block(k, v, Place<true>{tile, head, first_key(tile), query}, step != first_step);
@@ -199,8 +194,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
     if constexpr (FOR_V) {
       timeline.mark(WAIT), shared.q_ring.acquire(step), timeline.mark(MULTIPLY);
-      if constexpr (KNOBS & 4) multiply_transposed(scores, own_k, Descriptor(q));
-      else multiply_transposed(scores, k, Descriptor(q));
+      multiply_transposed(scores, k, Descriptor(q));
       await(scores), timeline.mark(SOFTMAX);
       recompute(scores, probs, weights, facts, place);
     }
@@ -213,8 +207,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     constexpr bool OVERLAP = FOR_V && FOR_K && WEIGHTS_ARE_PROBS;
     timeline.mark(WAIT), shared.dout_ring.acquire(step), timeline.mark(MULTIPLY);
     if constexpr (FOR_V && !OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums), await(dv), probs.pin();
-    if constexpr (KNOBS & 8) multiply_transposed(dprobs, own_v, Descriptor(dout));
-    else if constexpr (FOR_K) multiply_transposed(dprobs, v, Descriptor(dout));
+    if constexpr (FOR_K) multiply_transposed(dprobs, v, Descriptor(dout));
     if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
     if constexpr (FOR_K) await<OVERLAP>(dprobs);
     if constexpr (!OVERLAP) shared.dout_ring.release(step);
@@ -295,7 +288,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
 // Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `done` when dS is no longer needed.
 template <int COLUMN = 0, class DsTile, class Done>
-DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, float* sums, int rows, float4* staging, Timeline& timeline, Done done) {
+DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, float* sums, int rows, Timeline& timeline, Done done) {
   constexpr int WIDTH = HEAD_DIM - COLUMN < QUERY_COLUMNS ? HEAD_DIM - COLUMN : QUERY_COLUMNS;
   constexpr bool LAST = COLUMN + WIDTH == HEAD_DIM;
   Accumulator<WIDTH> dq;
@@ -303,11 +296,8 @@ DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile
   transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
   await(dq), timeline.mark(STORE);
   if constexpr (LAST) done();
-  if (rows > (KNOBS & 1 ? 1 << 20 : 0)) {
-    if constexpr (STAGED_SUMS) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows, staging);
-    else p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
-  }
-  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, sums, rows, staging, timeline, done);
+  if (rows > 0) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
+  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, sums, rows, timeline, done);
 }
 
 DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
@@ -323,14 +313,13 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
         const KTile& k = shared.k[uniform(shared.k_ring.stage(round))];
         const int row = query + part + warp * WARP_ROWS;
         float* sums = p.dq.at(p.scoring.flat_head(tile, head), tile.sequence.queries.start + row);
-        add_query_gradients(p, Descriptor(ds, 0, part), k, sums, uniform(tile.sequence.queries.length) - row, shared.staging[warp], timeline, [&] {
+        add_query_gradients(p, Descriptor(ds, 0, part), k, sums, uniform(tile.sequence.queries.length) - row, timeline, [&] {
           if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_ring.release(step);
         });
       }
     });
     shared.k_ring.release(round);
   });
-  if constexpr (STAGED_SUMS) ptx::tma_wait_until_read();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {

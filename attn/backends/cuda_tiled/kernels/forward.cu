@@ -29,6 +29,7 @@ struct Params {
   const float* sinks;
   float *lse, *lse_residual;
   u32* timeline;
+  u32 one;
 };
 
 using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
@@ -42,7 +43,7 @@ struct Shared {
   Buffers<SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>, STAGED ? COMPUTE_WARPS : 0> staging;
   Buffers<u32[BLOCK_KEYS], DROPOUT ? 2 : 0> key_words;
   Ring<1> q_ring[GROUPS];
-  Ring<STAGES, CLUSTER> k_ring, v_ring;
+  Ring<STAGES> k_ring, v_ring;
   Ring<2> bias_ring, dropout_ring;
   TileQueue queue;
 };
@@ -80,13 +81,11 @@ DEV void schedule_and_load_keys(const Params& p, Shared& shared, Timeline timeli
   queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, (PAGE_RUN > 8 ? PAGE_RUN : 8)>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
     load_blocks(p, p.k, shared.k_ring, shared.k, step, tile, timeline);
   });
-  shared.k_ring.close(step);
 }
 
 DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) { load_blocks(p, p.v, shared.v_ring, shared.v, step, tile, timeline); });
-  shared.v_ring.close(step);
 }
 
 DEV void load_queries(const Params& p, Shared& shared) {
@@ -125,7 +124,7 @@ struct Attender {
   Shared& shared;
   Timeline timeline;
   const int warp, group = warp / 4;  // among the computing ones
-  const Turns<KNOBS & 1 ? 1 : GROUPS> turns{group};
+  const Turns<GROUPS> turns{group};
 
   u32 round = 0, step = 0;  // the tile and the block whose scores are newest
   const Tile* tile;
@@ -133,7 +132,7 @@ struct Attender {
   int2 interior;
   u32 query_words[2];
 
-  Packed<ceil_div(HEAD_DIM, 16) * 16> q;
+  Packed<HELD_COLUMNS ? HELD_COLUMNS : 16> held_q;
   Accumulator<BLOCK_KEYS> scores;
   Packed<BLOCK_KEYS> probs;
   Accumulator<VALUE_DIM> out;
@@ -151,14 +150,8 @@ struct Attender {
         step++, blocks_left--, key -= BLOCK_KEYS;
         issue_both(has_output);
         await<1>(scores), prepare_scores();
-        if constexpr (KNOBS & 4) {
-          Packed<BLOCK_KEYS> fresh;
-          with_dropout([&](float scale, auto kept) { softmax.add(scores, fresh, out, scale, kept); });
-          await_output();
-          UNROLL for (int w = 0; w < probs.SIZE; w++) probs[w] = fresh[w] * (p.schedule.head_step);
-        } else {
-          await_output(), later_probabilities();
-        }
+        if constexpr (OVERLAP) await_output_behind_softmax();
+        else await_output(), later_probabilities(probs);
       }
       const Tile& finished = *tile;
       const Softmax totals = softmax;
@@ -170,15 +163,7 @@ struct Attender {
       }
       issue_both(has_output);
       await<1>(scores), prepare_scores(), softmax.start(scores);
-      if constexpr (KNOBS & 32) {
-        Packed<BLOCK_KEYS> fresh;
-        with_dropout([&](float scale, auto kept) { softmax.add_carefully(scores, fresh, scale, kept); });
-        await_output();
-        UNROLL for (int w = 0; w < probs.SIZE; w++) probs[w] = fresh[w] * (p.schedule.head_step);
-        store(finished, totals);
-      } else {
-        await_output(), store(finished, totals), first_probabilities();
-      }
+      await_output(), store(finished, totals), first_probabilities();
     }
   }
 
@@ -195,7 +180,7 @@ struct Attender {
       UNROLL for (int half = 0; half < 2; half++)
         query_words[half] = Dropout::query_word(p.scoring, *tile, 0, first_row(*tile) + row_in_warp(half));
     shared.q_ring[group].acquire(round);
-    if constexpr (Q_IN_REGISTERS) q.load(shared.q[group], warp % 4 * WARP_ROWS), shared.q_ring[group].release_after_reads(round);
+    if constexpr (HELD_COLUMNS > 0) held_q.load(shared.q[group], warp % 4 * WARP_ROWS);
     return true;
   }
 
@@ -206,27 +191,31 @@ struct Attender {
     const Descriptor keys(shared.k[shared.k_ring.acquire(step)]);
     turns.take();
     timeline.mark(MULTIPLY);
-    if constexpr (Q_IN_REGISTERS) multiply_transposed(scores, q, keys);
-    else multiply_transposed(scores, queries, keys);
+    multiply_transposed<HELD_COLUMNS>(scores, queries, keys, held_q.x);
   }
 
   DEV void issue_output(bool has_output) {
     multiply_add(out, probs, Descriptor(shared.v[shared.v_ring.acquire(step - 1)]), has_output);
   }
 
-  DEV void issue_both(bool has_output) {
-    if constexpr (KNOBS & 2) issue_scores(), turns.pass(), issue_output(has_output);
-    else issue_scores(), issue_output(has_output), turns.pass();
-  }
+  DEV void issue_both(bool has_output) { issue_scores(), issue_output(has_output), turns.pass(); }
 
   DEV void await_output() {
     await(out), probs.pin();
     shared.v_ring.release(step - 1);
   }
 
+  // P V still reads the old probabilities, so the new ones need registers of their own.
+  DEV void await_output_behind_softmax() {
+    Packed<BLOCK_KEYS> fresh;
+    later_probabilities(fresh), await_output();
+    // ptxas would do away with a plain copy, by waiting before the softmax.
+    UNROLL for (int w = 0; w < probs.SIZE; w++) probs[w] = fresh[w] * p.one;
+  }
+
   DEV void prepare_scores() {
     shared.k_ring.release(step);
-    if (!Q_IN_REGISTERS && blocks_left == 0) shared.q_ring[group].release(round);
+    if (blocks_left == 0) shared.q_ring[group].release(round);
     scale_scores(scores, p.scoring, [](int, float, float) {});
     if constexpr (TILED) {
       add_bias_tile<false>(scores, shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
@@ -246,8 +235,12 @@ struct Attender {
     });
     if constexpr (DROPOUT) shared.dropout_ring.release_after_reads(step);
   }
-  DEV void first_probabilities() { with_dropout([&](float scale, auto kept) { softmax.add_carefully(scores, probs, scale, kept); }); }
-  DEV void later_probabilities() { with_dropout([&](float scale, auto kept) { softmax.add(scores, probs, out, scale, kept); }); }
+  DEV void first_probabilities() {
+    with_dropout([&](float scale, auto kept) { softmax.add_carefully(scores, probs, scale, kept); });
+  }
+  DEV void later_probabilities(Packed<BLOCK_KEYS>& to) {
+    with_dropout([&](float scale, auto kept) { softmax.add<OVERLAP>(scores, to, out, scale, kept); });
+  }
 
   DEV void store(const Tile& finished, const Softmax& totals) {
     timeline.mark(STORE);
@@ -272,7 +265,7 @@ struct Attender {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) CLUSTERED attn_forward(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {

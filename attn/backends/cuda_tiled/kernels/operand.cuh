@@ -1,4 +1,4 @@
-// Tensors in global memory, and the copies between them and shared tiles. operands.py builds the host's side.
+// Tensors in global memory, and the copies between them and shared tiles. records.py builds the host's side.
 #pragma once
 #include "pipeline.cuh"
 #include "tiles.cuh"
@@ -28,12 +28,9 @@ struct Slice {
   DEV int4 box(int row, int column) const { return {column, first_row + row, low, high}; }
 
   // Rows from `row` and columns from `column` go to the tile's rows from `to_row`: as many as the map's box has.
-  template <int BLOCKS = 1, class Tile> DEV void load(Tile& tile, u32 barrier, int row, int column = 0, int to_row = 0) const {
-    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) {
-      const u32 to = address(tile) + Tile::offset(to_row, c);
-      if constexpr (BLOCKS == 1) ptx::tma_load(map, box(row, column + c), to, barrier);
-      else ptx::tma_multicast(map, box(row, column + c), to, barrier, (1 << BLOCKS) - 1);
-    }
+  template <class Tile> DEV void load(Tile& tile, u32 barrier, int row, int column = 0, int to_row = 0) const {
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
+      ptx::tma_load(map, box(row, column + c), address(tile) + Tile::offset(to_row, c), barrier);
   }
   template <class Tile> DEV void prefetch(int row, int column = 0) const {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c));
@@ -60,13 +57,12 @@ struct Operand {
   }
 };
 
-// One step of a loader warp. In a cluster each block fetches its share of the rows for all of them.
-template <int STAGES, int BLOCKS, class Tile>
-DEV void fill(Ring<STAGES, BLOCKS>& ring, Tile* tiles, u32 step, const Slice& from, int row, int column = 0,
+// One step of a loader warp.
+template <int STAGES, class Tile>
+DEV void fill(Ring<STAGES>& ring, Tile* tiles, u32 step, const Slice& from, int row, int column = 0,
               Timeline* timeline = nullptr) {
   Tile& tile = tiles[ring.reserve(step)];
   if (timeline) timeline->mark(LOAD);
-  const int share = BLOCKS == 1 ? 0 : rank_in_cluster() * (Tile::ROWS / BLOCKS);
-  if (ptx::elect_one()) from.load<BLOCKS>(tile, ring.expect(step, Tile::BYTES), row + share, column, share);
+  if (ptx::elect_one()) from.load(tile, ring.expect(step, Tile::BYTES), row, column);
   if (timeline) timeline->mark(WAIT);
 }

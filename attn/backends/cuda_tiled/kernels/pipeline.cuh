@@ -2,8 +2,6 @@
 #pragma once
 #include "ptx.cuh"
 
-DEV int rank_in_cluster() { return CLUSTER == 1 ? 0 : blockIdx.x % CLUSTER; }
-
 // An array that a variant may leave empty.
 template <class T, int N> struct Buffers {
   T items[N];
@@ -14,8 +12,8 @@ template <class T> struct Buffers<T, 0> {
 };
 
 // The barriers of STAGES buffers that one side fills and the other drains. Both sides count their steps from 0;
-// step s uses buffer `stage(s)`. With BLOCKS > 1 a fill lands in every block of the cluster, so all must have drained.
-template <int STAGES, int BLOCKS = 1> struct Ring {
+// step s uses buffer `stage(s)`.
+template <int STAGES> struct Ring {
   u64 filled[STAGES], drained[STAGES];
 
   static DEV u32 stage(u32 step) { return step % STAGES; }
@@ -24,7 +22,7 @@ template <int STAGES, int BLOCKS = 1> struct Ring {
   DEV void init(int filling_warps, int draining_warps) {
     for (int s = 0; s < STAGES; s++) {
       ptx::barrier_init(address(filled[s]), filling_warps);
-      ptx::barrier_init(address(drained[s]), draining_warps * BLOCKS);
+      ptx::barrier_init(address(drained[s]), draining_warps);
     }
   }
 
@@ -42,33 +40,21 @@ template <int STAGES, int BLOCKS = 1> struct Ring {
     __syncwarp();
     ptx::barrier_arrive(lane() == 0, barrier(step));
   }
-  // A block must outlive the arrivals that its neighbours still owe it.
-  DEV void close(u32 step) {
-    if constexpr (BLOCKS > 1) for (int s = 0; s < STAGES; s++) reserve(step + s);
-  }
 
   // The draining side, a warp at a time.
   DEV u32 acquire(u32 step) {
     ptx::barrier_wait(barrier(step), lap(step));
     return stage(step);
   }
-  DEV void release(u32 step) {
-    const u32 barrier = address(drained[stage(step)]);
-    if constexpr (BLOCKS == 1) ptx::barrier_arrive(lane() == 0, barrier);
-    else ptx::barrier_arrive_in(lane() < BLOCKS, barrier, lane() % BLOCKS);
-  }
+  DEV void release(u32 step) { ptx::barrier_arrive(lane() == 0, address(drained[stage(step)])); }
   // For a buffer that lanes read themselves, rather than through a finished wgmma.
   DEV void release_after_reads(u32 step) { __syncwarp(), release(step); }
   // The same, if TMA fills it. Without the fence the next fill can overtake a read that is still queued.
   DEV void release_to_tma(u32 step) { ptx::fence_async(), release_after_reads(step); }
 };
 
-// Makes freshly initialised rings visible to every thread of the cluster and to TMA.
-DEV void open_pipelines() {
-  ptx::fence_async();
-  if constexpr (CLUSTER > 1) ptx::cluster_sync();
-  else __syncthreads();
-}
+// Makes freshly initialised rings visible to every thread and to TMA.
+DEV void open_pipelines() { ptx::fence_async(), __syncthreads(); }
 
 // Warpgroups issue their products in rotation, so that one's softmax runs under the others' products.
 template <int GROUPS> struct Turns {

@@ -47,7 +47,7 @@ template <Dtype TYPE = ELEMENT> DEV float unpack(u32 pair, int half) {
   return value;
 }
 
-// Warps and clusters
+// Warps
 
 DEV bool elect_one() {
   u32 elected;
@@ -61,7 +61,6 @@ template <int COUNT> DEV void set_registers() {
 }
 DEV void named_sync(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEV void named_arrive(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-DEV void cluster_sync() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Barriers in shared memory
 
@@ -70,10 +69,6 @@ DEV void barrier_init(u32 barrier, u32 arrivals) {
 }
 DEV void barrier_arrive(bool active, u32 barrier) {
   asm volatile(IF_ACTIVE("mbarrier.arrive.shared::cta.b64 _, [%1];") ::"r"((int)active), "r"(barrier) : "memory");
-}
-DEV void barrier_arrive_in(bool active, u32 barrier, u32 block) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(barrier) : "r"(block));
-  asm volatile(IF_ACTIVE("mbarrier.arrive.shared::cluster.b64 _, [%1];") ::"r"((int)active), "r"(barrier) : "memory");
 }
 DEV void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -94,10 +89,6 @@ DEV void tma_load(const TensorMap& map, int4 at, u32 to, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
 }
-DEV void tma_multicast(const TensorMap& map, int4 at, u32 to, u32 barrier, u16 blocks) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-               "[%5], [%0, {%1, %2, %3, %4}], [%6], %7;" ::BOX(map, at), "r"(to), "r"(barrier), "h"(blocks) : "memory");
-}
 DEV void tma_prefetch(const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::BOX(map, at) : "memory");
 }
@@ -106,10 +97,6 @@ DEV void tma_store(const TensorMap& map, int4 at, u32 from) {
                ::BOX(map, at), "r"(from) : "memory");
 }
 #undef BOX
-DEV void tma_add(float* sums, u32 from, u32 bytes) {
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;}"
-               ::"l"(sums), "r"(from), "r"(bytes) : "memory");
-}
 DEV void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEV void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 

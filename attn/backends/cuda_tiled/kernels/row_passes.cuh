@@ -24,21 +24,6 @@ struct QuerySums {
         else ptx::add_to(row < count, sum, dq[i], dq[i + 1]);
       }
   }
-  // The same by TMA, through the warp's own `staging`.
-  template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count, float4* staging) const {
-    ptx::tma_wait_until_read();
-    __syncwarp();
-    UNROLL for (int column = 0; column < N; column += 16)
-      UNROLL for (int half = 0; half < 2; half++) {
-        const int i = column / 2 + 2 * half;
-        staging[column * 4 + half * 32 + lane()] = {dq[i], dq[i + 1], column + 8 < N ? dq[i + 4] : 0.f, column + 8 < N ? dq[i + 5] : 0.f};
-      }
-    ptx::fence_async();
-    __syncwarp();
-    UNROLL for (int column = 0; column < N; column += 16)
-      ptx::tma_add(to + offset(column), address(staging[column * 4]), min(count, WARP_ROWS) * 64);
-    ptx::tma_commit();
-  }
 };
 
 struct RowParams {

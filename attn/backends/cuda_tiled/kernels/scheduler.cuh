@@ -24,6 +24,7 @@ struct Schedule {
   Divisor heads, batches, heads_per_group, heads_per_kv_head;
   int head_step;      // query heads that one tile covers
   int section;        // heads whose streamed operands fit in L2 together
+  int tail;           // tiles in the last section: enough short ones to even out its long ones
   int batch_fastest;  // keeps the batch elements that share a bias in one section
 };
 
@@ -45,8 +46,10 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
       if (id >= heads * row_blocks) return finish();
     }
     // Section by section, and inside each the rows that a causal mask makes longest first.
-    const u32 first = (u32)id / (u32)(schedule.section * row_blocks) * schedule.section;
-    const u32 rest = id - first * row_blocks, width = min(schedule.section, heads - (int)first);
+    const int before_tail = max(heads - (int)((schedule.tail + row_blocks - 1u) / row_blocks), 0);
+    const bool in_tail = id >= before_tail * row_blocks;
+    const int first = in_tail ? before_tail : (u32)id / (u32)(schedule.section * row_blocks) * schedule.section;
+    const u32 rest = id - first * row_blocks, width = in_tail ? heads - first : min(schedule.section, before_tail - first);
     const int rank = rest / width;
     tile.row = (BY_KEYS ? rank : row_blocks - 1 - rank) * ROWS;
     name_heads(tile, first + rest - rank * width);
@@ -56,7 +59,7 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
 
  private:
   DEV int claim() {
-    const int me = blockIdx.x / CLUSTER, all = gridDim.x / CLUSTER, lap = round++;
+    const int me = blockIdx.x, all = gridDim.x, lap = round++;
     // The fixed rotation runs back and forth, which evens out tiles that come longest first.
     if (lap == 0 || !schedule.counters) return lap * all + (lap % 2 ? all - 1 - me : me);
     return all + uniform(lane() == 0 ? atomicAdd(schedule.counters, 1) : 0);
@@ -126,14 +129,13 @@ struct TileQueue {
 // Claims a forward pass's tiles of ROWS queries, finds their blocks of keys, and queues each before it visits it.
 template <int ROWS, int KEYS, int ALIGNMENT, class Visit>
 DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, TileQueue& queue, Visit visit) {
-  Scheduler<CLUSTER * ROWS, false> scheduler{schedule, mask};
+  Scheduler<ROWS, false> scheduler{schedule, mask};
   u32 round = 0;
   for (Tile tile; scheduler.next(tile); round++) {
-    const Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, CLUSTER * ROWS);
+    const Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, ROWS);
     // Rows that see nothing visit one block of no keys, and need no path of their own.
     if (reach.length == 0) tile.sequence.keys.length = 0;
     tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, KEYS), 1);
-    tile.row += rank_in_cluster() * ROWS;
     visit(queue.post(round, tile));
   }
   queue.close(round);

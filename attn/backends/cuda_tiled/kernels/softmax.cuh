@@ -10,15 +10,6 @@
 // offset would show, and the subtraction must come first.
 constexpr float FUSABLE_OFFSET = 1024.f;
 
-// 2^x to 1e-4 on the multiply-add units. NaN gives a huge number.
-DEV float polynomial_exp2(float x) {
-  constexpr float ROUNDER = 12582912.f;
-  x = fmaxf(fminf(x, 126.f), -126.f);
-  const float whole = x + ROUNDER, f = x - (whole - ROUNDER);
-  const float power = ((0.05500893f * f + 0.24221096f) * f + 0.69328293f) * f + 1.f;
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
-}
-
 struct RowTotals {
   float inverse, lse, residual;
 };
@@ -37,13 +28,14 @@ struct Softmax {
     exponentiate(probs, sum, kept, [&](int i) { return (scores[i] - base[scores.half(i)]) * scale; });
   }
 
-  template <int N, int D, class Kept>
+  // With BUSY, a product may still be adding to `out`.
+  template <bool BUSY, int N, int D, class Kept>
   DEV void add(Accumulator<N>& scores, Packed<N>& probs, Accumulator<D>& out, float scale, Kept kept) {
     float offset[2], added[2] = {0.f, 0.f};
     // An offset of -inf fails the test below, which sends huge and still empty rows the careful way.
     UNROLL for (int half = 0; half < 2; half++)
       offset[half] = fabsf(top[half] * scale) < FUSABLE_OFFSET ? top[half] * scale : -INF;
-    exponentiate<(KNOBS & 8 ? 8 : KNOBS & 16 ? 4 : 0)>(probs, added, kept, [&](int i) { return scores[i] * scale - offset[scores.half(i)]; });
+    exponentiate(probs, added, kept, [&](int i) { return scores[i] * scale - offset[scores.half(i)]; });
     if (__builtin_expect(__all_sync(ALL_LANES, added[0] + added[1] < HEADROOM), true)) {
       sum[0] += added[0], sum[1] += added[1];
       return;
@@ -54,7 +46,7 @@ struct Softmax {
       shrink[half] = higher == top[half] ? 1.f : ptx::exp2((top[half] - higher) * scale);
       top[half] = higher, sum[half] *= shrink[half];
     }
-    if constexpr (KNOBS & 4) await(out);
+    if constexpr (BUSY) await(out);
     out.scale_rows(shrink);
     add_carefully(scores, probs, scale, kept);
   }
@@ -76,11 +68,10 @@ struct Softmax {
   }
 
  private:
-  template <int POLYNOMIAL_EVERY = 0, int N, class Kept, class Exponent>
+  template <int N, class Kept, class Exponent>
   static DEV void exponentiate(Packed<N>& probs, float (&sum)[2], Kept kept, Exponent exponent) {
     UNROLL for (int w = 0; w < probs.SIZE; w++) {
-      const float a = ptx::exp2(exponent(2 * w)), x = exponent(2 * w + 1);
-      const float b = POLYNOMIAL_EVERY && w % (POLYNOMIAL_EVERY / 2 + !POLYNOMIAL_EVERY) == 0 ? polynomial_exp2(x) : ptx::exp2(x);
+      const float a = ptx::exp2(exponent(2 * w)), b = ptx::exp2(exponent(2 * w + 1));
       sum[w % 2] += a + b;
       probs[w] = ptx::pack(kept(2 * w, a), kept(2 * w + 1, b));
     }

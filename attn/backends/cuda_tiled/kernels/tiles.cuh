@@ -87,21 +87,15 @@ template <int COLUMNS_> struct Packed {
 
 // Each product below is asynchronous: it is one group, which `await` completes.
 
-// c = a b^T
-template <int N, class A, class B> DEV void multiply_transposed(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b) {
+// c = a b^T. The first HELD columns of `a` are taken from registers, which spares shared memory's bandwidth.
+template <int HELD = 0, int N, class A, class B>
+DEV void multiply_transposed(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b, const u32* held = nullptr) {
   ptx::mma_fence();
-  UNROLL for (int k = 0; k < A::COLUMNS; k += 16) {
-    if (k == 0) Wgmma<N>::template assign<0, 0>(c.x, a.at(0, k), b.at(0, k));
+  if constexpr (HELD > 0) Wgmma<N>::template assign<0>(c.x, held, b.at(0, 0));
+  else Wgmma<N>::template assign<0, 0>(c.x, a.at(0, 0), b.at(0, 0));
+  UNROLL for (int k = 16; k < A::COLUMNS; k += 16) {
+    if (k < HELD) Wgmma<N>::template add<0>(c.x, held + k / 4, b.at(0, k));
     else Wgmma<N>::template add<0, 0>(c.x, a.at(0, k), b.at(0, k));
-  }
-  ptx::mma_commit();
-}
-template <int N, int K, class B> DEV void multiply_transposed(Accumulator<N>& c, Packed<K>& a, Descriptor<B> b) {
-  a.pin();
-  ptx::mma_fence();
-  UNROLL for (int k = 0; k < K; k += 16) {
-    if (k == 0) Wgmma<N>::template assign<0>(c.x, a.x, b.at(0, k));
-    else Wgmma<N>::template add<0>(c.x, a.x + k / 4, b.at(0, k), true);
   }
   ptx::mma_commit();
 }
