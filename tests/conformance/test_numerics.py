@@ -1,12 +1,26 @@
 """Masks and magnitudes at which an online softmax goes wrong."""
 
+import dataclasses
 import math
 
 import pytest
 import torch
 
 import attn
-from tests.harness import GPU, Case, arguments, assert_accurate, check, make_inputs, on_backends, oracle, run, watching
+from tests.harness import (
+    BACKENDS,
+    GPU,
+    Case,
+    arguments,
+    assert_accurate,
+    check,
+    make_inputs,
+    on_backends,
+    oracle,
+    route,
+    run,
+    watching,
+)
 from tests.harness.catalogue import CACHED, CAUSAL
 
 BIASED = Case(keys=72, batch=2 if GPU else 1, bias="bhqk")
@@ -73,7 +87,7 @@ def test_very_low_scores(case, backend):
     torch.testing.assert_close(results["lse"], torch.full_like(results["lse"], math.log(37) - 80000), atol=0.05, rtol=0)
 
 
-HIGH = Case(queries=50, head_dim=128, gradients=())
+HIGH = Case(queries=50, head_dim=128)
 
 
 @on_backends({"bfloat16": HIGH, "float16": HIGH.but(dtype=torch.float16)})
@@ -82,10 +96,23 @@ def test_very_high_scores(case, backend):
     for tensor in (inputs.query, inputs.key):
         tensor *= 100 if case.dtype == torch.float16 else 3e4
     results = run(case, backend, inputs)
+    assert [name for name, result in results.items() if not result.isfinite().all()] == []
     # Plain PyTorch picks the wrong keys here, so its error would excuse anything.
     exact = oracle.solve(case, inputs, torch.float64).values
     torch.testing.assert_close(results["out"].double(), exact["out"], atol=5e-3, rtol=1e-3)
     torch.testing.assert_close(results["lse"].double(), exact["lse"], atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if route(HIGH, (name, name))])
+def test_an_lse_that_another_backend_rounded_down_does_not_overflow(backend):
+    case = HIGH.but(heads=2 if GPU else 1)
+    inputs = make_inputs(case)
+    call = 3e4 * inputs.query, 3e4 * inputs.key, inputs.value
+    out, lse = attn.memory_efficient_attention_forward_requires_grad(*call, op="reference")
+    lowered = lse * (1 - 1e-6)
+    *_, dvalue = attn.memory_efficient_attention_backward(inputs.dout, out, lowered, *call, op=backend)
+    exact = oracle.solve(case, dataclasses.replace(inputs, query=call[0], key=call[1]), torch.float64).values
+    torch.testing.assert_close(dvalue.double(), exact["dvalue"], atol=1e-2, rtol=1e-2)
 
 
 @on_backends({"zero": CAUSAL.but(queries=40, scale=0.0), "negative": CAUSAL.but(queries=40, scale=-0.5)})
@@ -93,7 +120,13 @@ def test_scale_that_is_not_positive(case, backend):
     check(case, backend)
 
 
-@on_backends({"unmasked": Case(gradients=()), "causal": CAUSAL.but(gradients=())})
+@on_backends(
+    {
+        "unmasked": Case(gradients=()),
+        "causal": CAUSAL.but(gradients=()),
+        "keys_to_split": Case(queries=6, keys=5000 if GPU else 300, heads=1, gradients=()),
+    }
+)
 def test_nan_in_a_query_shows_in_its_row_alone(case, backend):
     inputs = make_inputs(case)
     expected = check(case, backend, inputs)
@@ -138,4 +171,11 @@ def test_merging_empty_parts_gives_an_empty_row(case, backend):
 
 @on_backends(CACHED.but(queries=(1, 1), keys=(1, 9000 if GPU else 600), right=0, gradients=()))
 def test_decoding_a_short_sequence_beside_a_long_one(case, backend):
+    check(case, backend)
+
+
+@pytest.mark.gpu
+@on_backends(Case(queries=1, keys=20000, head_dim=128, gradients=()), interpret=False)
+def test_decoding_in_many_pieces(case, backend):
+    """Some releases of Triton have miscompiled this shape."""
     check(case, backend)

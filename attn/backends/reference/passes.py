@@ -119,7 +119,8 @@ def _backward_bundle(bundle: Bundle, saved: Outputs, upstream: Upstream, gradien
             if problem.softcap is not None:
                 cap_slope = 1 - (cap_(scores, problem.softcap) / problem.softcap).square_()
             bias_and_mask_(scores, bundle, rows, keys).sub_(lse)
-            weights = _exp_(scores if residual is None else scores.sub_(residual))
+            # Another backend's LSE may lie a rounding below a huge score, by more than the exponential can bear.
+            weights = _exp_((scores if residual is None else scores.sub_(residual)).clamp_(max=0))
 
             dweights, kept_weights = operands.dots(dout, operands.value, keys), weights
             if dropout_tiles:
