@@ -42,7 +42,8 @@ class _Spectrum(NamedTuple):
         return (frequencies / self.linear_scale).to(self.dtype)
 
 
-# Never emptied: a CUDA graph may hold the address of any of these.
+# Never emptied, since a CUDA graph may hold the address of any of these. Once it is full, others are made at each call.
+CAPACITY = 256
 _frequencies: dict[tuple[_Spectrum, torch.device], Tensor] = {}
 
 
@@ -136,6 +137,8 @@ def _frequencies_on(device: torch.device, spectrum: _Spectrum) -> Tensor:
     known = _frequencies.get((spectrum, device))
     if known is not None:
         return known
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    full = len(_frequencies) >= CAPACITY
+    if device.type == "cuda" and (full or torch.cuda.is_current_stream_capturing()):
         return spectrum.frequencies(device)
-    return _frequencies.setdefault((spectrum, device), spectrum.frequencies("cpu").to(device))
+    frequencies = spectrum.frequencies("cpu").to(device)
+    return frequencies if full else _frequencies.setdefault((spectrum, device), frequencies)

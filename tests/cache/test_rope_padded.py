@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attn.bias import BlockDiagonalCausalWithOffsetPaddedKeysMask, LowerTriangularMask
-from attn.cache import rope_padded
+from attn.cache import _rope_padded, rope_padded
 from tests.cache.plain import assert_near, random, turned
 
 FEATURES, PADDING = 16, 10
@@ -34,6 +34,16 @@ def assert_appended(given, out, positions, frequencies=FREQUENCIES, interleaved=
 def test_defaults(device):
     given = arguments(device)
     assert_appended(given, rope_padded(**given), KEYS)
+
+
+def test_a_theta_that_changes_with_the_length_does_not_pile_up(device, monkeypatch):
+    monkeypatch.setattr(_rope_padded, "_frequencies", {})
+    monkeypatch.setattr(_rope_padded, "CAPACITY", 1)
+    for theta in (500.0, 501.0, 10000.0):
+        given = arguments(device)
+        out = rope_padded(**given, theta=theta)
+    assert_appended(given, out, KEYS)
+    assert [spectrum.theta for spectrum, _ in _rope_padded._frequencies] == [500.0]
 
 
 def test_first_positions_halves_and_linear_scale(device):
