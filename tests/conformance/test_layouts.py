@@ -1,24 +1,36 @@
 """Strides, broadcasts, head counts and sizes that break addressing."""
 
 import dataclasses
+import itertools
+import mmap
 
 import pytest
 import torch
 
-from tests.harness import GPU, Case, assert_accurate, check, make_inputs, on_backends, route, run
+from tests.harness import DEVICE, GPU, Case, assert_accurate, check, make_inputs, on_backends, route, run
+from tests.harness.call import restrided
 from tests.harness.catalogue import CAUSAL, PAGED
 
 SHORT = CAUSAL.but(queries=40, batch=2)
 
 
+UNALIGNED = Case(dtype=torch.float16, strides="unaligned", bias="bhqk")
+
+
 @on_backends(
-    {
-        **{strides: SHORT.but(strides=strides) for strides in ("fused", "transposed", "every_other")},
-        "unaligned": Case(dtype=torch.float16, strides="unaligned", bias="bhqk"),
-    }
+    {name: SHORT.but(strides=name) for name in ("fused", "transposed", "every_other")} | {"unaligned": UNALIGNED}
 )
 def test_strided_inputs(case, backend):
     check(case, backend)
+
+
+@pytest.mark.hopper
+def test_unaligned_bias_beside_aligned_inputs():
+    """The one backend that refuses unaligned inputs does take such a bias."""
+    case = Case(keys=72, bias="bhqk")
+    inputs = make_inputs(case)
+    inputs.bias = restrided(inputs.bias, "unaligned")
+    check(case, "cuda_tiled", inputs)
 
 
 @pytest.mark.parametrize("kind", ["of_a_sum", "transposed"])
@@ -78,34 +90,86 @@ def test_more_batches_and_heads_than_a_grid_dimension_holds(case, backend):
     check(case, backend)
 
 
-@on_backends(SHORT.but(batch=1))
+@on_backends({"training": SHORT.but(batch=1), "inference": SHORT.but(batch=1, gradients=())})
 def test_same_shape_again_with_other_particulars(case, backend):
     for changes in ({}, {"strides": "fused"}, {"strides": "every_other"}, {"dtype": torch.float16}, {"scale": 0.3}, {}):
         if route(case.but(**changes), backend):
             check(case.but(**changes), backend)
 
 
+@on_backends(SHORT.but(batch=1, gradients=()))
+def test_same_strides_again_at_an_unaligned_address(case, backend):
+    inputs = make_inputs(case)
+    check(case, backend, inputs)
+    inputs.key = inputs.key.new_empty(inputs.key.numel() + 1)[1:].view_as(inputs.key).copy_(inputs.key)
+    if backend == "cuda_tiled":
+        with pytest.raises(ValueError, match="16 bytes"):
+            run(case, backend, inputs)
+    else:
+        check(case, backend, inputs)
+
+
 def takes_gigabytes(test):
-    """Runs `test` on a GPU with room for it, and never beside another of its kind."""
+    """Skips `test` on a GPU with no room for it, and never runs it beside another of its kind."""
     small = GPU and torch.cuda.get_device_properties(0).total_memory < 24 << 30
     test = pytest.mark.skipif(small, reason="needs 24 GiB of GPU memory")(test)
-    return pytest.mark.gpu(pytest.mark.xdist_group("gigabytes")(test))
+    return pytest.mark.xdist_group("gigabytes")(test)
+
+
+def far_apart(tensors, dimension):
+    """Views of one buffer whose last entries along `dimension` lie past 2^31 elements, though every stride is less."""
+    size = max(tensor.shape[dimension] for tensor in tensors)
+    rest = [tensor.numel() // tensor.shape[dimension] for tensor in tensors]
+    far = 2**30 if size == 3 else 5 * 2**29 // size // 128 * 128
+    count, dtype = far * (size - 1) + sum(rest), tensors[0].dtype
+    if GPU:
+        memory = torch.empty(count, dtype=dtype, device=DEVICE)
+    else:  # the system provides only the pages that are touched
+        memory = torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize), dtype=dtype)
+    views = []
+    for tensor, first, width in zip(tensors, itertools.accumulate(rest, initial=0), rest, strict=False):
+        moved = tensor.movedim(dimension, 0)
+        entries = memory.as_strided((len(moved), width), (far, 1), first)
+        views.append(entries.view(moved.shape).copy_(moved).movedim(0, dimension))
+    return views
+
+
+FAR = {"batch": SHORT.but(batch=3), "row": SHORT.but(batch=1), "page": PAGED}
 
 
 @takes_gigabytes
-@on_backends({"batch": SHORT.but(batch=3), "row": SHORT.but(batch=1), "page": PAGED}, interpret=False)
-def test_keys_past_2_to_the_31_elements(case, backend):
+@on_backends(FAR if GPU else {name: case.but(heads=1) for name, case in FAR.items()})
+def test_inputs_past_2_to_the_31_elements(case, backend):
     inputs = make_inputs(case)
-    batch, slots, heads, width = inputs.key.shape
-    slot = 2 * heads * width  # K beside V
-    far = 2**30 if batch > 1 else 5 * 2**29 // slots // slot * slot
-    strides = (far, slot, width, 1) if batch > 1 else (slots * far, far, width, 1)
-    memory = inputs.key.new_empty(far * ((batch if batch > 1 else slots) - 1) + slots * slot)
-    inputs.key = memory.as_strided(inputs.key.shape, strides).copy_(inputs.key)
-    inputs.value = memory.as_strided(inputs.key.shape, strides, slot // 2).copy_(inputs.value)
+    tensors = inputs.query, inputs.key, inputs.value, inputs.dout
+    inputs.query, inputs.key, inputs.value, inputs.dout = far_apart(tensors, 0 if case.batch > 1 else 1)
     check(case, backend, inputs)
 
 
+@takes_gigabytes
+@pytest.mark.skipif(GPU, reason="a whole bias of that size is tested instead")
+@on_backends({"rows": Case(queries=3, heads=1, bias="bhqk"), "columns": Case(keys=3, heads=1, bias="bhqk")})
+def test_bias_strides_past_2_to_the_31_elements(case, backend):
+    inputs = make_inputs(case)
+    (inputs.bias,) = far_apart([inputs.bias], 2 if case.keys is None else 3)
+    check(case, backend, inputs)
+
+
+@pytest.mark.gpu
+@takes_gigabytes
+@on_backends(Case(queries=4096, keys=8), interpret=False)
+def test_results_and_scratch_past_2_to_the_31_elements(case, backend):
+    """`case` is each element of a batch whose inputs take no more memory than its own."""
+    whole, inputs = case.but(batch=4100), make_inputs(case)
+    tensors = {
+        name: getattr(inputs, name).expand(whole.batch, -1, -1, -1) for name in ("query", "key", "value", "dout")
+    }
+    results = run(whole, backend, dataclasses.replace(inputs, **tensors))
+    for batch in (slice(0, 1), slice(-1, None)):
+        assert_accurate({name: result[batch] for name, result in results.items()}, case, inputs, label=backend)
+
+
+@pytest.mark.gpu
 @takes_gigabytes
 @on_backends(Case(queries=64, keys=47000, heads=1, bias="bhqk"), interpret=False)
 def test_bias_past_2_to_the_31_elements(case, backend):

@@ -65,10 +65,10 @@ def refusal(route):
     return "; ".join(reasons) or None
 
 
-def on_backends(cases, interpret=True):
+def on_backends(cases, interpret=True, but=None):
     """Gives a test `case` and `backend` for each backend that takes each case, one or a dict of them by name.
 
-    `interpret=False` keeps cases that are too large for the Triton interpreter from it.
+    `interpret=False` keeps cases that are too large for the Triton interpreter from it. `but` names a backend to omit.
     """
     named = cases if isinstance(cases, dict) else {"": cases}
     return pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def on_backends(cases, interpret=True):
             pytest.param(case, backend, id=f"{backend}-{name}".rstrip("-"))
             for name, case in named.items()
             for backend in BACKENDS
-            if (interpret or not interpreted(backend)) and route(case, backend)
+            if backend != but and (interpret or not interpreted(backend)) and route(case, backend)
         ],
     )
 

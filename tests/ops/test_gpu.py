@@ -1,18 +1,18 @@
-"""Streams, threads, devices and CUDA graphs, on whichever backends dispatch chooses."""
+"""Streams, threads, devices and CUDA graphs, on every backend."""
 
 import concurrent.futures
-import functools
+import dataclasses
 
 import pytest
 import torch
 
 import attn
-from attn import memory_efficient_attention as attention
-from tests.api.plain import assert_close, normal, plain_attention, qkv, with_gradients
+from tests.harness import BACKENDS, arguments, assert_accurate, make_inputs, on_backends, route, run
+from tests.harness.catalogue import CACHED, CAUSAL, LARGE, PACKED, PAGED
 
 pytestmark = pytest.mark.gpu
 
-causal = functools.partial(attention, attn_bias=attn.bias.LowerTriangularMask())
+DECODE = LARGE["decode"].but(gradients=())
 
 
 def captured(function):
@@ -28,59 +28,103 @@ def captured(function):
     return graph, results
 
 
-def fresh_leaves(tensors):
-    return [tensor.detach().clone().requires_grad_() for tensor in tensors]
+def tensors_of(inputs):
+    return {name: tensor for name, tensor in vars(inputs).items() if tensor is not None}
 
 
-def test_two_streams_at_once():
-    sources = [qkv(2, 1024, 2, 64, device="cuda") for _ in range(2)]
-    expected = [with_gradients(causal, *fresh_leaves(tensors)) for tensors in sources]
+def copied(inputs, device="cuda"):
+    return dataclasses.replace(inputs, **{name: x.to(device, copy=True) for name, x in tensors_of(inputs).items()})
+
+
+def overwrite(inputs, case):
+    for name, tensor in tensors_of(make_inputs(case)).items():
+        getattr(inputs, name).copy_(tensor)
+
+
+@on_backends({"training": LARGE["causal"].but(batch=1, heads=4), "decode": DECODE})
+def test_two_streams_at_once(case, backend):
+    sources = [make_inputs(case.but(seed=seed)) for seed in range(2)]
+    run(case, backend, sources[0])  # compiles
     torch.cuda.synchronize()
     results = []
-    for tensors in sources:
+    for inputs in sources:
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(20_000_000)  # a kernel on another stream would run before its inputs exist
-            results.append(with_gradients(causal, *fresh_leaves(tensors)))
+            results.append(run(case, backend, copied(inputs)))
     torch.cuda.synchronize()
-    assert_close(results, expected)
+    for answer, inputs in zip(results, sources, strict=True):
+        assert_accurate(answer, route(case, backend).case, inputs, label=backend)
 
 
-def test_a_warm_kernel_as_a_new_threads_first_cuda_call():
-    inputs = qkv(device="cuda")
-    expected = causal(*inputs)
-    out = torch.empty_like(expected)
+def on_a_new_thread(function, *args, **keywords):
+    """Twice on this one first, which loads the kernels and leaves the allocator all the memory that they need."""
+    for _ in range(2):
+        function(*args, **keywords)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        pool.submit(causal, *inputs, out=out).result()
-    assert torch.equal(out, expected)
+        return pool.submit(function, *args, **keywords).result()
 
 
-def test_inputs_on_another_gpu():
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    function = functools.partial(attention, attn_bias=attn.bias.BlockDiagonalMask.from_seqlens([6, 10]))
-    inputs = qkv(1, 16, 2, 64, device="cuda:0", grad=True)
-    out, gradients = with_gradients(function, *(tensor.to("cuda:1") for tensor in inputs))
+@on_backends({"training": CAUSAL, "decode": DECODE})
+def test_a_warm_kernel_as_a_new_threads_first_cuda_call(case, backend):
+    taken, inputs = route(case, backend), make_inputs(case)
+    keywords = arguments(case.but(gradients=()), inputs)[1] | {"op": taken.op}
+    del keywords["output_dtype"], keywords["sinks"]
+    out, lse = on_a_new_thread(attn.memory_efficient_attention, **keywords, return_lse=True)
+    results = {"out": out, "lse": lse}
+    if taken.backward:
+        gradients = on_a_new_thread(attn.memory_efficient_attention_backward, inputs.dout, out, lse, **keywords)
+        results |= dict(zip(("dquery", "dkey", "dvalue"), gradients, strict=True))
+    assert_accurate(results, taken.case, inputs, label=backend)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@on_backends(PACKED)
+def test_inputs_on_another_gpu(case, backend):
+    def with_a_mask_built_with_no_device(attn_bias, **keywords):
+        mask = attn.bias.BlockDiagonalMask.from_seqlens(case.q_lengths, case.k_lengths)
+        return attn.memory_efficient_attention(**keywords, attn_bias=mask)
+
+    inputs = make_inputs(case)
+    run(case, backend, inputs)  # whatever this leaves in a cache belongs to the first GPU
+    inputs = copied(inputs, "cuda:1")
+    results = run(case, backend, inputs, with_a_mask_built_with_no_device)
     assert torch.cuda.current_device() == 0
-    assert_close((out.to(0), [gradient.to(0) for gradient in gradients]), with_gradients(function, *inputs))
+    assert_accurate(results, route(case, backend).case, inputs, label=backend)
 
 
-def test_a_captured_decode_step_reads_new_lengths():
-    mask = attn.bias.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens([1, 1], 256, [5, 9], device="cuda")
-    query, (key, value, _) = normal(1, 2, 2, 64, device="cuda"), qkv(1, 512, 2, 64, device="cuda")
-    graph, out = captured(lambda: attention(query, key, value, mask))
-    for lengths in ([200, 1], [3, 256]):
-        mask.k_seqinfo.seqlen.copy_(torch.tensor(lengths))
+@on_backends({"padded": CACHED.but(right=0, gradients=()), "paged": PAGED.but(gradients=())}, but="reference")
+def test_a_captured_decode_step_reads_new_lengths(case, backend):
+    inputs = make_inputs(case)
+    _, keywords = arguments(case, inputs)
+    graph, (out, lse) = captured(lambda: attn.memory_efficient_attention(**keywords, op=backend, return_lse=True))
+    for seed, lengths in enumerate([(1, 70, 18), (33, 64, 71)]):
+        later = case.but(keys=lengths, seed=seed)
+        overwrite(inputs, later)
+        keywords["attn_bias"].k_seqinfo.seqlen.copy_(torch.tensor(lengths))
         graph.replay()
-        for row, length in enumerate(lengths):
-            keys = slice(256 * row, 256 * row + length)
-            expected, _ = plain_attention(query[:, [row]].double(), key[:, keys].double(), value[:, keys].double())
-            assert_close(out[:, [row]], expected)
+        assert_accurate({"out": out, "lse": lse}, later, inputs, label=backend)
 
 
-def test_a_captured_training_step_reads_new_inputs():
-    inputs = qkv(device="cuda")
-    graph, results = captured(lambda: with_gradients(causal, *fresh_leaves(inputs)))
-    for tensor in inputs:
-        tensor.normal_()
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [
+        pytest.param(case, backend, id=backend)
+        for backend in BACKENDS
+        for case in [CAUSAL if backend == "reference" else PACKED]  # the reference reads tables on the host
+        if route(case, (backend, backend))
+    ],
+)
+def test_a_captured_training_step_reads_new_inputs(case, backend):
+    inputs = make_inputs(case)
+    mask = arguments(case, inputs)[1]["attn_bias"]
+
+    def step():
+        leaves = [tensor.detach().requires_grad_() for tensor in (inputs.query, inputs.key, inputs.value)]
+        out, lse = attn.memory_efficient_attention(*leaves, mask, op=backend, return_lse=True)
+        return out.detach(), lse.detach(), *torch.autograd.grad(out, leaves, inputs.dout)
+
+    graph, results = captured(step)
+    overwrite(inputs, case.but(seed=1))
     graph.replay()
-    assert_close(results, with_gradients(causal, *fresh_leaves(inputs)))
+    names = "out", "lse", "dquery", "dkey", "dvalue"
+    assert_accurate(dict(zip(names, results, strict=True)), case, inputs, label=backend)
