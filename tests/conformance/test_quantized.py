@@ -65,7 +65,10 @@ def numbers(kv):
 @pytest.mark.parametrize("backend", READERS)
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe(name, backend):
-    case, make_key, make_value = RECIPES[name]
+    check_recipe(*RECIPES[name], backend)
+
+
+def check_recipe(case, make_key, make_value, backend):
     inputs = make_inputs(case)
     unused = inputs.key.isnan().any(-1)
     # Rows of many sizes, so that a coefficient taken from the wrong row shows.

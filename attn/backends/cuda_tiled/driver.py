@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _UINT16, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 1, 3, 2
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
+_EARLY = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute that allows programmatic stream serialization
 
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: torch.cuda.current_stream().cuda_stream)
 
@@ -82,16 +84,30 @@ def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], 
 
 
 class Launch:
-    """A kernel with its one argument, ready to be started any number of times."""
+    """A kernel with its one argument, ready to be started any number of times.
 
-    def __init__(self, function: c_void_p, device: int, blocks: int, threads: int, shared: int, params: bytes) -> None:
-        self._device = device
-        self._shape = (function, blocks, 1, 1, threads, 1, 1, shared)
+    An `early` one may start before the kernels ahead of it end, and waits for them itself.
+    """
+
+    def __init__(
+        self,
+        function: c_void_p,
+        device: int,
+        blocks: int,
+        threads: int,
+        shared: int,
+        params: bytes,
+        early: bool = False,
+    ) -> None:
+        self._device, self._function = device, function
+        self._shape = struct.pack("7I4x", blocks, 1, 1, threads, 1, 1, shared)
+        self._attributes = struct.pack("QI4x", ctypes.addressof(_EARLY), early)
         self._arguments = (c_char_p * 1)(params)
-        self._launch = _library().cuLaunchKernel
+        self._launch = _library().cuLaunchKernelEx
 
     def __call__(self, stream: int) -> None:
+        config = self._shape + stream.to_bytes(8, "little") + self._attributes  # a CUlaunchConfig
         # Trying first spares every ordinary launch a look at the context.
-        if self._launch(*self._shape, c_void_p(stream), self._arguments, None):
+        if self._launch(config, self._function, self._arguments, None):
             enter_context(self._device)
-            _call("cuLaunchKernel", *self._shape, c_void_p(stream), self._arguments, None)
+            _call("cuLaunchKernelEx", config, self._function, self._arguments, None)

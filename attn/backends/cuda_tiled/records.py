@@ -9,6 +9,7 @@ from attn.backends.cuda_tiled import driver
 from attn.backends.cuda_tiled.variants import CHUNK, Bias, Features
 from attn.core.mask import UNBOUNDED
 from attn.core.problem import Problem
+from attn.core.quantized import features_in
 
 _OPERAND_BYTES = 192
 _SLIDE_UNIT, _SLIDE_STEPS = 16, 1 << 30
@@ -28,9 +29,15 @@ def byte_strides(tensor: Tensor) -> list[int]:
     return [0 if n == 1 else stride * tensor.itemsize for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def fits_tma(tensor: Tensor) -> bool:
+def is_aligned(tensor: Tensor, size: int) -> bool:
+    """Whether its rows are contiguous, and start at multiples of `size` bytes."""
     *outer, last = byte_strides(tensor)
-    return last == 2 and all(offset % 16 == 0 for offset in (tensor.data_ptr(), *outer))
+    contiguous = last == tensor.itemsize or tensor.shape[-1] == 1
+    return contiguous and all(offset % size == 0 for offset in (tensor.data_ptr(), *outer))
+
+
+def fits_tma(tensor: Tensor) -> bool:
+    return byte_strides(tensor)[-1] == 2 and is_aligned(tensor, 16)
 
 
 def features_of(problem: Problem) -> Features:
@@ -44,7 +51,7 @@ def features_of(problem: Problem) -> Features:
     return Features(
         element=problem.query.dtype,
         head_dim=problem.query.shape[-1],
-        value_dim=problem.value.shape[-1],
+        value_dim=features_in(problem.value),
         packed=mask.packed,
         ragged=mask.packed or mask.ragged_keys,
         left_bound=mask.left < UNBOUNDED,

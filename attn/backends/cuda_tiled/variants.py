@@ -16,8 +16,9 @@ SHARED_LIMIT = 227 * 1024
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
 GROUP_ROWS, WARP_ROWS, CHUNK = 64, 16, 64
 
-_DTYPES = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
-DTYPES = tuple(_DTYPES)
+_FLOATS = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
+_DTYPES = _FLOATS | {torch.int8: "INT8", torch.float8_e4m3fn: "E4M3", torch.uint8: "INT4"}
+DTYPES = tuple(_FLOATS)
 
 
 class Bias(enum.Enum):
@@ -67,10 +68,11 @@ class Variant:
     def product_widths(self) -> Iterable[int]:
         raise NotImplementedError
 
+    def constants(self) -> dict[str, object]:
+        sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.PARAMS_BYTES}
+        return {name: value for name, value in (vars(self.features) | vars(self) | sizes).items() if name != "features"}
+
     def source(self) -> compiler.Source:
-        constants = vars(self.features) | vars(self)
-        del constants["features"]
-        constants |= {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.PARAMS_BYTES}
         config = [
             "#pragma once",
             "typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64; typedef long long i64;",
@@ -79,7 +81,7 @@ class Variant:
             f"enum Dtype {{ {', '.join(_DTYPES.values())} }};",
             f"enum Bias {{ {', '.join(Bias.__members__)} }};",
             f"constexpr u32 MIX_1 = {dropout.MIX_1}u, MIX_2 = {dropout.MIX_2}u;",
-            *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in constants.items()),
+            *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in self.constants().items()),
         ]
         element = "bf16" if self.features.element is torch.bfloat16 else "f16"
         generated = {"config.cuh": "\n".join(config), "wgmma.cuh": wgmma.header(self.product_widths, element)}

@@ -3,18 +3,24 @@
 On the host, `tables` and `plan` choose tiles and the grid. In the first kernel, `pieces`, each program finds its
 share by `schedule` and multiplies by `operands`, which reads codes through `unpack`. The second, `merge`, joins
 what was split. `mixed` lends all this to the short sequences of a batch that also holds long ones.
+
+On Hopper the usual calls go to a CUDA kernel instead, which is built from `cuda_tiled`'s parts and lives with them.
 """
 
+import functools
 from collections.abc import Iterator
 
 import torch
 
-from attn.backends import triton_tiled
+from attn.backends import cuda_tiled, triton_tiled
 from attn.backends.base import Backend, Refusal
+from attn.backends.cuda_tiled import decode_pass
 from attn.backends.triton_parts import availability
 from attn.backends.triton_parts.availability import machine_refusals
 from attn.core.facts import Facts
+from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.target import target_of
 
 __all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
 
@@ -61,19 +67,36 @@ def may_be_mixed(facts: Facts) -> bool:
     return facts.packed and (facts.cached or facts.batch_invariant) and facts.target.is_gpu
 
 
-def forward(problem: Problem, outputs: Outputs) -> None:
-    from attn.backends.split_k.pieces import compute_output
+def forward(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) -> None:
+    """Leaves alone the rows of sequences with more than `most_queries`."""
+    queries = likely_queries(problem, most_queries)
+    if not (has_cuda_kernel(problem.query.device) and decode_pass.forward(problem, outputs, queries, most_queries)):
+        from attn.backends.split_k.pieces import compute_output
 
-    compute_output(problem, outputs)
+        compute_output(problem, outputs, most_queries)
 
 
 def forward_beside(tiled: Backend, problem: Problem, outputs: Outputs) -> None:
     """Runs the sequences of a packed batch that have few queries, and has `tiled` run the others."""
     from attn.backends.split_k.mixed import without_keys_of_short_sequences
-    from attn.backends.split_k.pieces import compute_output
 
     tiled.forward(without_keys_of_short_sequences(problem, FEW_QUERIES), outputs)
-    compute_output(problem, outputs, FEW_QUERIES)
+    forward(problem, outputs, FEW_QUERIES)
+
+
+@functools.cache
+def has_cuda_kernel(device: torch.device) -> bool:
+    return not any(cuda_tiled.machine_refusals(target_of(device)))
+
+
+def likely_queries(problem: Problem, most_queries: int) -> int:
+    """A sequence with more takes several tiles."""
+    rows, mask = problem.query.shape[1], problem.mask
+    if not mask.packed:
+        return rows
+    if most_queries < MAX_LENGTH:
+        return 1
+    return min(rows, mask.max_q or -(-rows // problem.sequences))
 
 
 def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:

@@ -4,21 +4,13 @@
 // behind another. GROUPS more warpgroups own 64 queries each and take turns on the tensor cores. In a turn a group
 // issues the next block's Q K^T and the last block's P V; then it does the softmax while the others multiply.
 // "The next block" may belong to the next tile, so the tensor cores stay busy while a tile's output is stored.
-#include "epilogue.cuh"
+#include "query_tile.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
 #include "timeline.cuh"
 
-constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
-constexpr bool STAGED = STAGING_COLUMNS > 0, TILED = BIAS == TILED_BIAS;
+constexpr bool TILED = BIAS == TILED_BIAS;
 constexpr int LOADER_REGISTERS = GROUPS == 2 ? 40 : 32, COMPUTE_REGISTERS = GROUPS == 2 ? 232 : 160;
-
-struct Pages {
-  const int* table;
-  i64 stride;
-  Divisor size;
-  int count;
-};
 
 struct Params {
   Operand q, k, v, out, bias;
@@ -40,7 +32,7 @@ struct Shared {
   SharedTile<BLOCK_KEYS, HEAD_DIM> k[STAGES];
   SharedTile<BLOCK_KEYS, VALUE_DIM> v[STAGES];
   Buffers<BiasTile, TILED ? 2 : 0> bias;
-  Buffers<SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>, STAGED ? COMPUTE_WARPS : 0> staging;
+  Staging staging;
   Buffers<u32[BLOCK_KEYS], DROPOUT ? 2 : 0> key_words;
   Ring<1> q_ring[GROUPS];
   Ring<STAGES> k_ring, v_ring;
@@ -65,8 +57,7 @@ DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile*
     } else {
       const int row = lane() * PAGE_RUN, key = first_key(tile, block) + row;
       const int rows = row < BLOCK_KEYS ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
-      const int page = rows > 0 ? p.pages.table[tile.sequence.index * p.pages.stride + p.pages.size.quotient(key)] : 0;
-      const Head head = {clamp(page, 0, p.pages.count - 1), tile.kv_head.group, tile.kv_head.index};
+      const Head head = {rows > 0 ? p.pages.holding(tile.sequence.index, key) : 0, tile.kv_head.group, tile.kv_head.index};
       KvTile& to = tiles[ring.reserve(step)];
       if (lane() == 0) ring.expect(step, KvTile::BYTES);
       if (row < BLOCK_KEYS) from.slice(head, p.pages.size.remainder(key), rows).load(to, ring.barrier(step), 0, 0, row);
@@ -249,18 +240,11 @@ struct Attender {
     const float sink = SINKS ? p.sinks[finished.head] : -INF, kept = DROPOUT ? p.scoring.keep_scale : 1.f;
     const RowTotals total[2] = {totals.finish(0, p.scoring.unit(), sink), totals.finish(1, p.scoring.unit(), sink)};
     const float factor[2] = {total[0].inverse * kept, total[1].inverse * kept};
-    if constexpr (STAGED)
-      store_staged<OUT_TYPE>(out, factor, shared.staging[warp], p.out.slice(finished.query_head, queries.start, queries.length), row);
-    else
-      store_direct<OUT_TYPE>(out, factor, p.out.tensor.at(finished.query_head, queries.start + row), p.out.tensor.row_stride, queries.length - row);
+    store_output(out, factor, shared.staging[warp], p.out, finished, queries, row);
 
     // After the output, whose fence would otherwise wait for these stores.
-    const int half = lane() % 2, own_row = row + row_in_warp(half);
-    const bool writes = p.lse && lane() % 4 < 2 && own_row < queries.length;
-    const i64 index = p.scoring.flat_head(finished) * p.mask.query_rows + queries.start + own_row;
-    ptx::store(writes, p.lse + index, half ? total[1].lse : total[0].lse);
-    if constexpr (BIAS != NO_BIAS)
-      ptx::store(writes && p.lse_residual, p.lse_residual + index, half ? total[1].residual : total[0].residual);
+    store_by_row(p.lse, total[0].lse, total[1].lse, p.scoring, p.mask, finished, queries, row);
+    if constexpr (BIAS != NO_BIAS) store_by_row(p.lse_residual, total[0].residual, total[1].residual, p.scoring, p.mask, finished, queries, row);
     shared.queue.done(round - 1);
   }
 };

@@ -12,6 +12,14 @@ DEV int lane() { return threadIdx.x % 32; }
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEV int warp_index() { return uniform(threadIdx.x / 32); }
 DEV constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+// The sum over this lane and those below it.
+DEV int running_total(int value) {
+  UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+    const int below = __shfl_up_sync(ALL_LANES, value, gap);
+    if (lane() >= gap) value += below;
+  }
+  return value;
+}
 DEV int clamp(int value, int low, int high) { return min(max(value, low), high); }
 
 // Predicates an instruction on operand 0. After a branch that lanes may take apart, ptxas can stop believing that
@@ -47,7 +55,27 @@ template <Dtype TYPE = ELEMENT> DEV float unpack(u32 pair, int half) {
   return value;
 }
 
-// Warps
+// A 16-bit or 32-bit float in global memory.
+template <Dtype TYPE> DEV float element(const char* at) {
+  if constexpr (TYPE == FLOAT32) return __ldg((const float*)at);
+  else return unpack<TYPE>(__ldg((const u16*)at), 0);
+}
+
+// On both halves of a register.
+template <Dtype TYPE> DEV u32 subtract(u32 a, u32 b) {
+  if constexpr (TYPE == BFLOAT16) asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+DEV u32 multiply_add_bfloat16(u32 a, u32 b, u32 c) { asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
+DEV u32 e4m3_to_float16(u16 codes) { u32 pair; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes)); return pair; }
+// a & b ^ c. Left to itself, the compiler takes an instruction for each constant.
+DEV u32 and_xor(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(b), "r"(c)); return a; }
+
+// Warps and kernels
+
+// For a kernel that may start before those ahead of it end. Waits for them, and lets the next one start likewise.
+DEV void follow_earlier_kernels() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory"); }
 
 DEV bool elect_one() {
   u32 elected;
@@ -100,11 +128,41 @@ DEV void tma_store(const TensorMap& map, int4 at, u32 from) {
 DEV void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEV void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Tensor cores. The products themselves, whose operand lists depend on the width, are generated: see wgmma.py.
+// A thread's own asynchronous copies to shared memory
+
+// Copies `present` bytes, and makes up the rest with zeros.
+template <int BYTES> DEV void copy(u32 to, const void* from, int present = BYTES) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(present) : "memory");
+}
+DEV void stream_16_bytes(u32 to, const void* from) {
+#ifdef HINTED
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if constexpr (HINTS == 0) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  if constexpr (HINTS == 1) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  if constexpr (HINTS == 2) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  if constexpr (HINTS == 3) asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy) : "memory");
+#endif
+}
+DEV void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Tensor cores. A warpgroup's products, whose operand lists depend on the width, are generated: see wgmma.py.
 
 DEV void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEV void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+// One warp's c += a b, for 16 x 16 by 16 x 8.
+template <Dtype TYPE> DEV void warp_multiply_add(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(type) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
+                      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (TYPE == BFLOAT16) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
 // Keeps the compiler from moving a use of the register across this point.
 DEV void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEV void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
@@ -133,6 +191,12 @@ DEV void store(bool active, float* to, float a, float b) {
 }
 DEV void store(bool active, float* to, float a) {
   asm volatile(IF_ACTIVE("st.global.f32 [%1], %2;") ::"r"((int)active), "l"(to), "f"(a));
+}
+DEV void store_release(u64* to, u64 value) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory"); }
+DEV u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
 }
 // ptxas would turn a predicate here into a branch, so an idle lane adds zero, and needs a valid address too.
 DEV void add_to(bool active, float* sum, float a, float b) {

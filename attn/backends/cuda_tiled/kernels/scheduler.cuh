@@ -10,6 +10,15 @@ struct Divisor {
   DEV int remainder(int n) const { return n - quotient(n) * value; }
 };
 
+struct Pages {
+  const int* table;
+  i64 stride;
+  Divisor size;
+  int count;
+
+  DEV int holding(int sequence, int column) const { return clamp(table[sequence * stride + size.quotient(column)], 0, count - 1); }
+};
+
 // A run of rows (queries in the forward pass, keys in the backward) of one head of one sequence.
 struct Tile {
   int blocks;  // of columns to visit; 0 ends the queue
@@ -76,11 +85,7 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
     for (const int end = mask.sequences + !BY_KEYS; sequence < end; sequence += 32) {
       const int s = sequence + lane();
       const int own = s < end ? ceil_div((BY_KEYS ? mask.keys(s) : mask.queries(s)).length, ROWS) : 0;
-      int through = own;
-      UNROLL for (int gap = 1; gap < 32; gap *= 2) {
-        const int below = __shfl_up_sync(ALL_LANES, through, gap);
-        if (lane() >= gap) through += below;
-      }
+      const int through = running_total(own);
       const int skipped = __popc(__ballot_sync(ALL_LANES, passed + through * (int)schedule.heads.value <= id));
       if (skipped > 0) passed += __shfl_sync(ALL_LANES, through, skipped - 1) * schedule.heads.value;
       if (skipped < 32) {

@@ -23,6 +23,7 @@ struct Scoring {
 
   // From the units in which the softmax gets its scores to natural ones.
   DEV float unit() const { return TRUE_SCORES ? 1.f : scale; }
+  DEV float slope(const Sequence& of, int head) const { return slopes[of.index * slope_sequence_stride + head * slope_head_stride]; }
   DEV i64 flat_head(const Tile& tile, int head = 0) const { return (i64)tile.query_head.batch * heads + tile.head + head; }
 };
 
@@ -83,13 +84,10 @@ template <bool BY_KEYS, int N, class BiasTile> DEV void add_bias_tile(Accumulato
 // Everything else that is added to scores.
 template <bool BY_KEYS, int N> DEV void add_terms(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS>& place) {
   if constexpr (BIAS == GATHERED_BIAS)
-    gather(s.bias, scores, place, [&](int i, const char* element) {
-      if constexpr (BIAS_TYPE == FLOAT32) scores[i] += __ldg((const float*)element);
-      else scores[i] += ptx::unpack<BIAS_TYPE>(__ldg((const u16*)element), 0);
-    });
+    gather(s.bias, scores, place, [&](int i, const char* element) { scores[i] += ptx::element<BIAS_TYPE>(element); });
   if constexpr (ALIBI) {
     const Sequence& sequence = place.tile.sequence;
-    const float slope = s.slopes[sequence.index * s.slope_sequence_stride + (place.tile.head + place.head) * s.slope_head_stride];
+    const float slope = s.slope(sequence, place.tile.head + place.head);
     const int2 at = place.query_and_key(scores, 0);
     const float distance = BY_KEYS ? at.y - at.x - sequence.offset : at.x + sequence.offset - at.y;
     UNROLL for (int i = 0; i < scores.SIZE; i++)

@@ -23,43 +23,47 @@ struct Softmax {
     UNROLL for (int half = 0; half < 2; half++) top[half] = maximum(scores, half, -INF), sum[half] = 0.f;
   }
 
-  template <int N, class Kept> DEV void add_carefully(Accumulator<N>& scores, Packed<N>& probs, float scale, Kept kept) {
+  template <int HALVES = 2, int N, class Kept>
+  DEV void add_carefully(Accumulator<N>& scores, Packed<N>& probs, float scale, Kept kept) {
     const float base[2] = {top[0] == -INF ? 0.f : top[0], top[1] == -INF ? 0.f : top[1]};
-    exponentiate(probs, sum, kept, [&](int i) { return (scores[i] - base[scores.half(i)]) * scale; });
+    exponentiate<HALVES>(probs, sum, kept, [&](int i) { return (scores[i] - base[scores.half(i)]) * scale; });
   }
 
-  // With BUSY, a product may still be adding to `out`.
-  template <bool BUSY, int N, int D, class Kept>
-  DEV void add(Accumulator<N>& scores, Packed<N>& probs, Accumulator<D>& out, float scale, Kept kept) {
+  // With BUSY, a product may still be adding to `out`. With HALVES = 1, a thread's second row is left out.
+  template <bool BUSY, int HALVES = 2, int N, class Out, class Kept>
+  DEV void add(Accumulator<N>& scores, Packed<N>& probs, Out& out, float scale, Kept kept) {
     float offset[2], added[2] = {0.f, 0.f};
     // An offset of -inf fails the test below, which sends huge and still empty rows the careful way.
     UNROLL for (int half = 0; half < 2; half++)
       offset[half] = fabsf(top[half] * scale) < FUSABLE_OFFSET ? top[half] * scale : -INF;
-    exponentiate(probs, added, kept, [&](int i) { return scores[i] * scale - offset[scores.half(i)]; });
+    exponentiate<HALVES>(probs, added, kept, [&](int i) { return scores[i] * scale - offset[scores.half(i)]; });
     if (__builtin_expect(__all_sync(ALL_LANES, added[0] + added[1] < HEADROOM), true)) {
       sum[0] += added[0], sum[1] += added[1];
       return;
     }
-    float shrink[2];
-    UNROLL for (int half = 0; half < 2; half++) {
+    float shrink[2] = {1.f, 1.f};
+    UNROLL for (int half = 0; half < HALVES; half++) {
       const float higher = maximum(scores, half, top[half]);
-      shrink[half] = higher == top[half] ? 1.f : ptx::exp2((top[half] - higher) * scale);
+      shrink[half] = shrinkage(top[half], higher, scale);
       top[half] = higher, sum[half] *= shrink[half];
     }
     if constexpr (BUSY) await(out);
     out.scale_rows(shrink);
-    add_carefully(scores, probs, scale, kept);
+    add_carefully<HALVES>(scores, probs, scale, kept);
   }
 
   // `unit` takes scores to natural units. A sink of -inf is no sink.
-  DEV RowTotals finish(int half, float unit, float sink) const {
-    const float own = __fmul_rn(top[half], unit), peak = fmaxf(own, sink);
-    const float weight = own == peak ? 1.f : ptx::exp2((own - peak) * LOG2_E);
-    const float total = row_sum(sum[half]) * weight + (sink == -INF ? 0.f : ptx::exp2((sink - peak) * LOG2_E));
+  DEV RowTotals finish(int half, float unit, float sink) const { return totals(top[half], row_sum(sum[half]), unit, sink); }
+  static DEV RowTotals totals(float top, float sum, float unit, float sink) {
+    const float own = __fmul_rn(top, unit), peak = fmaxf(own, sink), weight = shrinkage(own, peak, LOG2_E);
+    const float total = sum * weight + (sink == -INF ? 0.f : ptx::exp2((sink - peak) * LOG2_E));
     if (total == 0.f) return {0.f, -INF, 0.f};
     const float log_total = ptx::log2(total) * LN_2, lse = peak + log_total;
     return {weight * ptx::reciprocal(total), lse, (peak - lse) + log_total};
   }
+
+  // What becomes of a weight when the top rises. Both may be -inf.
+  static DEV float shrinkage(float top, float higher, float scale) { return top == higher ? 1.f : ptx::exp2((top - higher) * scale); }
 
   template <int N> static DEV float maximum(const Accumulator<N>& scores, int half, float floor) {
     float even = floor, odd = -INF;
@@ -68,9 +72,10 @@ struct Softmax {
   }
 
  private:
-  template <int N, class Kept, class Exponent>
+  template <int HALVES, int N, class Kept, class Exponent>
   static DEV void exponentiate(Packed<N>& probs, float (&sum)[2], Kept kept, Exponent exponent) {
     UNROLL for (int w = 0; w < probs.SIZE; w++) {
+      if (w % 2 >= HALVES) continue;
       const float a = ptx::exp2(exponent(2 * w)), b = ptx::exp2(exponent(2 * w + 1));
       sum[w % 2] += a + b;
       probs[w] = ptx::pack(kept(2 * w, a), kept(2 * w + 1, b));

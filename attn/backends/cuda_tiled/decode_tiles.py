@@ -1,0 +1,106 @@
+"""The decoding kernel's variants, and the rules that choose one."""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from attn.backends.cuda_tiled.variants import SHARED_LIMIT, Features, Variant, ceil_div
+
+WIDTHS = (64, 128, 256)
+MOST_ROWS = 16
+BYTES_IN_FLIGHT = 128 << 10  # for each block
+_PLANES = {torch.uint8: 4, torch.int8: 2, torch.float8_e4m3fn: 2}  # codes in 16 bits
+
+
+class Coding(NamedTuple):
+    """How K or V is stored."""
+
+    format: torch.dtype
+    groups: int = 0  # of coefficients for each key; with none, one scale serves a whole head
+    shifted: bool = False
+    coefficient: torch.dtype = torch.float32
+
+    def row_bytes(self, width: int) -> int:
+        return 2 * width // _PLANES.get(self.format, 1)
+
+    def shared_row_bytes(self, width: int) -> int:
+        coefficients = (1 + self.shifted) * max(4, self.groups * self.coefficient.itemsize) if self.groups else 0
+        return self.row_bytes(width) + 16 + coefficients
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Decode(Variant):
+    FILE = "decode.cu"
+    PARAMS_BYTES = 664
+
+    key: Coding
+    value: Coding
+    out_type: torch.dtype = torch.bfloat16
+    sinks: bool = False
+    paged: bool = False
+    rows: int = 8
+    warps: int = 4  # that compute
+    step_keys: int = 16
+    stages: int = 2
+    hints: int = 0
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + min(self.stages, 4))
+
+    @property
+    def step_bytes(self) -> int:
+        features = self.features
+        return self.step_keys * (self.key.row_bytes(features.head_dim) + self.value.row_bytes(features.value_dim))
+
+    @property
+    def shared_bytes(self) -> int:
+        head_dim, value_dim = self.features.head_dim, self.features.value_dim
+        stage_row = self.key.shared_row_bytes(head_dim) + self.value.shared_row_bytes(value_dim)
+        return self.warps * (self.stages * self.step_keys * stage_row + self.rows * partial_row_bytes(value_dim)) + 1024
+
+    @property
+    def product_widths(self) -> tuple[()]:
+        return ()
+
+    def constants(self) -> dict[str, object]:
+        constants = super().constants() | {"mailbox_bytes": mailbox_bytes(self.features.value_dim)}
+        for name, coding in (("key", self.key), ("value", self.value)):
+            del constants[name]
+            constants |= {f"{name}_{field}": value for field, value in coding._asdict().items()}
+        return constants
+
+
+def partial_row_bytes(value_dim: int) -> int:
+    return 4 * value_dim + 16
+
+
+def mailbox_bytes(value_dim: int) -> int:
+    return 2 * MOST_ROWS * partial_row_bytes(value_dim) + 16
+
+
+def choose(
+    features: Features, key: Coding, value: Coding, rows: int, out_type: torch.dtype, sinks: bool, paged: bool
+) -> Decode:
+    """Codes take more arithmetic for each byte, so they get more warps where registers allow."""
+    key_bytes = key.row_bytes(features.head_dim) + value.row_bytes(features.value_dim)
+    narrow = max(features.head_dim, features.value_dim) <= 128
+    variant = Decode(
+        features=features,
+        key=key,
+        value=value,
+        rows=8 if rows <= 8 else MOST_ROWS,
+        warps=8 if narrow and key_bytes <= 256 else 4,
+        step_keys=32 if narrow and key_bytes <= 128 and rows <= 8 and max(key.groups, value.groups) <= 1 else 16,
+        out_type=out_type,
+        sinks=sinks,
+        paged=paged,
+    )
+    return with_stages(variant)
+
+
+def with_stages(variant: Decode) -> Decode:
+    wanted = ceil_div(BYTES_IN_FLIGHT, variant.warps * variant.step_bytes)
+    deeper = (dataclasses.replace(variant, stages=stages) for stages in range(max(wanted, 3), 2, -1))
+    return next((each for each in deeper if each.shared_bytes <= SHARED_LIMIT), variant)

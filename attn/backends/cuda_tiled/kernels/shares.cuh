@@ -1,0 +1,115 @@
+// Shares decoding out among blocks, by the lengths on the device.
+//
+// A unit is one tile of rows (queries times the heads that share keys) on one KV head, and takes some steps to cross
+// its keys. The steps of all units are laid end to end and each worker takes an equal share, so it meets a unit whole
+// or as a piece. A worker is several blocks, its columns, which take the same keys in neighbouring heads: they read
+// neighbouring memory at the same time.
+#pragma once
+#include "scheduler.cuh"
+
+struct Sharing {
+  Divisor columns, kv_heads_per_group, heads_per_kv_head;
+  int workers;
+  int heads_per_column;
+  int most_queries;  // sequences with more are left alone
+  int idle_steps;    // end each unit, and stand for the cost of starting the next
+  float join_cost;   // of one piece, in steps
+};
+
+struct Piece {
+  Sequence sequence;
+  Head kv_head;
+  int first_row, rows;
+  int first_key, end_key;
+  int opener;  // the worker that has the unit's first keys
+  bool closes;
+};
+
+// ROWS is the height of a tile, and KEYS the length of a step.
+template <int ROWS, int KEYS> struct Share {
+  // A packed batch has two more sequences, of the rows that its tables leave out.
+  static constexpr int EXTRA = PACKED ? 1 : 0;
+
+  struct Scratch {
+    int totals[THREADS / 32], longest[THREADS / 32];
+    int2 start;
+  };
+
+  const Sharing& sharing;
+  const Mask& mask;
+  const int worker = sharing.columns.quotient(blockIdx.x);
+  int size, start, end;
+  int first_sequence, first_sequence_start;
+
+  // By the whole block, in which each thread measures a run of sequences. False if nothing is left for this worker.
+  DEV bool find(Scratch& scratch) {
+    const int run = ceil_div(mask.sequences + 2 * EXTRA, THREADS), first = (int)threadIdx.x * run - EXTRA;
+    int own = 0, longest = 0;
+#pragma unroll 1
+    for (int s = first; s < min(first + run, mask.sequences + EXTRA); s++) {
+      const Work work = work_of(s);
+      own += work.units * work.span, longest = max(longest, work.units ? work.steps : 0);
+    }
+    int before = running_total(own) - own;
+    longest = __reduce_max_sync(ALL_LANES, longest);
+    if (lane() == 31) scratch.totals[threadIdx.x / 32] = before + own, scratch.longest[threadIdx.x / 32] = longest;
+    __syncthreads();
+
+    int total = -sharing.idle_steps;
+    UNROLL for (int warp = 0; warp < THREADS / 32; warp++) {
+      total += scratch.totals[warp], longest = max(longest, scratch.longest[warp]);
+      before += warp < threadIdx.x / 32 ? scratch.totals[warp] : 0;
+    }
+    // One block joins a unit's pieces, so below this size a smaller share costs more than it saves.
+    const int smallest = 1 + (int)sqrtf(longest * sharing.join_cost);
+    size = max(ceil_div(total, sharing.workers), smallest), start = worker * size, end = min(start + size, total);
+    if (start >= end) return false;
+
+    for (int s = first; own > 0 && before <= start; s++) {
+      const Work work = work_of(s);
+      const int steps = work.units * work.span;
+      if (start < before + steps) scratch.start = {s, before};
+      before += steps, own -= steps;
+    }
+    __syncthreads();
+    first_sequence = scratch.start.x, first_sequence_start = scratch.start.y;
+    return true;
+  }
+
+  template <class Visit> DEV void for_each_piece(Visit visit) const {
+    for (int s = first_sequence, at = first_sequence_start; at < end && s < mask.sequences + EXTRA; s++) {
+      const Work work = work_of(s);
+      for (int unit = at < start ? (start - at) / work.span : 0; unit < work.units; unit++) {
+        const int origin = at + unit * work.span, from = max(start - origin, 0), to = min(end - origin, work.steps);
+        if (to <= 0) break;
+        if (from >= to) continue;
+        const int round = unit < sharing.heads_per_column ? unit : unit % sharing.heads_per_column;
+        const int row = unit < sharing.heads_per_column ? 0 : unit / sharing.heads_per_column * ROWS;
+        const int head = round * sharing.columns.value + sharing.columns.remainder(blockIdx.x);
+        visit(Piece{work.sequence,
+                    {PACKED ? 0 : s, sharing.kv_heads_per_group.quotient(head), sharing.kv_heads_per_group.remainder(head)},
+                    row, min(work.rows - row, ROWS),
+                    work.keys.start + from * KEYS, work.keys.start + min(to * KEYS, work.keys.length),
+                    from > 0 ? origin / size : worker, to == work.steps});
+      }
+      at += work.units * work.span;
+    }
+  }
+
+ private:
+  struct Work {
+    Sequence sequence;
+    Range keys;  // that any of its queries sees
+    int rows, units;
+    int steps, span;  // of each unit, without and with the idle ones
+  };
+
+  DEV Work work_of(int s) const {
+    const Sequence sequence = mask.sequence(s);
+    const int queries = sequence.queries.length;
+    const Range keys = mask.band(sequence).template reach<1>(0, queries);
+    const int rows = queries <= sharing.most_queries ? queries * sharing.heads_per_kv_head.value : 0;
+    const int steps = max(ceil_div(keys.length, KEYS), 1);
+    return {sequence, keys, rows, ceil_div(rows, ROWS) * sharing.heads_per_column, steps, steps + sharing.idle_steps};
+  }
+};
