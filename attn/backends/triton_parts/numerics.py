@@ -33,11 +33,56 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     """total + a @ b, where `total` may be None. A float32 `a` is first rounded to the dtype of `b`."""
+    return _dot(a, b, total, precision, False)
+
+
+@triton.jit
+def dot_rows(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """total + a @ b.T. Where `b` also enters a `dot`, this lets the two share its bfloat16 terms."""
+    return _dot(a, b, total, precision, True)
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr, transpose: tl.constexpr) -> tl.tensor:
+    if precision == "bf16x6":
+        # The six largest products of three terms each. Made here, so that a tile is split before it is transposed.
+        a_terms, b_terms = _bfloat16_terms(a), _bfloat16_terms(b)
+        # Tensor cores truncate their sums, so the small products go first, and `total` is added outside.
+        product = tl.zeros([a.shape[0], b.shape[0] if transpose else b.shape[1]], tl.float32)
+        for order in tl.static_range(2, -1, -1):
+            for i in tl.static_range(order + 1):
+                product = _one_product(a_terms[i], b_terms[order - i], product, "ieee", transpose)
+        return product if total is None else total + product
+    else:
+        return _one_product(a, b, total, precision, transpose)
+
+
+@triton.jit
+def _one_product(
+    a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr, transpose: tl.constexpr
+) -> tl.tensor:
     if a.dtype != b.dtype:
         a = narrow(a, b.dtype)
     if INTERPRETED:
         a, b = widen(a), widen(b)
-    return tl.dot(a, b, total, input_precision=precision)
+    return tl.dot(a, tl.trans(b) if transpose else b, total, input_precision=precision)
+
+
+@triton.jit
+def _bfloat16_terms(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Three tiles, the largest first, whose sum is the float32 `x`. That of an infinity is NaN."""
+    high, rest = _leading_bits(x)
+    middle, rest = _leading_bits(rest)
+    low, _ = _leading_bits(rest)
+    return high, middle, low
+
+
+@triton.jit
+def _leading_bits(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """`x` cut to bfloat16, and the rest. Rounding would compile to slow conversions, and could overflow."""
+    bits = x.to(tl.uint32, bitcast=True)
+    leading = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return leading, x - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
 
 
 @triton.jit

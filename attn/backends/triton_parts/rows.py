@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton_parts.arguments import Call, View, reveal
-from attn.backends.triton_parts.numerics import dot, narrow
+from attn.backends.triton_parts.numerics import dot_rows, narrow
 from attn.backends.triton_parts.sequence import Head, Sequence, stream_of
 
 
@@ -87,10 +87,10 @@ def row_products(a: Operand, b: Operand, block_sum: tl.constexpr, precision: tl.
     that shared memory does not grow with the head dimension, and a tile that nothing else uses is never loaded.
     """
     if block_sum == 0:
-        products = dot(a.tile, tl.trans(b.tile), None, precision)
+        products = dot_rows(a.tile, b.tile, None, precision)
     else:
         products = tl.zeros([a.tile.shape[0], b.tile.shape[0]], tl.float32)
         for first in range(0, a.rows.width, block_sum):
             dims = first + tl.arange(0, block_sum)
-            products = dot(load_tile(a.rows, dims), tl.trans(load_tile(b.rows, dims)), products, precision)
+            products = dot_rows(load_tile(a.rows, dims), load_tile(b.rows, dims), products, precision)
     return products

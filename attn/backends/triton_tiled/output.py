@@ -7,7 +7,7 @@ from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
 from attn.backends.triton_parts.codes import load_features
 from attn.backends.triton_parts.dropout import drop, keep_scale
 from attn.backends.triton_parts.launch import launch
-from attn.backends.triton_parts.numerics import dot
+from attn.backends.triton_parts.numerics import dot, dot_rows
 from attn.backends.triton_parts.rows import Operand, load_operand, load_tile, lse_offsets, query_rows, store_tile
 from attn.backends.triton_parts.schedule import query_program_count, take_query_tile
 from attn.backends.triton_parts.scores import score
@@ -66,11 +66,11 @@ def _products(
     """Like `row_products`, with keys that may be codes."""
     if plan.block_sum == 0:
         k = load_features(call, call.key, call.key_coding, sequence, head, keys, present, 0, plan.block_qk)
-        products = dot(q.tile, tl.trans(k), None, plan.precision)
+        products = dot_rows(q.tile, k, None, plan.precision)
     else:
         products = tl.zeros([plan.block_m, plan.block_n], tl.float32)
         for first in range(0, q.rows.width, plan.block_sum):
             k = load_features(call, call.key, call.key_coding, sequence, head, keys, present, first, plan.block_sum)
             q_slice = load_tile(q.rows, first + tl.arange(0, plan.block_sum))
-            products = dot(q_slice, tl.trans(k), products, plan.precision)
+            products = dot_rows(q_slice, k, products, plan.precision)
     return products

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attn.backends.triton_parts.amd import is_plain
-from attn.backends.triton_parts.launch import Tiles, cdiv, dot_precision, launch_target, padded
+from attn.backends.triton_parts.launch import Tiles, cdiv, launch_target, padded
 from attn.backends.triton_tiled.amd_tables import amd_tiles_for
-from attn.backends.triton_tiled.tables import Kernel, tiles_for
+from attn.backends.triton_tiled.tables import Kernel, precision_for, tiles_for
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
 
@@ -35,11 +35,16 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
     else:
         dense_bytes = sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None)
         tiles = tiles_for(kernel, target, query.itemsize, width, dense_bytes)
-    return _plan(kernel, tiles, head_dim, value_dim, dot_precision(query.dtype, target)), tiles
+    return _plan(kernel, tiles, head_dim, value_dim, precision_for(query.dtype, target, width)), tiles
 
 
 @functools.cache
 def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision: str) -> Plan:
+    if kernel != "output" and not tiles.block_sum and tiles.block_out < max(head_dim, value_dim):
+        raise ValueError(
+            f"the {kernel} kernel would compute its scores from {tiles.block_out} of {max(head_dim, value_dim)} "
+            f"dimensions: give {tiles} a block_sum"
+        )
     result_dim = {"output": value_dim, "dq": head_dim, "dkv": max(head_dim, value_dim), "dbias": 1}[kernel]
     parts = cdiv(result_dim, tiles.block_out)
     block_qk = padded(head_dim) if kernel == "output" else min(padded(head_dim), tiles.block_out)

@@ -3,7 +3,9 @@
 import functools
 from typing import Literal, NamedTuple
 
-from attn.backends.triton_parts.launch import Tiles
+import torch
+
+from attn.backends.triton_parts.launch import Tiles, dot_precision
 from attn.core.target import Target
 
 Kernel = Literal["output", "dq", "dkv", "dbias"]
@@ -18,13 +20,14 @@ class Entry(NamedTuple):
 # Keyed by the bytes of an element and the widest head that the entry serves.
 Table = dict[tuple[int, int], Entry]
 
+# A tile that passes through registers, as float32 does to be split, is loaded ahead only with three stages or more.
 # fmt: off
 HOPPER: Table = {
     (2, 64):  Entry(Tiles(128, 64, 4, 3), Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3)),
     (2, 128): Entry(Tiles(128, 128, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 3)),
     (2, 256): Entry(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(32, 64, 8, 2)),
-    (2, 512): Entry(Tiles(128, 32, 8, 2, 256), Tiles(128, 64, 8, 3, 128, 64), Tiles(64, 64, 8, 3, 256, 64)),
-    (4, 64):  Entry(Tiles(128, 64, 8, 2), Tiles(128, 32, 8, 2), Tiles(32, 128, 8, 2)),
+    (2, 512): Entry(Tiles(128, 32, 8, 2, 256), Tiles(128, 64, 8, 3, 256, 64), Tiles(64, 64, 8, 3, 256, 64)),
+    (4, 64):  Entry(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 128, 8, 3)),
     (4, 512): Entry(Tiles(128, 32, 8, 2, 128, 32), Tiles(128, 32, 8, 2, 128, 32), Tiles(32, 128, 8, 2, 64, 32)),
 }
 
@@ -64,6 +67,12 @@ def tiles_for(kernel: Kernel, target: Target, itemsize: int, width: int, dense_b
     table = TABLES.get(target.arch) or TABLES.get(target.platform, SMALL)
     tiles = getattr(table[min(key for key in table if key >= (itemsize, width))], kernel)
     return _with_room_for_bias(tiles, kernel, dense_bytes) if dense_bytes and tiles.stages > 1 else tiles
+
+
+def precision_for(dtype: torch.dtype, target: Target, width: int) -> str:
+    """Hopper's tensor cores transpose bfloat16 and not TF32, so one split of a whole tile serves both its products."""
+    precision = dot_precision(dtype, target)
+    return "bf16x6" if precision == "tf32x3" and target.arch == "sm_90" and width <= 64 else precision
 
 
 def _with_room_for_bias(tiles: Tiles, kernel: Kernel, dense_bytes: int) -> Tiles:
