@@ -32,7 +32,6 @@ from attn.backends.triton_parts.sequence import Head, Sequence
 
 # Weights are at most 1. Times this they fill float16's range, and small ones keep their precision.
 FLOAT16_LIFT = tl.constexpr(2.0**15)
-PREFETCHED_BYTES = tl.constexpr(64)  # by one instruction
 
 
 class Planes(NamedTuple):
@@ -141,17 +140,6 @@ def result_plane(
         copies = (tile + tl.sum(result.sums, 1)[:, None]).reshape(plan.value.groups, plan.block_m, tile.shape[1])
         tile = tl.sum(tl.where(_in_group(call.value_coding, features, plan.value), copies, 0.0), 0)
     return features, tile
-
-
-@triton.jit
-def prefetch(call: Call, view: View, sequence: Sequence, head: Head, keys: tl.tensor, present: tl.tensor) -> None:
-    """Asks NVIDIA's L2 cache for rows of K or V. All writes pass through it, so they may still be under way."""
-    step: tl.constexpr = 8 * PREFETCHED_BYTES // view.pointer.dtype.element_ty.primitive_bitwidth  # type: ignore[attr-defined]
-    starts = key_rows(call, view, sequence, head, keys, present).pointers
-    code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
-    for first in tl.static_range(0, view.width, step):
-        pointers = starts + tl.cast(first, tl.int64) * view.last_stride
-        tl.inline_asm_elementwise(code, "=r,l,r", [pointers, present.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit

@@ -11,7 +11,6 @@ from attn.backends.split_k.operands import (
     folded,
     key_products,
     load_query,
-    prefetch,
     result_plane,
     start_result,
 )
@@ -138,12 +137,6 @@ def _attend(
     first_query = first_row // plan.heads
     span = key_span(sequence, first_query, (first_row + plan.block_m - 1) // plan.heads + 1 - first_query, plan.block_n)
     start, end = tl.maximum(first_tile, span.first_tile), tl.minimum(first_tile + tiles, span.end_tile)
-    if plan.prefetched > 0:
-        ahead = start * plan.block_n + tl.arange(0, plan.prefetched * plan.block_n)
-        wanted = within(span, ahead) & (ahead < end * plan.block_n)
-        prefetch(call, call.key, sequence, head, ahead, wanted)
-        if not plan.value_in_key:
-            prefetch(call, call.value, sequence, head, ahead, wanted)
 
     _await_earlier_kernels(plan)
     q = load_query(call, rows, 0, plan.block_k, plan)

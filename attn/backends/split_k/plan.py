@@ -15,7 +15,7 @@ from attn.core.problem import Coefficients, Problem
 from attn.core.quantized import ENCODINGS, features_in
 from attn.core.target import Target
 
-LEAST_TILE = 16  # in each direction, for `tl.dot`
+LEAST_TILE = 16  # features or keys, for `tl.dot`
 MOST_ROWS = 64
 MOST_GROUPS = 8
 MOST_SCORES = 4096  # in a tile
@@ -46,7 +46,6 @@ class Plan(NamedTuple):
     ptx: tl.constexpr
     early_launch: tl.constexpr  # each kernel starts while the one before it ends
     stages: tl.constexpr
-    prefetched: tl.constexpr  # tiles
     fold: tl.constexpr  # neighbouring keys that different threads hold
     scan: tl.constexpr  # sequences that a program measures at once
 
@@ -128,16 +127,19 @@ def _plan(
     block_v = max(padded(value.features), LEAST_TILE * value_planes)
     value_in_key = aliased and value.features == block_k == block_v
 
+    kind: Kind = "coded" if key_planes > 1 or value_planes > 1 else "plain"
+    if key_planes == value_planes == 4 and "int4" in table:
+        kind = "int4"
+
     groups, width = max(key_groups, value_groups), max(block_k, block_v) * dtype.itemsize // 2
-    least_rows = max(1, LEAST_TILE // min(key_groups, value_groups))
+    least_rows = max(1, table[kind].least_rows // min(key_groups, value_groups))
     most_rows = max(least_rows, min(MOST_ROWS, table["large"].most_results // width) // groups)
     heads = max(count for count in range(1, most_rows + 1) if heads_per_kv_head % count == 0)
     block_m = min(max(least_rows, 1 << (heads * queries - 1).bit_length()), most_rows)
 
-    kind: Kind = "coded" if key_planes > 1 or value_planes > 1 else "plain"
-    if key_planes == value_planes == 4 and "int4" in table:
-        kind = "int4"
-    tuning = table["large" if block_m * groups * width > LEAST_TILE * 256 else kind]
+    if block_m * groups * width > LEAST_TILE * 256:
+        kind = "latent" if kind == "plain" and value_in_key and "latent" in table else "large"
+    tuning = table[kind]
     key_bytes = _bytes_held(key, key_planes, block_k + block_tail, dtype)
     value_bytes = 0 if value_in_key else _bytes_held(value, value_planes, block_v, dtype)
     fitting = tuning.step_bytes // (key_bytes + value_bytes + dense_bytes * block_m)
@@ -168,7 +170,7 @@ def _plan(
     plan = Plan(
         reader(key, key_planes, key_groups, key_method),
         reader(value, value_planes, value_groups, value_method),
-        *map(tl.constexpr, (*constants, stages, tuning.prefetched, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
+        *map(tl.constexpr, (*constants, stages, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
     )
     options = tuning.options + ((("launch_pdl", True),) if early_launch else ())
     return plan, Tiles(block_m, block_n, tuning.warps, stages, options=options), tuning.resident

@@ -29,8 +29,7 @@ from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Problem
 
 INVARIANT_PIECES = 16
-IDLE_STEPS = 2  # end each unit, and stand for the cost of starting the next
-SPARED_WORKERS = 1 / 16  # at most, so that shares may end where sequences do
+IDLE_STEPS = 4  # end each unit, and stand for the cost of starting the next
 INTERPRETER_MULTIPROCESSORS = 2
 CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
 STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and total, and padding to 16 bytes
@@ -48,7 +47,6 @@ class Split(NamedTuple):
     least_grain: int  # tiles of keys in a step
     most_steps: int
     idle_steps: int
-    step_multiple: int
     most_queries: int  # sequences with more are left alone
     flowing: tl.constexpr
     alike: tl.constexpr  # no table tells the sequences apart
@@ -83,7 +81,7 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
     heads, block_m, block_n = plan.heads.value, plan.block_m.value, plan.block_n.value
     lanes = query.shape[2] * query.shape[3] // heads
     programs = max(1, multiprocessors(query.device) - problem.spare_sms) * resident
-    workers, idle_steps, step_multiple = max(1, programs // lanes), IDLE_STEPS if problem.sequences > 1 else 0, 1
+    workers, idle_steps = max(1, programs // lanes), IDLE_STEPS if problem.sequences > 1 else 0
     alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
     if problem.batch_invariant:
         least_grain, most_steps = cdiv(FEW_KEYS, block_n), INVARIANT_PIECES
@@ -91,9 +89,6 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
         records, pieces = chains, most_steps
     else:
         keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
-        workers = _commensurate(workers, problem.sequences)
-        if workers % problem.sequences == 0:
-            step_multiple = workers // problem.sequences
         least_grain, most_steps = 1, MAX_LENGTH
         chains, slots, slot_rows = workers, 2 * workers, block_m
         records, pieces = workers, cdiv(workers, problem.sequences)
@@ -104,18 +99,9 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
 
     partials = slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value)
     workspace = query.new_empty(partials + records * CHAIN_FIELDS.value, dtype=torch.float32)
-    numbers = map(
-        hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, idle_steps, step_multiple, most_queries)
-    )
+    numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, idle_steps, most_queries))
     fields: tuple[Any, ...] = *numbers, tl.constexpr(not problem.batch_invariant), tl.constexpr(alike)
     return Split(workspace, *fields), Grid(lanes, workers, chains, pieces)
-
-
-def _commensurate(workers: int, sequences: int) -> int:
-    """Sequences of one length then take whole workers, or workers whole sequences: no pipeline is filled twice."""
-    fewer = workers - workers % sequences if sequences <= workers else sequences // cdiv(sequences, workers)
-    fits = fewer % sequences == 0 or sequences % fewer == 0
-    return fewer if fits and workers - fewer <= workers * SPARED_WORKERS else workers
 
 
 @functools.cache
@@ -131,9 +117,7 @@ def work_of(sequence: Sequence, split: Split, plan: Plan) -> Work:
     span = key_span(sequence, 0, sequence.queries, plan.block_n)
     tiles = span.end_tile - span.first_tile
     if split.flowing:
-        steps, multiple = tl.maximum(tiles + reveal(split.idle_steps), 1), reveal(split.step_multiple)
-        steps = tl.where(steps > multiple, tl.cdiv(steps, multiple) * multiple, steps)
-        steps = tl.minimum(steps, reveal(split.most_steps))
+        steps = tl.minimum(tl.maximum(tiles + reveal(split.idle_steps), 1), reveal(split.most_steps))
         grain = tl.where(steps > 1, 1, tiles)
     else:
         # The workspace has room for one query of each sequence.

@@ -7,7 +7,8 @@ from attn.core.target import Target
 KB = 1024
 # plain: K and V are numbers. coded: one of them is quantized. large: a tile of queries or results is over 16 x 256.
 # int4: both are INT4, so that arithmetic is the limit. A table without this kind counts it as coded.
-Kind = Literal["plain", "coded", "int4", "large"]
+# latent: plain and large, and V is a part of K. A table without this kind counts it as large.
+Kind = Literal["plain", "coded", "int4", "large", "latent"]
 
 
 class Tuning(NamedTuple):
@@ -19,17 +20,18 @@ class Tuning(NamedTuple):
     most_keys: int = 128  # in a tile
     most_results: int = 8192  # rows of a tile times the head dimension
     options: tuple[tuple[str, int], ...] = ()  # as in `Tiles`
-    prefetched: int = 0  # tiles that a program asks the L2 cache for, before it waits for its query. NVIDIA only.
+    least_rows: int = 16  # of a product. NVIDIA takes fewer, which saves the arithmetic on empty rows.
 
 
 Table = dict[Kind, Tuning]
 
 # Two programs of 192 registers leave room for the merge's to start early. Three fit with 168.
 HOPPER: Table = {
-    "plain": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),), prefetched=2),
-    "coded": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),), prefetched=2),
-    "int4": Tuning(16 * KB, 4, 3, 3, options=(("maxnreg", 168),), prefetched=2),
-    "large": Tuning(36 * KB, 4, 3, 2, prefetched=2),
+    "plain": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),)),
+    "coded": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),)),
+    "int4": Tuning(16 * KB, 4, 3, 3, options=(("maxnreg", 168),), least_rows=8),
+    "large": Tuning(36 * KB, 4, 3, 2),
+    "latent": Tuning(72 * KB, 8, 3, 1),  # 4 warps would spill with pages
 }
 
 # For 100 KB of shared memory on a multiprocessor.
