@@ -72,8 +72,9 @@ def test_behaves_like_a_dictionary_of_lists(data, page_size, formats):
     assert cache.free_pages == cache.pages
 
 
-def test_a_shared_page_is_copied_only_by_those_who_must():
-    cache = small(pages=4)
+@pytest.mark.parametrize("formats", [{}, {"key_format": "int4", "value_format": "int8"}], ids=["numbers", "codes"])
+def test_a_shared_page_is_copied_only_by_those_who_must(formats):
+    cache = small(pages=4, **formats)
     first = cache.allocate()
     extend(cache, {first: range(6)})
     second, third = cache.fork(first), cache.fork(first)

@@ -4,6 +4,7 @@ import torch
 from attn import QuantizedKV
 from attn.cache import Rope, write_kv
 from tests.cache.plain import assert_near, random, turned
+from tests.harness.far import far_apart, takes_gigabytes
 
 PAGES, PAGE_SIZE, HEADS = 3, 4, 3
 SLOTS = [7, 0, 11, 2]
@@ -129,12 +130,13 @@ def test_xformers_rows_take_rope_and_keep_a_nan_visible(device):
         assert (error <= steps * at(cache.scale).amax(-1).view(-1, 1))[1:].all()
 
 
-@pytest.mark.gpu
-def test_offsets_past_32_bits():
-    cache = torch.zeros(2**31 + 64, dtype=torch.float16, device="cuda").as_strided((3, 2, 1, 16), (2**30, 16, 16, 1))
-    key = random(1, 1, 16, dtype=torch.float16, device="cuda")
-    write_kv(key, None, cache, None, indices([5], "cuda", torch.int32))
-    assert torch.equal(cache[2, 1], key[0])
+@takes_gigabytes
+@pytest.mark.parametrize("dimension", range(4), ids=["page", "row", "head", "feature"])
+def test_offsets_past_32_bits(device, dimension):
+    (cache,) = far_apart([torch.zeros(3, 3, 3, 16, dtype=torch.float16, device=device)], dimension)
+    key = random(1, 3, 16, dtype=torch.float16, device=device)
+    write_kv(key, None, cache, None, indices([8], device, torch.int32))
+    assert torch.equal(cache[2, 2], key[0])
 
 
 def arguments(**changes):

@@ -1,15 +1,14 @@
 """Strides, broadcasts, head counts and sizes that break addressing."""
 
 import dataclasses
-import itertools
-import mmap
 
 import pytest
 import torch
 
-from tests.harness import DEVICE, GPU, Case, assert_accurate, check, make_inputs, on_backends, route, run
+from tests.harness import GPU, Case, assert_accurate, check, make_inputs, on_backends, route, run
 from tests.harness.call import restrided
-from tests.harness.catalogue import CAUSAL, PAGED
+from tests.harness.catalogue import CAUSAL, PAGED, SMALL
+from tests.harness.far import far_apart, takes_gigabytes
 
 SHORT = CAUSAL.but(queries=40, batch=2)
 
@@ -60,6 +59,28 @@ def test_bias_shapes(case, backend):
     check(case, backend)
 
 
+BY_GROUP = {"heads": 4, "layout": "BMGHK", "queries": 9, "keys": 12}
+
+
+@on_backends(
+    {
+        "batched": SMALL["alibi"].but(batch=2, **BY_GROUP),
+        "packed": SMALL["everything_packed"].but(queries=(3, 9), keys=(5, 12)),
+        "decoding": SMALL["everything_paged"].but(queries=(1, 2), keys=(20, 12), gradients=()),
+    }
+)
+def test_each_sequence_may_have_slopes_of_its_own(case, backend):
+    inputs = make_inputs(case)
+    table = inputs.slopes.new_zeros(2, 16)[:, : case.heads]  # a stride of 16 compiles like one of 0
+    inputs.slopes = table.copy_(torch.stack([inputs.slopes, inputs.slopes.flip(0)]))
+    check(case, backend, inputs)
+
+
+@on_backends(SMALL["sinks"].but(**BY_GROUP))
+def test_each_group_has_sinks_of_its_own(case, backend):
+    check(case, backend)
+
+
 @on_backends({name: Case(keys=77, bias="bhqk", gradients=(name,)) for name in ("bias", "value")})
 def test_only_one_input_needs_a_gradient(case, backend):
     check(case, backend)
@@ -107,31 +128,6 @@ def test_same_strides_again_at_an_unaligned_address(case, backend):
             run(case, backend, inputs)
     else:
         check(case, backend, inputs)
-
-
-def takes_gigabytes(test):
-    """Skips `test` on a GPU with no room for it, and never runs it beside another of its kind."""
-    small = GPU and torch.cuda.get_device_properties(0).total_memory < 24 << 30
-    test = pytest.mark.skipif(small, reason="needs 24 GiB of GPU memory")(test)
-    return pytest.mark.xdist_group("gigabytes")(test)
-
-
-def far_apart(tensors, dimension):
-    """Views of one buffer whose last entries along `dimension` lie past 2^31 elements, though every stride is less."""
-    size = max(tensor.shape[dimension] for tensor in tensors)
-    rest = [tensor.numel() // tensor.shape[dimension] for tensor in tensors]
-    far = 2**30 if size == 3 else 5 * 2**29 // size // 128 * 128
-    count, dtype = far * (size - 1) + sum(rest), tensors[0].dtype
-    if GPU:
-        memory = torch.empty(count, dtype=dtype, device=DEVICE)
-    else:  # the system provides only the pages that are touched
-        memory = torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize), dtype=dtype)
-    views = []
-    for tensor, first, width in zip(tensors, itertools.accumulate(rest, initial=0), rest, strict=False):
-        moved = tensor.movedim(dimension, 0)
-        entries = memory.as_strided((len(moved), width), (far, 1), first)
-        views.append(entries.view(moved.shape).copy_(moved).movedim(0, dimension))
-    return views
 
 
 FAR = {"batch": SHORT.but(batch=3), "row": SHORT.but(batch=1), "page": PAGED}

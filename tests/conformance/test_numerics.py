@@ -150,6 +150,19 @@ def test_band_edges(case, backend):
     check(case, backend)
 
 
+# One sequence for each offset. The interpreter's tiles all divide 64; a GPU's come in many sizes.
+OFFSETS = tuple(range(510, 640)) if GPU else tuple(range(126, 131))
+SLIDING = Case(queries=260, keys=904, left=512) if GPU else Case(queries=64, keys=200, left=128)
+
+
+@on_backends(SLIDING.but(batch=len(OFFSETS), heads=1, right=0, top_left=True, offset=OFFSETS))
+def test_band_edges_on_and_beside_the_edges_of_tiles(case, backend):
+    """A tile that the band cuts by one corner still needs its mask."""
+    inputs = make_inputs(case)
+    inputs.query.zero_()  # so that the LSE counts a row's keys, and one too many shows
+    check(case, backend, inputs)
+
+
 @on_backends(Case(queries=70, left=0, right=0))
 def test_window_of_one_returns_the_values(case, backend):
     inputs = make_inputs(case)

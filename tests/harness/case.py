@@ -175,7 +175,7 @@ class Inputs:
     dlse: torch.Tensor | None  # [B, H, Mq]
     bias: torch.Tensor | None  # [B, H, Mq, columns], each full or 1
     keep: torch.Tensor | None
-    slopes: torch.Tensor | None  # [H]
+    slopes: torch.Tensor | None  # [H], or [sequences, H]
     sinks: torch.Tensor | None
     block_tables: torch.Tensor | None
 

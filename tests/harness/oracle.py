@@ -114,7 +114,8 @@ class _Part:
         offset = case.offsets[self.sequence.numbers.start] + (0 if case.top_left and banded else nk - nq)
         ahead = torch.arange(nk, device=device) - (torch.arange(nq, device=device)[:, None] + offset)
         if inputs.slopes is not None:
-            scores = (scores - inputs.slopes[self.heads, None, None].to(leaves["query"].dtype) * ahead.abs()).to(dtype)
+            slopes = inputs.slopes if inputs.slopes.ndim == 1 else inputs.slopes[self.sequence.numbers]
+            scores = (scores - slopes[..., self.heads, None, None].to(leaves["query"].dtype) * ahead.abs()).to(dtype)
         if case.left is not None:
             scores = scores.masked_fill(ahead < -case.left, -math.inf)
         if case.right is not None:

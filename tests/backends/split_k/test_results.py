@@ -1,12 +1,14 @@
 """Keys long enough to be split, which the conformance suite's small cases are not. Cases share kernels on a GPU."""
 
+import contextlib
+
 import pytest
 import torch
 
 import attn
 from attn import dispatch, ops
 from attn.backends import split_k, triton_tiled
-from benchmarks.decode_calls import software_fp8
+from benchmarks.decode_calls import software_fp8, triton_only
 from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, assert_accurate, check, make_inputs, run
 
 pytestmark = pytest.mark.skipif("split_k" not in BACKENDS, reason="split_k cannot run here")
@@ -26,6 +28,13 @@ CASES = {
     "more_heads_than_a_tile_has_rows": DECODE.but(heads=96, keys=300 if GPU else 40),
     "float32": DECODE.but(dtype=torch.float32, head_dim=80),
 }
+
+
+@pytest.fixture(autouse=True, params=["triton", *(["cuda"] if split_k.has_cuda_kernel(DEVICE) else [])])
+def kernel(request):
+    """On Hopper the usual calls have a CUDA kernel, and the Triton ones need testing all the same."""
+    with triton_only() if request.param == "triton" else contextlib.nullcontext():
+        yield
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -89,6 +98,15 @@ def test_shares_that_end_with_sequences_and_shares_that_do_not(sequences, worker
     monkeypatch.setattr(pieces, "split_for", lambda call, plan, _, most: schedule.split_for(call, plan, 1, most))
     paged = PAGED.but(queries=(1,) * sequences, keys=(300,) * sequences)
     check(paged if cache else DECODE.but(batch=sequences, keys=300), "split_k")
+
+
+def test_more_pieces_than_are_merged_at_once(monkeypatch):
+    from attn.backends.split_k import merge, replay, schedule
+
+    monkeypatch.setattr(replay, "_recordings", {})
+    monkeypatch.setattr(schedule, "multiprocessors", lambda device: 4)
+    monkeypatch.setattr(merge, "SHORT", merge.SHORT._replace(floats=2 * DECODE.head_dim))
+    check(DECODE, "split_k")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
