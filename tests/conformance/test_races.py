@@ -16,6 +16,7 @@ BIASED = LARGE["none_128"].but(keys=1304, bias="hqk")  # aligned and in the quer
 EVERYTHING = {"kv_heads": 4, "left": 300, "right": 0, "alibi": True, "softcap": 4.0, "sinks": True, "p": 0.2}
 PAGED = SMALL["paged_causal"].but(queries=(1, 300, 17, 520), keys=(2100, 300, 1025, 900), heads=16, gradients=())
 DECODE = LARGE["decode"].but(gradients=())
+SKEWED = (9000, 5, 4100, 700)
 
 # Each case, and the results that are summed in no fixed order.
 CASES = {
@@ -31,7 +32,8 @@ CASES = {
     "rocm_qr": {name: (LARGE[name].but(gradients=()), set()) for name in ("head_dim_128", "packed_causal")},
     "split_k": {
         "dense": (DECODE, set()),
-        "paged": (PAGED.but(queries=(1, 5, 18, 1), keys=(9000, 5, 4100, 700)), set()),
+        "paged": (PAGED.but(queries=(1, 2, 1, 1), keys=SKEWED, heads=8, kv_heads=2, head_dim=128), set()),
+        "paged_drafts": (PAGED.but(queries=(1, 5, 18, 1), keys=SKEWED), set()),  # in Triton on Hopper too
     },
 }
 

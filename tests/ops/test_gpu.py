@@ -56,6 +56,23 @@ def test_two_streams_at_once(case, backend):
         assert_accurate(answer, route(case, backend).case, inputs, label=backend)
 
 
+@on_backends({"prefill": PACKED.but(gradients=()), "decode": DECODE})
+def test_the_same_addresses_again_with_other_contents_and_on_another_stream(case, backend):
+    """Nothing watches these calls, so they take the shortest way that there is."""
+    inputs = make_inputs(case)
+    keywords = arguments(case, inputs)[1] | {"op": backend, "out": torch.empty_like(inputs.dout)}
+    streams = [torch.cuda.current_stream()] * 3 + [torch.cuda.Stream()]
+    for seed, stream in enumerate(streams):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            fresh = make_inputs(case.but(seed=seed))
+            torch.cuda._sleep(20_000_000)
+            for name in ("query", "key", "value"):
+                getattr(inputs, name).copy_(getattr(fresh, name))
+            out, _ = attn.memory_efficient_attention(**keywords, return_lse=True)
+            assert_accurate({"out": out}, case, fresh, label=backend)
+
+
 def on_a_new_thread(function, *args, **keywords):
     """Twice on this one first, which loads the kernels and leaves the allocator all the memory that they need."""
     for _ in range(2):
