@@ -124,6 +124,10 @@ def _is_mixed(chosen: str, facts: Facts) -> bool:
     return not refusals(split_k, "forward", facts, forced=True)
 
 
+def is_recording() -> bool:
+    return bool(_recordings)
+
+
 def _record(direction: Pass, backend: Backend) -> None:
     for launches in _recordings:
         launches.append((direction, backend.NAME))

@@ -137,6 +137,8 @@ def _lines() -> Iterator[DecodeLine]:
             yield DecodeLine(f"{label}-{name}", quantized, "quantized", baseline=("bf16", [shapes[name]]))
     forced = usual._replace(formats=("int8", "fp8_e4m3"), software_fp8=True)
     yield DecodeLine("int8-software-fp8-16x8k", forced, "software FP8", baseline=("bf16", [usual]))
+    in_triton = "bf16 in Triton", [usual._replace(software_fp8=True)]
+    yield DecodeLine("int8-software-fp8-triton", forced, "software FP8, like for like", baseline=in_triton)
     yield DecodeLine("fp8-16x8k", usual._replace(formats=("fp8_e4m3",) * 2), "quantized", baseline=("bf16", [usual]))
 
     wide = Batch((8 * k,) * 64)

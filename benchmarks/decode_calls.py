@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import attn
-from attn import QuantizedKV
+from attn import QuantizedKV, dispatch
 from benchmarks.candidate import Refused
 from benchmarks.peers import installed
 from benchmarks.records import AUTO
@@ -91,9 +91,17 @@ def make_caches(batch: Batch, device: str = "cuda") -> Caches:
 
 
 @contextlib.contextmanager
+def triton_only() -> Iterator[None]:
+    """Has `split_k` run its Triton kernels on Hopper too. Recording rules out replays of the CUDA kernel."""
+    with mock.patch("attn.backends.split_k.has_cuda_kernel", lambda device: False), dispatch.recording():
+        yield
+
+
+@contextlib.contextmanager
 def software_fp8() -> Iterator[None]:
-    """Has `split_k` decode FP8 as it must on sm_80 and sm_86."""
+    """Has `split_k` run as it must on sm_80 and sm_86: in Triton, and with FP8 decoded in software."""
     with (
+        triton_only(),
         mock.patch("attn.backends.split_k.plan.converts_fp8", lambda target: False),
         mock.patch("attn.backends.split_k.replay._recordings", {}),
     ):

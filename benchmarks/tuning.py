@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+from attn import dispatch
 from attn.backends.cuda_tiled import backward_pass, backward_tiles, forward_pass, forward_tiles, launching
 from benchmarks import lines
 from benchmarks.candidate import ours, recorded_in
@@ -80,7 +81,7 @@ def patches_for(trial: Trial, changes: Changes) -> list[Any]:
 
 
 def under(patches: Sequence[Any], call: Callable[[], Any]) -> Any:
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, dispatch.recording():  # which rules out replays of other settings
         for patch in patches:
             stack.enter_context(patch)
         return call()

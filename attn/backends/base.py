@@ -5,12 +5,15 @@ A backend whose forward pass honours `Problem.batch_invariant` says so with `BAT
 One that serves `precision=` has an attribute `in_eight_bits`: see `attn.backends.eight_bit`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from attn.core.facts import Facts
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
 from attn.core.target import Target
+
+# Starts the same launches on the same addresses, unless it returns False. It keeps no tensor alive.
+Replay = Callable[[], bool]
 
 
 class Refusal(NamedTuple):
@@ -35,7 +38,7 @@ class Backend(Protocol):
     def reservations(self, facts: Facts) -> Iterable[Refusal]:
         """Why dispatch should pass it over although it could run the call. `op=` overrules these."""
 
-    def forward(self, problem: Problem, outputs: Outputs) -> None:
+    def forward(self, problem: Problem, outputs: Outputs) -> Replay | None:
         """Launches on the current stream of the current device, which is the problem's. Never synchronises."""
 
     def backward(self, problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None: ...

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from attn.core.dropout import Dropout
-from attn.core.mask import MaskSpec
+from attn.core.mask import MAX_LENGTH, MaskSpec
 
 
 class Coefficients(NamedTuple):
@@ -51,6 +51,13 @@ class Problem(NamedTuple):
             return self.key.shape[1]
         widths = [dense.shape[-1] for dense in (mask.bias, mask.keep) if dense is not None and dense.shape[-1] != 1]
         return min([mask.block_tables.shape[1] * mask.page_size, *widths])
+
+    def likely_queries(self, most: int) -> int:
+        """In each of the sequences that have at most `most`. It steers a plan; no result depends on it."""
+        rows, mask = self.query.shape[1], self.mask
+        if not mask.packed:
+            return rows
+        return 1 if most < MAX_LENGTH else min(rows, mask.max_q or -(-rows // self.sequences))
 
 
 class Outputs(NamedTuple):

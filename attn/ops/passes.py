@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attn import dispatch
+from attn.backends.base import Replay
 from attn.core.problem import Gradients, Outputs, Upstream
 from attn.core.target import Target, target_of
 from attn.ops import layout
@@ -91,21 +92,20 @@ def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) 
     return AttentionGradients(dq, dk, dv, dbias, dsinks)
 
 
-def launch(run: Callable[..., None], device: torch.device, target: Target, *records: Any) -> None:
+def launch(run: Callable[..., Replay | None], device: torch.device, target: Target, *records: Any) -> Replay | None:
     """Runs a backend with its GPU current and autocast off. Both nearly always hold already."""
     on_gpu = target.is_gpu
     device_type = "cuda" if on_gpu else target.platform
     if on_gpu and torch.cuda.current_device() != device.index:
         with torch.cuda.device(device):
-            launch(run, device, target, *records)
-    elif torch.is_autocast_enabled(device_type):
-        torch.set_autocast_enabled(device_type, False)  # far cheaper than entering torch.autocast
-        try:
-            run(*records)
-        finally:
-            torch.set_autocast_enabled(device_type, True)
-    else:
-        run(*records)
+            return launch(run, device, target, *records)
+    if not torch.is_autocast_enabled(device_type):
+        return run(*records)
+    torch.set_autocast_enabled(device_type, False)  # far cheaper than entering torch.autocast
+    try:
+        return run(*records)
+    finally:
+        torch.set_autocast_enabled(device_type, True)
 
 
 def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> None:

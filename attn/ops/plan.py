@@ -1,23 +1,29 @@
 """`ForwardPlan`: all that a forward pass works out from a layout, ready to run on any tensors that have it."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn import dispatch
+from attn.backends.base import Replay
 from attn.core.facts import Facts
 from attn.core.mask import MaskSpec
 from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import QuantizedKV
 from attn.core.target import target_of
 from attn.ops import layout, passes, routes
-from attn.ops.call import Call
+from attn.ops.call import MASK_TENSOR_POSITIONS, Call
 
 _View = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
+CAPACITY = 4096
+# By plan and addresses. The caching allocator hands out the same ones step after step.
+_replays: dict[tuple[object, ...], Replay] = {}
 
-@dataclasses.dataclass(slots=True)
+
+@dataclasses.dataclass(slots=True, eq=False)
 class ForwardPlan:
     query: _View
     key: _View
@@ -35,6 +41,7 @@ class ForwardPlan:
     device: torch.device
     facts: Facts
     op: str | None
+    tables: list[int] | None  # where the mask holds tensors; None if the call has others that rule a replay out
 
     def run(
         self,
@@ -59,6 +66,16 @@ class ForwardPlan:
             out = query.new_empty(*self.out_shape, dtype=self.out_dtype)
         lse = None if self.lse_shape is None else query.new_empty(*self.lse_shape, dtype=self.lse_dtype)
 
+        result, spare_sms = out if lse is None else (out, lse), layout.SPARE_SMS.get()
+        addresses: tuple[object, ...] = ()
+        if self.tables is not None and not dispatch.is_recording():
+            addresses = self, spare_sms, query.data_ptr(), key.data_ptr(), value.data_ptr(), out.data_ptr()
+            if lse is not None or self.tables:
+                others: list[Any] = [lse, *(mask[position] for position in self.tables)]
+                addresses += tuple(tensor.data_ptr() for tensor in others if tensor is not None)
+            if (replay := _replays.get(addresses)) and replay():
+                return result
+
         query_view = query.as_strided(*self.query)
         problem = Problem(
             query_view,
@@ -69,15 +86,19 @@ class ForwardPlan:
             self.softcap,
             None if sinks is None else layout.as_sinks(sinks, self.lse_dtype),
             None,
-            layout.SPARE_SMS.get(),
+            spare_sms,
             key_coefficients,
             value_coefficients,
             self.facts.batch_invariant,
         )
         outputs = Outputs(out.as_strided(*self.out), None if lse is None else layout.as_bghm(lse))
         backend = dispatch.backend_to_run("forward", self.facts, self.op)
-        passes.launch(backend.forward, self.device, self.facts.target, problem, outputs)
-        return out if lse is None else (out, lse)
+        replay = passes.launch(backend.forward, self.device, self.facts.target, problem, outputs)
+        if replay and addresses:
+            if len(_replays) >= CAPACITY:
+                _replays.clear()
+            _replays[addresses] = replay
+        return result
 
 
 def plan_forward(call: Call, out: Tensor | None) -> ForwardPlan | None:
@@ -87,6 +108,11 @@ def plan_forward(call: Call, out: Tensor | None) -> ForwardPlan | None:
     if out is None:
         out = call.query.new_empty(*call.out_shape, dtype=call.out_dtype)
     problem, out_view, device = layout.forward_problem(call), layout.as_bmghk(out), out.device
+    facts, has_score_terms = (
+        layout.facts_of(call, problem, out_view, target_of(device)),
+        layout.has_score_terms(call.mask),
+    )
+    tables = [position for position in MASK_TENSOR_POSITIONS if call.mask[position] is not None]
     return ForwardPlan(
         query=_view_of(problem.query),
         key=_view_of(problem.key),
@@ -98,12 +124,13 @@ def plan_forward(call: Call, out: Tensor | None) -> ForwardPlan | None:
         out_dtype=None if out.dtype is call.query.dtype else out.dtype,
         lse_shape=call.lse_shape if call.needs_lse else None,
         lse_dtype=call.lse_dtype,
-        has_score_terms=layout.has_score_terms(call.mask),
+        has_score_terms=has_score_terms,
         scale=problem.scale,
         softcap=call.softcap,
         device=device,
-        facts=layout.facts_of(call, problem, out_view, target_of(device)),
+        facts=facts,
         op=call.forward_op,
+        tables=None if has_score_terms or facts.sinks or facts.quantized else tables,
     )
 
 

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import attn
+from attn import dispatch, ops
 from attn import memory_efficient_attention as attention
 from attn.api import attention as public
 from attn.api import repeats
+from attn.backends import reference
 from tests.api.plain import assert_close, normal, plain_attention, qkv
 
 
@@ -80,3 +82,34 @@ def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
     gc.collect()
     assert 0 < len(repeats._plans) <= 3
     assert not any(reference() is not None for reference in references)
+
+
+def test_a_replay_serves_only_its_own_addresses(monkeypatch):
+    forward, replays = reference.forward, []
+
+    def with_replay(problem, outputs):
+        forward(problem, outputs)
+        return lambda: replays.append(forward(problem, outputs)) or True
+
+    def call(query, key, value, lengths, out):
+        replays.clear()
+        attention(query, key, value, attn.bias.SequenceMask(key_lengths=lengths), out=out.zero_(), op="reference")
+        assert_close(out, plain_attention(query, key[:, : lengths[0]], value[:, : lengths[0]])[0])
+        return len(replays)
+
+    monkeypatch.setattr(reference, "forward", with_replay)
+    monkeypatch.setattr("attn.ops.plan._replays", {})
+    first, second = ([*normal(4, 1, 6, 2, 8) * n] for n in (1, 2))
+    first.insert(3, torch.tensor([5], dtype=torch.int32))
+    second.insert(3, torch.tensor([3], dtype=torch.int32))
+    assert [call(*first), call(*first)] == [0, 1]
+    for changed in range(5):
+        assert call(*first[:changed], second[changed], *first[changed + 1 :]) == 0
+    with ops.sparing_sms(3):
+        assert call(*first) == 0
+    with dispatch.recording() as launches:
+        assert call(*first) == 0
+    assert launches == [("forward", "reference")]
+
+    monkeypatch.setattr("attn.ops.plan._replays", dict.fromkeys(ops.plan._replays, lambda: False))
+    assert call(*first) == 0

@@ -5,6 +5,7 @@ import torch
 
 import attn
 from attn import QuantizedKV
+from benchmarks.decode_calls import triton_only
 from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, make_inputs
 
 READERS = [name for name in ("split_k", "triton_tiled", "reference") if name in BACKENDS]
@@ -66,6 +67,13 @@ def numbers(kv):
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe(name, backend):
     check_recipe(*RECIPES[name], backend)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", ["int8_fp8_by_layer", "int4_in_groups", "float16_fp8_int8"])
+def test_recipe_without_the_cuda_kernel(name):
+    with triton_only():
+        check_recipe(*RECIPES[name], "split_k")
 
 
 def check_recipe(case, make_key, make_value, backend):

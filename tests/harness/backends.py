@@ -104,7 +104,7 @@ def watching():
 
         return poison_and_run
 
-    with contextlib.ExitStack() as patches:
+    with contextlib.ExitStack() as patches, dispatch.recording():  # which keeps replays from passing the spies by
         for name, module in MODULES.items():
             for direction in ("forward", "backward"):
                 if original := getattr(module, direction, None):

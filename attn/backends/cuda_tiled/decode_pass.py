@@ -3,10 +3,12 @@
 import math
 import os
 import struct
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from attn.backends.base import Replay
 from attn.backends.cuda_tiled import decode_tiles, driver, launching, records
 from attn.backends.cuda_tiled.decode_tiles import MOST_ROWS, WIDTHS, Coding, Decode
 from attn.backends.cuda_tiled.variants import DTYPES, ceil_div, function_of
@@ -21,22 +23,30 @@ _MAILBOX_KEY = os.urandom(8)
 _launches: launching.Memo[list[driver.Launch]] = launching.Memo()
 
 
-def forward(problem: Problem, outputs: Outputs, likely_queries: int, most_queries: int) -> bool:
-    """Whether it took the call. It leaves alone the rows of sequences with more than `most_queries`."""
+def forward(problem: Problem, outputs: Outputs, most_queries: int) -> Replay | None:
+    """None if it does not take the call. It leaves alone the rows of sequences with more than `most_queries`."""
     query, value_dim = problem.query, features_in(problem.value)
-    rows = likely_queries * query.shape[3] // problem.key.shape[3]
+    rows = problem.likely_queries(most_queries) * query.shape[3] // problem.key.shape[3]
     if rows > MOST_ROWS or problem.batch_invariant or query.shape[4] not in WIDTHS or value_dim not in WIDTHS:
-        return False
-    blocks = launching.multiprocessors(problem)
-    mailboxes = query.new_empty(blocks * decode_tiles.mailbox_bytes(value_dim), dtype=torch.uint8)
+        return None
+    device, blocks = query.get_device(), launching.multiprocessors(problem)
+    size = blocks * decode_tiles.mailbox_bytes(value_dim)
+    mailboxes = torch.empty(size, dtype=torch.uint8, device=query.device)
     coefficients = *(problem.key_coefficients or (None, None)), *(problem.value_coefficients or (None, None))
     key = most_queries, launching.signature(problem, *outputs, mailboxes, *coefficients)
     launches = _launches.get(key)
     if launches is None:
         launches = _launches.remember(key, _prepare(problem, outputs, rows, most_queries, blocks, mailboxes))
-    for launch in launches:
-        launch(driver.current_stream(query.get_device()))
-    return bool(launches)
+    if not launches:
+        return None
+    stream = driver.current_stream(device)
+    launches[0](stream)
+    return partial(_replay, launches, query.device, stream, size, mailboxes.data_ptr())
+
+
+def _replay(launches: list[driver.Launch], device: torch.device, stream: int, size: int, address: int) -> bool:
+    mailboxes = torch.empty(size, dtype=torch.uint8, device=device)
+    return mailboxes.data_ptr() == address and launching.replay(launches, device.index, stream, False)
 
 
 def variant_for(problem: Problem, out: Tensor, rows: int) -> Decode | None:

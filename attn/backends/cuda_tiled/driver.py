@@ -14,6 +14,7 @@ _UINT16, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 1, 3, 2
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _EARLY = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute that allows programmatic stream serialization
 
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: torch.cuda.current_stream().cuda_stream)
 
 

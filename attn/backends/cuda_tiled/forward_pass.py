@@ -1,7 +1,9 @@
 """Launches the forward kernel."""
 
 import struct
+from functools import partial
 
+from attn.backends.base import Replay
 from attn.backends.cuda_tiled import driver, forward_tiles, launching, records, timeline
 from attn.backends.cuda_tiled.variants import GROUP_ROWS, WARP_ROWS, ceil_div
 from attn.core.problem import Outputs, Problem
@@ -11,12 +13,16 @@ WIDEST_VALUE = 256  # that a warpgroup's registers hold
 _launches: launching.Memo[list[driver.Launch]] = launching.Memo()
 
 
-def forward(problem: Problem, outputs: Outputs) -> None:
-    stream = driver.current_stream(problem.query.get_device())
-    counters, _owner = launching.tile_counters(problem, stream)
+def forward(problem: Problem, outputs: Outputs) -> Replay | None:
+    device = problem.query.get_device()
+    stream = driver.current_stream(device)
+    counters, owner = launching.tile_counters(problem, stream)
     key = counters, launching.signature(problem, *outputs, timeline.marks)
-    for launch in _launches.get(key) or _launches.remember(key, _prepare(problem, outputs, counters)):
+    launches = _launches.get(key) or _launches.remember(key, _prepare(problem, outputs, counters))
+    for launch in launches:
         launch(stream)
+    lasting = owner is None and timeline.marks is None
+    return partial(launching.replay, launches, device, stream, counters != 0) if lasting else None
 
 
 def _prepare(problem: Problem, outputs: Outputs, counters: int) -> list[driver.Launch]:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from attn.backends.cuda_tiled import driver
+from attn.backends.cuda_tiled import driver, timeline
 from attn.backends.cuda_tiled.variants import Variant, function_of
 from attn.core.problem import Problem
 
@@ -39,7 +39,23 @@ _PLAIN = frozenset({type(None), int, bool})
 
 
 def multiprocessors(problem: Problem) -> int:
-    return max(1, torch.cuda.get_device_properties(problem.query.device).multi_processor_count - problem.spare_sms)
+    return max(1, _all_multiprocessors(problem.query.get_device()) - problem.spare_sms)
+
+
+@functools.cache
+def _all_multiprocessors(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def replay(launches: list[driver.Launch], device: int, stream: int, counted: bool) -> bool:
+    """`counted` launches use their stream's tile counters, which a graph must not."""
+    if driver.current_device() != device or driver.current_stream(device) != stream or timeline.marks is not None:
+        return False
+    if counted and torch.cuda.is_current_stream_capturing():
+        return False
+    for launch in launches:
+        launch(stream)
+    return True
 
 
 def tile_counters(problem: Problem, stream: int) -> tuple[int, Tensor | None]:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 
 from attn.backends import cuda_tiled, triton_tiled
-from attn.backends.base import Backend, Refusal
+from attn.backends.base import Backend, Refusal, Replay
 from attn.backends.cuda_tiled import decode_pass
 from attn.backends.triton_parts import availability
 from attn.backends.triton_parts.availability import machine_refusals
@@ -67,13 +67,14 @@ def may_be_mixed(facts: Facts) -> bool:
     return facts.packed and (facts.cached or facts.batch_invariant) and facts.target.is_gpu
 
 
-def forward(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) -> None:
+def forward(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) -> Replay | None:
     """Leaves alone the rows of sequences with more than `most_queries`."""
-    queries = likely_queries(problem, most_queries)
-    if not (has_cuda_kernel(problem.query.device) and decode_pass.forward(problem, outputs, queries, most_queries)):
-        from attn.backends.split_k.pieces import compute_output
+    if has_cuda_kernel(problem.query.device) and (replay := decode_pass.forward(problem, outputs, most_queries)):
+        return replay
+    from attn.backends.split_k.pieces import compute_output
 
-        compute_output(problem, outputs, most_queries)
+    compute_output(problem, outputs, most_queries)
+    return None
 
 
 def forward_beside(tiled: Backend, problem: Problem, outputs: Outputs) -> None:
@@ -87,16 +88,6 @@ def forward_beside(tiled: Backend, problem: Problem, outputs: Outputs) -> None:
 @functools.cache
 def has_cuda_kernel(device: torch.device) -> bool:
     return not any(cuda_tiled.machine_refusals(target_of(device)))
-
-
-def likely_queries(problem: Problem, most_queries: int) -> int:
-    """A sequence with more takes several tiles."""
-    rows, mask = problem.query.shape[1], problem.mask
-    if not mask.packed:
-        return rows
-    if most_queries < MAX_LENGTH:
-        return 1
-    return min(rows, mask.max_q or -(-rows // problem.sequences))
 
 
 def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:

@@ -27,7 +27,7 @@ from attn.backends.split_k.schedule import (
     work_of,
 )
 from attn.backends.triton_parts.arguments import Call, View, call_of, reveal, view_of
-from attn.backends.triton_parts.launch import cdiv, launch
+from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import INTERPRETED
 from attn.backends.triton_parts.rows import Rows, lse_offsets, query_rows, store_tile
 from attn.backends.triton_parts.scores import score
@@ -46,7 +46,7 @@ def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_L
     repeat = Repeat(problem, outputs, most_queries)
     if repeat.replay():
         return
-    queries = _likely_queries(problem, most_queries)
+    queries = problem.likely_queries(most_queries)
     plan, tiles, resident = plan_for(problem, queries)
     split, grid = split_for(problem, plan, resident, most_queries)
     programs = grid.workers * grid.lanes
@@ -55,16 +55,6 @@ def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_L
     if grid.chains:
         launches.append(merge_pieces(*arguments, grid, queries))
     repeat.record(launches, split.workspace)
-
-
-def _likely_queries(problem: Problem, most_queries: int) -> int:
-    """A sequence with more takes several tiles."""
-    rows, mask = problem.query.shape[1], problem.mask
-    if not mask.packed:
-        return rows
-    if most_queries < MAX_LENGTH:
-        return 1
-    return min(rows, mask.max_q or cdiv(rows, problem.sequences))
 
 
 @triton.jit

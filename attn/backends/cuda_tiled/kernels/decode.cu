@@ -47,25 +47,24 @@ static_assert(sizeof(Mailbox<ROWS>) <= MAILBOX_BYTES, "the host's sizes are off"
 
 // The loading warps take stages in turn, so that each has time to look up its pages.
 
-DEV Slot slot_of(const Params& p, const Piece& piece, int key) {
-  // Keys past the piece repeat its last. They get no weight, and must not bring NaN.
-  const int column = piece.sequence.keys.start + min(key, piece.end_key - 1);
-  if constexpr (PAGED) return {p.pages.holding(piece.sequence.index, column), p.pages.size.remainder(column)};
-  else return {piece.kv_head.batch, column};
-}
-
 DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
+  constexpr int RUNS = STAGE_KEYS / 32;  // of a key for each lane
   u32 step = 0;
   share.for_each_piece([&](const Piece& piece) {
+    // Keys past the piece repeat its last. They get no weight, and must not bring NaN.
+    const auto column = [&](int first) { return piece.sequence.keys.start + min(first + lane(), piece.end_key - 1); };
     for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++) {
       if (step % LOADERS != loader) continue;
-      Slot slots[STAGE_KEYS / 32];
-      UNROLL for (int row = 0; row < STAGE_KEYS; row += 32) slots[row / 32] = slot_of(p, piece, key + row + lane());
+      int pages[RUNS];
+      UNROLL for (int n = 0; n < RUNS; n++) pages[n] = PAGED ? p.pages.holding(piece.sequence.index, column(key + 32 * n)) : 0;
       const u32 stage = shared.ring.reserve(step);
-      UNROLL for (int row = 0; row < STAGE_KEYS; row += 32) {
-        if (key + row >= piece.end_key) break;
-        shared.k[stage].fetch(row, p.k, piece.kv_head, slots[row / 32]);
-        shared.v[stage].fetch(row, p.v, piece.kv_head, slots[row / 32]);
+#pragma unroll 1
+      for (int row = 0; row < min(STAGE_KEYS, piece.end_key - key); row += 32) {
+        const int own = column(key + row);
+        const Slot slot = PAGED ? Slot{pages[0], p.pages.size.remainder(own)} : Slot{piece.kv_head.batch, own};
+        shared.k[stage].fetch(row, p.k, piece.kv_head, slot);
+        shared.v[stage].fetch(row, p.v, piece.kv_head, slot);
+        UNROLL for (int n = 1; n < RUNS; n++) pages[n - 1] = pages[n];
       }
       ptx::arrive_after_copies(shared.ring.barrier(step));
     }
@@ -301,6 +300,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_decode(const __gri
   Keys share{p.sharing, p.mask};
   if (!share.find(shared.scratch)) return;
   const int warp = warp_index();
-  if (warp < WARPS) compute(p, shared, share, warp);
-  else load(p, shared, share, warp - WARPS);
+  constexpr bool SHORT_OF_REGISTERS = THREADS == 384;
+  if (warp < WARPS) {
+    if constexpr (SHORT_OF_REGISTERS) ptx::set_registers<216>();
+    compute(p, shared, share, warp);
+  } else {
+    if constexpr (SHORT_OF_REGISTERS) ptx::set_registers<72>();
+    load(p, shared, share, warp - WARPS);
+  }
 }

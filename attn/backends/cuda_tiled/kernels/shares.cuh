@@ -62,7 +62,8 @@ template <int ROWS, int KEYS> struct Share {
     }
     // One block joins a unit's pieces, so below this size a smaller share costs more than it saves.
     const int smallest = 1 + (int)sqrtf(longest * sharing.join_cost);
-    size = max(ceil_div(total, sharing.workers), smallest), start = worker * size, end = min(start + size, total);
+    size = uniform(max(ceil_div(total, sharing.workers), smallest));
+    start = worker * size, end = min(start + size, uniform(total));
     if (start >= end) return false;
 
     for (int s = first; own > 0 && before <= start; s++) {
