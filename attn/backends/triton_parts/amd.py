@@ -1,11 +1,14 @@
 """What the Triton backends' AMD tables share. No AMD tile has been timed: each is chosen from compiler output."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Literal
 
+import triton
 from torch import Tensor
 
 from attn.backends.triton_parts.arguments import VECTOR_BYTES
-from attn.backends.triton_parts.launch import Tiles
+from attn.backends.triton_parts.launch import Tiles, launch_target
 from attn.core.problem import Problem
 from attn.core.target import Target
 
@@ -31,6 +34,20 @@ def mfma_options(rows: int = 16, waves: int = 0) -> tuple[tuple[str, int], ...]:
 
 def mfma(tiles: Tiles, rows: int = 16, waves: int = 0) -> Tiles:
     return tiles._replace(options=mfma_options(rows, waves))
+
+
+def compiler_settings(problem: Problem) -> contextlib.AbstractContextManager[None]:
+    """For gfx942, Triton 3.6 transposes V within each lane, and fails to compile that for many tiles of 8-bit codes."""
+    if problem.value_coefficients is not None and launch_target(problem.query.device).arch == "gfx942":
+        return _no_transposes_in_lanes()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _no_transposes_in_lanes() -> Iterator[None]:
+    with triton.knobs.amd.scope():  # no launch option reaches this pass
+        triton.knobs.amd.use_in_thread_transpose = False
+        yield
 
 
 def is_plain(problem: Problem) -> bool:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from attn.backends.triton_parts.amd import compiler_settings
 from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
 from attn.backends.triton_parts.codes import load_features
 from attn.backends.triton_parts.dropout import drop, keep_scale
@@ -21,7 +22,8 @@ from attn.core.problem import Outputs, Problem
 def compute_output(problem: Problem, outputs: Outputs) -> None:
     plan, tiles = plan_for("output", problem)
     programs = query_program_count(problem, tiles.block_m, plan.parts.value)
-    launch(output_kernel, programs, tiles, call_of(problem), view_of(outputs.out), *outputs[1:], plan)
+    with compiler_settings(problem):
+        launch(output_kernel, programs, tiles, call_of(problem), view_of(outputs.out), *outputs[1:], plan)
 
 
 @triton.jit
