@@ -10,8 +10,8 @@ from torch import Tensor
 
 from attn.backends.base import Replay
 from attn.backends.cuda_tiled import decode_tiles, driver, launching, records
-from attn.backends.cuda_tiled.decode_tiles import MOST_ROWS, WIDTHS, Coding, Decode
-from attn.backends.cuda_tiled.variants import DTYPES, ceil_div, function_of
+from attn.backends.cuda_tiled.decode_tiles import MOST_ROWS, PAGE_RUN, WIDTHS, Coding, Decode, Outline
+from attn.backends.cuda_tiled.variants import CHUNK, DTYPES, ceil_div, function_of
 from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import features_in
 
@@ -28,6 +28,8 @@ def forward(problem: Problem, outputs: Outputs, most_queries: int) -> Replay | N
     query, value_dim = problem.query, features_in(problem.value)
     rows = problem.likely_queries(most_queries) * query.shape[3] // problem.key.shape[3]
     if rows > MOST_ROWS or problem.batch_invariant or query.shape[4] not in WIDTHS or value_dim not in WIDTHS:
+        return None
+    if problem.mask.page_size % PAGE_RUN or problem.mask.bias is not None or problem.mask.keep is not None:
         return None
     device, blocks = query.get_device(), launching.multiprocessors(problem)
     size = blocks * decode_tiles.mailbox_bytes(value_dim)
@@ -52,32 +54,37 @@ def _replay(launches: list[driver.Launch], device: torch.device, stream: int, si
 def variant_for(problem: Problem, out: Tensor, rows: int) -> Decode | None:
     query, key, value, mask = problem[:4]
     key_coding, value_coding = _coding(key, problem.key_coefficients), _coding(value, problem.value_coefficients)
-    if key_coding is None or value_coding is None or mask.bias is not None or mask.keep is not None:
+    if key_coding is None or value_coding is None:
         return None
     if query.dtype is torch.float32 or query.dtype not in DTYPES or out.dtype not in DTYPES:
         return None
     if not all(records.is_aligned(tensor, 16) for tensor in (query, key, value, out)):
         return None
-    features, sinks = records.features_of(problem), problem.sinks is not None
-    return decode_tiles.choose(features, key_coding, value_coding, rows, out.dtype, sinks, mask.paged)
+    outline = Outline(out.dtype, problem.sinks is not None, mask.paged, mask.k_starts is not None)
+    return decode_tiles.choose(records.features_of(problem), key_coding, value_coding, rows, outline)
 
 
 def _coding(codes: Tensor, coefficients: Coefficients | None) -> Coding | None:
-    """None if the coefficients lie where the kernel's copies cannot reach."""
+    """It takes 8-bit codes with one scale for a head or a key, and INT4 with float16 scales and shifts."""
     if coefficients is None:
         return Coding(codes.dtype)
     scale, shift = coefficients
-    groups, size = scale.shape[-1], scale.shape[-1] * scale.itemsize
-    if groups == 1 and shift is None and not any(records.byte_strides(scale)[:2]):
-        return Coding(codes.dtype, coefficient=scale.dtype)
-    if groups not in (1, 2, 4) or codes.shape[-1] < 16 * groups:
-        return None
-    for tensor in (scale,) if shift is None else (scale, shift):
-        # A lone 16-bit coefficient is copied with its neighbour, so it must be in the same half of a word in each row.
-        reachable = records.is_aligned(tensor, size) and not any(step % 4 for step in records.byte_strides(tensor)[:2])
-        if not reachable or tensor.dtype is not scale.dtype:
+    groups = scale.shape[-1]
+    if codes.dtype is torch.uint8:
+        if shift is None or {scale.dtype, shift.dtype} != {torch.float16} or groups not in (1, 2, 4, 8):
             return None
-    return Coding(codes.dtype, groups, shift is not None, scale.dtype)
+    elif groups > 1 or shift is not None:
+        return None
+    elif not any(records.byte_strides(scale)[:2]):
+        return Coding(codes.dtype, coefficient=scale.dtype)
+    # A lone 16-bit coefficient is copied with its neighbour, so it must be in the same half of a word in each row.
+    reachable = all(
+        records.is_aligned(each, groups * each.itemsize)
+        and not any(step % 4 for step in records.byte_strides(each)[:2])
+        for each in coefficients
+        if each is not None
+    )
+    return Coding(codes.dtype, groups, scale.dtype) if reachable and codes.shape[-1] >= 16 * groups else None
 
 
 def columns_for(kv_heads: int, blocks: int) -> int:
@@ -101,12 +108,14 @@ def _prepare(
     if most_units * (problem.key_capacity // variant.step_keys + 1 + idle_steps) > _MOST_STEPS:
         return []
 
+    device, shared = query.get_device(), variant.shared_bytes
+    driver.enter_context(device)
     join_cost = rows * decode_tiles.partial_row_bytes(variant.features.value_dim) / variant.step_bytes
     params = [
+        _stored(key, problem.key_coefficients, variant.run),
+        _stored(value, problem.value_coefficients, variant.run),
         records.strided(query),
         records.strided(outputs.out),
-        _stored(key, problem.key_coefficients),
-        _stored(value, problem.value_coefficients),
         records.mask(problem),
         records.scoring(problem),
         records.pages(problem),
@@ -115,12 +124,11 @@ def _prepare(
         *map(records.divisor, (columns, key.shape[3], sharing)),
         struct.pack("4if", blocks // columns, all_kv_heads // columns, most_queries, idle_steps, join_cost),
     ]
-    device, shared = query.get_device(), variant.shared_bytes
-    driver.enter_context(device)
     function, grid = function_of(variant, device, "attn_decode", shared), blocks // columns * columns
-    return [driver.Launch(function, device, grid, variant.threads, shared, b"".join(params), early=EARLY)]
+    packed = b"".join(params).ljust(variant.PARAMS_BYTES, b"\0")
+    return [driver.Launch(function, device, grid, variant.threads, shared, packed, early=EARLY)]
 
 
-def _stored(codes: Tensor, coefficients: Coefficients | None) -> bytes:
-    tensors = (codes, *(coefficients or (None, None)))
-    return b"".join(bytes(40) if tensor is None else records.strided(tensor) for tensor in tensors)
+def _stored(codes: Tensor, coefficients: Coefficients | None, run: int) -> bytes:
+    rows = records.operand(codes, run, box_columns=min(codes.shape[-1] * codes.itemsize // 2, CHUNK))
+    return rows + b"".join(records.strided(each) for each in coefficients or () if each is not None).ljust(128, b"\0")

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from attn.backends.cuda_tiled.variants import SHARED_LIMIT, Features, Variant, ceil_div
+from attn.backends.cuda_tiled.variants import BOOKKEEPING_BYTES, SHARED_LIMIT, Features, Variant, ceil_div
 
 WIDTHS = (64, 128, 256)
 MOST_ROWS = 16
+PAGE_RUN = 16  # pages must be a multiple of this
 BYTES_IN_FLIGHT = 128 << 10  # for each block
 _PLANES = {torch.uint8: 4, torch.int8: 2, torch.float8_e4m3fn: 2}  # codes in 16 bits
 
@@ -18,21 +19,29 @@ class Coding(NamedTuple):
 
     format: torch.dtype
     groups: int = 0  # of coefficients for each key; with none, one scale serves a whole head
-    shifted: bool = False
     coefficient: torch.dtype = torch.float32
 
     def row_bytes(self, width: int) -> int:
         return 2 * width // _PLANES.get(self.format, 1)
 
     def shared_row_bytes(self, width: int) -> int:
-        coefficients = (1 + self.shifted) * max(4, self.groups * self.coefficient.itemsize) if self.groups else 0
-        return self.row_bytes(width) + 16 + coefficients
+        arrays = 2 if self.format is torch.uint8 else min(self.groups, 1)  # INT4 has shifts too
+        return self.row_bytes(width) + arrays * max(4, self.groups * self.coefficient.itemsize)
+
+
+class Outline(NamedTuple):
+    """What else of a call a variant depends on."""
+
+    out_type: torch.dtype = torch.bfloat16
+    sinks: bool = False
+    paged: bool = False
+    key_starts: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode(Variant):
     FILE = "decode.cu"
-    PARAMS_BYTES = 664
+    PARAMS_BYTES = 1088
 
     key: Coding
     value: Coding
@@ -43,11 +52,12 @@ class Decode(Variant):
     warps: int = 4  # that compute
     step_keys: int = 16
     stages: int = 2
-    hints: int = 0
+    run: int = PAGE_RUN  # keys that one load takes
+    unaligned: bool = False  # a sequence's first key may lie inside a page's run
 
     @property
     def threads(self) -> int:
-        return 32 * (self.warps + min(self.stages, 4))
+        return 32 * (self.warps + 4)
 
     @property
     def step_bytes(self) -> int:
@@ -58,7 +68,10 @@ class Decode(Variant):
     def shared_bytes(self) -> int:
         head_dim, value_dim = self.features.head_dim, self.features.value_dim
         stage_row = self.key.shared_row_bytes(head_dim) + self.value.shared_row_bytes(value_dim)
-        return self.warps * (self.stages * self.step_keys * stage_row + self.rows * partial_row_bytes(value_dim)) + 1024
+        return (
+            self.warps * (self.stages * self.step_keys * stage_row + self.rows * partial_row_bytes(value_dim))
+            + BOOKKEEPING_BYTES
+        )
 
     @property
     def product_widths(self) -> tuple[()]:
@@ -80,9 +93,7 @@ def mailbox_bytes(value_dim: int) -> int:
     return 2 * MOST_ROWS * partial_row_bytes(value_dim) + 16
 
 
-def choose(
-    features: Features, key: Coding, value: Coding, rows: int, out_type: torch.dtype, sinks: bool, paged: bool
-) -> Decode:
+def choose(features: Features, key: Coding, value: Coding, rows: int, outline: Outline) -> Decode:
     """Codes take more arithmetic for each byte, so they get more warps where registers allow."""
     key_bytes = key.row_bytes(features.head_dim) + value.row_bytes(features.value_dim)
     narrow = max(features.head_dim, features.value_dim) <= 128
@@ -90,12 +101,14 @@ def choose(
         features=features,
         key=key,
         value=value,
+        out_type=outline.out_type,
+        sinks=outline.sinks,
+        paged=outline.paged,
+        unaligned=outline.paged and (outline.key_starts or features.left_bound),
         rows=8 if rows <= 8 else MOST_ROWS,
         warps=8 if narrow and key_bytes <= 256 else 4,
-        step_keys=32 if narrow and key_bytes <= 128 and rows <= 8 and max(key.groups, value.groups) <= 1 else 16,
-        out_type=out_type,
-        sinks=sinks,
-        paged=paged,
+        step_keys=32 if narrow and key_bytes <= 128 else 16,
+        run=PAGE_RUN if outline.paged else 64,
     )
     return with_stages(variant)
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 _MAX_DYNAMIC_SHARED_BYTES = 8
-_UINT16, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 1, 3, 2
+_UINT16, _PROMOTE_128_BYTES = 1, 2
+_SWIZZLES = {16: 1, 32: 2, 64: 3}  # by a box's columns
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _EARLY = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute that allows programmatic stream serialization
 
@@ -79,7 +80,7 @@ def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], 
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_ALIGNMENT
     layout = (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*byte_strides)
     boxes = (c_uint32 * rank)(*box), (c_uint32 * rank)(*[1] * rank)
-    options = 0, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, 0
+    options = 0, _SWIZZLES[box[0]], _PROMOTE_128_BYTES, 0
     _call("cuTensorMapEncodeTiled", c_void_p(aligned), _UINT16, rank, c_void_p(address), *layout, *boxes, *options)
     return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
 

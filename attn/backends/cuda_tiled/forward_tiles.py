@@ -74,8 +74,8 @@ def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool,
         page_run=math.gcd(page_size, block_keys) if page_size else 0,
         groups=_groups(features, shape),
         block_keys=block_keys,
-        overlap=CHUNK < features.value_dim <= 2 * CHUNK and _is_light(features),
-        held_columns=2 * CHUNK if features.head_dim > 4 * CHUNK and _is_light(features) else 0,
+        overlap=_overlaps(features),
+        held_columns=160 if features.head_dim > 4 * CHUNK and _is_light(features) else 0,
     )
     return with_staging(variant)
 
@@ -95,6 +95,13 @@ def _is_light(features: Features) -> bool:
     return not (features.gathers or features.dropout or features.softcap or features.bias is Bias.TILED_BIAS)
 
 
+def _overlaps(features: Features) -> bool:
+    """Narrow heads do better with a third group, and at 256 the products hide the softmax anyway."""
+    if features.head_dim > 4 * CHUNK:
+        return _is_light(features)
+    return CHUNK < features.value_dim <= 2 * CHUNK and _is_light(dataclasses.replace(features, dropout=False))
+
+
 def _groups(features: Features, shape: Shape) -> int:
     """Narrow heads leave the tensor cores waiting on the softmax, which a third group helps to hide."""
     if max(features.head_dim, features.value_dim) > CHUNK or not _is_light(features):
@@ -103,7 +110,9 @@ def _groups(features: Features, shape: Shape) -> int:
     def cost(groups: int, rate: float) -> float:
         rows = groups * GROUP_ROWS
         rounds = ceil_div(ceil_div(shape.queries, rows) * shape.heads, shape.multiprocessors)
-        return rounds * rows * (shape.keys + rows * shape.banded) / rate
+        # Under a band the diagonal wastes more of a taller tile, and the half-empty last tile is the longest.
+        waste = 2 * rows + -shape.queries % rows if shape.banded else 0
+        return rounds * rows * (shape.keys + waste) / rate
 
     return 3 if cost(3, 1.19) < cost(2, 1.0) else 2
 

@@ -74,16 +74,16 @@ def strided(tensor: Tensor) -> bytes:
     return struct.pack("Q4q", tensor.data_ptr(), *byte_strides(tensor)[:4])
 
 
-def operand(tensor: Tensor | None, box_rows: int, window: int = 0) -> bytes:
+def operand(tensor: Tensor | None, box_rows: int, window: int = 0, box_columns: int = CHUNK) -> bytes:
     """`window` is the most rows that a slice can have, if not the tensor's own. With no `box_rows` it gets no map."""
     if tensor is None:
         return bytes(_OPERAND_BYTES)
     window, row_stride = window or tensor.shape[1], byte_strides(tensor)[1]
     tensor_map = b""
     if box_rows:
-        sizes = (tensor.shape[-1], window, _SLIDE_STEPS, _SLIDE_STEPS)
+        sizes = (tensor.shape[-1] * tensor.itemsize // 2, window, _SLIDE_STEPS, _SLIDE_STEPS)
         strides = (row_stride, _SLIDE_UNIT, _SLIDE_UNIT * _SLIDE_STEPS)
-        tensor_map = driver.tensor_map(tensor.data_ptr(), sizes, strides, (CHUNK, box_rows, 1, 1))
+        tensor_map = driver.tensor_map(tensor.data_ptr(), sizes, strides, (box_columns, box_rows, 1, 1))
     return struct.pack("128s40si20x", tensor_map, strided(tensor), window)
 
 

@@ -8,7 +8,7 @@ import torch
 import attn
 from attn import QuantizedKV, ops
 from attn.backends.cuda_tiled import decode_pass, decode_tiles
-from attn.backends.cuda_tiled.decode_tiles import Coding
+from attn.backends.cuda_tiled.decode_tiles import Coding, Outline
 from attn.backends.cuda_tiled.variants import SHARED_LIMIT, Features
 from attn.core.mask import MaskSpec
 from attn.core.problem import Coefficients, Problem
@@ -17,13 +17,13 @@ from tests.conformance.test_quantized import as_is, by, check_recipe
 from tests.harness import DEVICE, Case, check
 
 PLAIN, INT8, FP8 = (Coding(dtype) for dtype in (torch.bfloat16, torch.int8, torch.float8_e4m3fn))
-INT4 = Coding(torch.uint8, 1, True, torch.float16)
+INT4 = Coding(torch.uint8, 1, torch.float16)
 SERVER = {"packed": True, "ragged": True, "left_bound": True}
 
 
 def variant(key=PLAIN, value=PLAIN, rows=4, width=128, **features):
     features = Features(head_dim=width, value_dim=width, **SERVER, **features)
-    return decode_tiles.choose(features, key, value, rows, torch.bfloat16, sinks=True, paged=True)
+    return decode_tiles.choose(features, key, value, rows, Outline(sinks=True, paged=True))
 
 
 VARIANTS = {
@@ -43,14 +43,12 @@ def test_compiles_cleanly(nvrtc, name):
 
 
 def test_every_choice_fits_shared_memory():
-    codings = PLAIN, INT8, INT4, Coding(torch.int8, 4, True), Coding(torch.uint8, 4, True)
+    codings = PLAIN, INT8, INT4, INT8._replace(groups=1), INT4._replace(groups=2)
     for key, value, rows, head_dim, value_dim in itertools.product(
         codings, codings, (1, 16), *[decode_tiles.WIDTHS] * 2
     ):
         features = Features(head_dim=head_dim, value_dim=value_dim)
-        assert (
-            decode_tiles.choose(features, key, value, rows, torch.bfloat16, False, False).shared_bytes <= SHARED_LIMIT
-        )
+        assert decode_tiles.choose(features, key, value, rows, Outline()).shared_bytes <= SHARED_LIMIT
 
 
 @pytest.mark.parametrize(
@@ -58,12 +56,9 @@ def test_every_choice_fits_shared_memory():
     [
         (torch.ones(2, 1).expand(3, 5, 1, 2, 1), INT8),
         (torch.ones(3, 5, 1, 2, 1), INT8._replace(groups=1)),
-        (torch.ones(3, 5, 1, 2, 4).half(), Coding(torch.int8, 4, False, torch.float16)),
-        (torch.ones(3, 5, 1, 2, 1).half(), Coding(torch.int8, 1, False, torch.float16)),
+        (torch.ones(3, 5, 1, 2, 1).half(), Coding(torch.int8, 1, torch.float16)),
         (torch.ones(3, 5, 1, 3, 1).half()[:, :, :, :2], None),  # rows start in either half of a word
-        (torch.ones(3, 5, 1, 2, 4)[..., ::2], None),
-        (torch.ones(3, 5, 1, 2, 3)[..., 1:], None),
-        (torch.ones(3, 5, 1, 2, 8), None),
+        (torch.ones(3, 5, 1, 2, 2), None),
     ],
 )
 def test_it_takes_only_coefficients_that_it_can_copy(scale, coding):
@@ -97,7 +92,8 @@ CASES = {
     "groups": DENSE.but(layout="BMGHK"),
     "expanded": DENSE.but(layout="expanded"),
     "paged": PAGED,
-    "pages_of_7": PAGED.but(page_size=7),
+    "pages_of_48": PAGED.but(page_size=48),
+    "padded_window": PAGED.but(cache="padded", left=700),
     "hundreds_of_sequences": PAGED.but(queries=(1,) * 400, keys=tuple(n * 29 % 70 for n in range(400))),
     "gappy_window": PAGED.but(cache="paged_gappy", left=500),
     "sixteen_rows": PAGED.but(queries=(4, 3, 0, 1, 1, 2), alibi=True, softcap=3.0, sinks=True, left=1200),
@@ -122,14 +118,15 @@ def halved(quantize):
     return quantize_and_halve
 
 
+GAPPY = CASES["gappy_window"]
 RECIPES = {
-    "int8_fp8_by_head": (PAGED, by("int8", "head"), by("fp8_e4m3", "head")),
+    "int8_fp8_by_head": (GAPPY, by("int8", "head"), by("fp8_e4m3", "head")),
     "fp8_int8_by_layer": (PAGED.but(dtype=torch.float16), by("fp8_e4m3", "layer"), by("int8", "layer")),
     "fp8_by_token": (CASES["sixteen_rows"].but(sinks=False), by("fp8_e4m3"), halved(by("fp8_e4m3"))),
-    "int8_in_groups": (PAGED.but(dtype=torch.float16, head_dim=64), by("int8", groups=4), by("int8", groups=2)),
-    "int4": (PAGED, by("int4"), by("int4")),
-    "int4_in_groups": (PAGED, by("int4", groups=4), by("int4", groups=4)),
-    "int4_by_head": (PAGED.but(dtype=torch.float16, head_dim=256), by("int4", "head", 2), as_is),
+    "int8_by_token": (PAGED.but(cache="padded", head_dim=64), halved(by("int8")), by("int8")),
+    "int4": (GAPPY, by("int4"), by("int4")),
+    "int4_in_groups": (PAGED.but(cache="padded"), by("int4", groups=4), by("int4", groups=4)),
+    "int4_by_head": (PAGED.but(dtype=torch.float16, head_dim=256), by("int4", "head", 8), as_is),
     "int4_values_alone": (PAGED.but(head_dim=64), as_is, by("int4", groups=2)),
 }
 
@@ -159,3 +156,17 @@ def test_all_256_codes(on_the_cuda_kernel, format, code_dtype, dtype, by_token):
     exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
     torch.testing.assert_close(lse.cpu()[0, :, 0], sums, **exactly)
     torch.testing.assert_close(out.cpu().float()[0, 0], values.masked_fill(sums.isnan()[:, None], torch.nan), **exactly)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_queries_and_int4_features_beyond_float16(on_the_cuda_kernel, size):
+    generator = torch.Generator().manual_seed(0)
+    query = (torch.randn(1, 1, 8, 128, generator=generator) * size).to(DEVICE, torch.bfloat16)
+    codes = torch.randint(256, (1, 100, 2, 64), generator=generator, dtype=torch.uint8).to(DEVICE)
+    largest = torch.full((1, 100, 2, 1), 65504, dtype=torch.float16, device=DEVICE)
+    kv, scale = QuantizedKV(codes, "int4", largest, largest), 3e-7 / size
+    numbers = kv.dequantize(torch.float64)
+    expected = attn.memory_efficient_attention(query.double(), numbers, numbers, scale=scale)
+    out = attn.memory_efficient_attention(query, kv, kv, scale=scale, op="split_k")
+    torch.testing.assert_close(out.double(), expected, atol=0, rtol=1e-2)

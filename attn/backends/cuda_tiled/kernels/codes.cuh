@@ -1,117 +1,136 @@
 // K or V on its way to a warp's tensor core, as numbers or as the codes of attn/core/quantized.py.
 //
-// Codes are never scaled one by one. They become 16-bit floats exactly, by moving bits, and their coefficients are
-// applied to the scores and to the weights, of which there are far fewer.
+// Codes become 16-bit floats exactly, by moving bits. The scales of 8-bit codes are left for the scores and the
+// weights, of which there are far fewer. INT4 has groups and shifts too, which are cheapest to apply on the spot.
 #pragma once
 #include "operand.cuh"
 
-// Taken from each INT4 code. Around 0, they do not magnify the rounding of what they multiply.
-constexpr int INT4_CENTRE = 8;
+constexpr u32 BOTH_HALVES = 0x10001;
+// INT4 features are made this much smaller, which keeps any `code * scale + shift` inside float16.
+constexpr float INT4_HEADROOM = 16.f;
+constexpr u32 SIXTEENTHS = 0x2c00 * BOTH_HALVES;
 
-// Of two 16-bit words of codes, the code number `plane` of each.
+// Of two 16-bit words of codes, the code number `plane` of each. INT4 comes in sixteenths.
+// Integers go into the mantissa of a float whose last place suits them, and that float is then taken away.
 template <Dtype FORMAT, Dtype TYPE> DEV u32 unpack_codes(u32 words, int plane) {
-  constexpr u32 BOTH = 0x10001;
-  // In the mantissa of this float, whose last place is 1, an integer is added to it.
-  constexpr u32 WHOLE = TYPE == BFLOAT16 ? 0x4300 : 0x6400;
   if constexpr (FORMAT == INT4) {
-    return ptx::subtract<TYPE>(ptx::and_xor(words >> 4 * plane, 0xf * BOTH, WHOLE * BOTH), (WHOLE + INT4_CENTRE) * BOTH);
+    const u32 base = (plane % 2 ? 0x4400 : 0x5400) * BOTH_HALVES;  // 4 and 64
+    return ptx::subtract<FLOAT16>(ptx::and_xor(words >> plane / 2 * 8, (plane % 2 ? 0xf0 : 0x0f) * BOTH_HALVES, base), base);
   } else if constexpr (FORMAT == INT8 && TYPE == FLOAT16) {
-    return ptx::subtract<TYPE>(ptx::and_xor(words >> 8 * plane, 0xff * BOTH, (WHOLE + 128) * BOTH), (WHOLE + 128) * BOTH);
-  } else if constexpr (FORMAT == INT8) {  // Seven bits fit. The sign chooses between subtracting 128 and 256.
-    const u32 bytes = words >> 8 * plane;
-    return ptx::subtract<TYPE>(ptx::and_xor(bytes, 0x7f * BOTH, WHOLE * BOTH), ptx::and_xor(bytes, 0x80 * BOTH, WHOLE * BOTH));
+    constexpr u32 BASE = 0x6480 * BOTH_HALVES;  // 1024 + 128
+    return ptx::subtract<TYPE>(ptx::and_xor(words >> 8 * plane, 0xff * BOTH_HALVES, BASE), BASE);
+  } else if constexpr (FORMAT == INT8) {  // Seven bits fit. The sign chooses between taking 128 and 256 away.
+    const u32 bytes = words >> 8 * plane, BASE = 0x4300 * BOTH_HALVES;
+    return ptx::subtract<TYPE>(ptx::and_xor(bytes, 0x7f * BOTH_HALVES, BASE), ptx::and_xor(bytes, 0x80 * BOTH_HALVES, BASE));
   } else if constexpr (FORMAT == E4M3 && TYPE == FLOAT16) {
     return ptx::e4m3_to_float16(__byte_perm(words, 0, 0x3120) >> 16 * plane);
   } else if constexpr (FORMAT == E4M3) {  // The fields go into bfloat16's own, and 2^120 corrects the exponent's bias.
-    const u32 bytes = plane ? words : words << 8, MINUS_ZERO = 0x8000 * BOTH;
-    const u32 values = ptx::multiply_add_bfloat16(ptx::and_xor(bytes >> 4, 0x7f0 * BOTH, bytes & MINUS_ZERO), 0x7b80 * BOTH, MINUS_ZERO);
+    const u32 bytes = plane ? words : words << 8, MINUS_ZERO = 0x8000 * BOTH_HALVES;
+    const u32 fields = ptx::and_xor(bytes >> 4, 0x7f0 * BOTH_HALVES, bytes & MINUS_ZERO);
+    const u32 values = ptx::multiply_add<TYPE>(fields, 0x7b80 * BOTH_HALVES, MINUS_ZERO);
     // That reads NaN as 480, the one value that overflows here. Infinity times zero is NaN.
-    return ptx::multiply_add_bfloat16(ptx::multiply_add_bfloat16(values, 0x7b10 * BOTH, MINUS_ZERO), MINUS_ZERO, values);
+    return ptx::multiply_add<TYPE>(ptx::multiply_add<TYPE>(values, 0x7b10 * BOTH_HALVES, MINUS_ZERO), MINUS_ZERO, values);
   } else {
     return words;
   }
 }
 
 struct Stored {
-  Strided rows, scales, shifts;
+  Operand rows;  // as 16-bit words
+  Strided scales, shifts;
 };
 
-// Where a key's row is.
-struct Slot {
-  int batch, row;
-};
-
-// KEYS rows of WIDTH features in shared memory. Each has GROUPS coefficients; with none, one scale serves a whole head.
-template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS_, bool SHIFTED, Dtype COEFFICIENT> struct alignas(16) CodedTile {
+// The stages of K or of V in shared memory, each KEYS rows of WIDTH features.
+// A row has GROUPS coefficients; with none, one scale serves a whole head.
+template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct CodedStages {
   static constexpr int PLANES = FORMAT == INT4 ? 4 : FORMAT == INT8 || FORMAT == E4M3 ? 2 : 1;  // codes in a word
-  static constexpr bool CODED = PLANES > 1, BY_KEY = GROUPS_ > 0, HAS_SHIFT = SHIFTED || FORMAT == INT4;
-  static constexpr int GROUPS = BY_KEY ? GROUPS_ : 1, CHUNKS = WIDTH / PLANES / 8;  // of 16 bytes
-  // An octet is one plane of a chunk: the eight features that a product takes from a row at a time.
-  static constexpr int OCTETS = WIDTH / 8, GROUP_OCTETS = OCTETS / GROUPS;
+  static constexpr bool CODED = PLANES > 1, SCALED_BY_KEY = PLANES == 2 && GROUPS > 0;
+  // An octet is one plane of 16 bytes: the eight features that a product takes from a row at a time.
+  static constexpr int OCTETS = WIDTH / 8, ROW_BYTES = 2 * WIDTH / PLANES;
   static constexpr int COEFFICIENT_BYTES = GROUPS * (COEFFICIENT == FLOAT32 ? 4 : 2);
-
-  struct alignas(COEFFICIENT_BYTES < 4 ? 4 : COEFFICIENT_BYTES) Coefficients {
-    u32 words[ceil_div(COEFFICIENT_BYTES, 4)];
-  };
-
-  uint4 rows[KEYS][CHUNKS + 1];  // an odd pitch keeps eight rows on different banks
-  Coefficients coefficients[BY_KEY ? 1 + SHIFTED : 1][BY_KEY ? KEYS : 1];
 
   static DEV constexpr int feature(int octet, int n) { return (octet / PLANES * 8 + n) * PLANES + octet % PLANES; }
 
-  // A warp starts to fetch 32 rows from `first`. Each lane knows the slot of one.
-  DEV void fetch(int first, const Stored& from, Head head, Slot slot) {
-    head.batch = slot.batch;
-    const u64 own = (u64)from.rows.at(head, slot.row);
-    UNROLL for (int base = 0; base < 32; base += 32 / CHUNKS) {
-      const int row = base + lane() / CHUNKS, chunk = lane() % CHUNKS;
-      ptx::stream_16_bytes(address(rows[first + row][chunk]), (const uint4*)__shfl_sync(ALL_LANES, own, row) + chunk);
-    }
-    if constexpr (BY_KEY) fetch(coefficients[0][first + lane()], from.scales.at(head, slot.row));
-    if constexpr (SHIFTED) fetch(coefficients[1][first + lane()], from.shifts.at(head, slot.row));
-  }
+  // As a SharedTile, but rows may be shorter than a chunk.
+  struct alignas(1024) Rows {
+    static constexpr int COLUMNS = ROW_BYTES / 2, PITCH = ROW_BYTES < CHUNK_BYTES ? ROW_BYTES : CHUNK_BYTES;
+    char bytes[KEYS * ROW_BYTES];
 
-  // 16 rows in a warp's registers. Across the lanes, `octet(n, 0)` is the first 8 rows' and `octet(n, 1)` the others'.
-  struct Fragment {
-    u32 words[2 * CHUNKS];
-    template <Dtype TYPE> DEV u32 octet(int n, int half) const {
-      return unpack_codes<FORMAT, TYPE>(words[n / PLANES * 2 + half], n % PLANES);
+    static DEV u32 offset(int row, int column) { return (column / CHUNK * KEYS + row) * PITCH + column % CHUNK * 2; }
+    // Of the 8 columns from `column`, in row `lane() % 16` from `first`, which is a multiple of 16.
+    DEV u32 swizzled(int first, int column) const {
+      const u32 swizzle = (lane() % 16 * PITCH / CHUNK_BYTES) % (PITCH / 16) * 16;
+      return address(*this) + first * PITCH + (offset(lane() % 16, column) ^ swizzle);
     }
   };
-  template <bool TRANSPOSE> DEV Fragment fragment(int first) const {
-    Fragment loaded;
-    UNROLL for (int chunk = 0; chunk < CHUNKS; chunk += 2)
-      ptx::load_matrices<TRANSPOSE>(loaded.words + 2 * chunk, address(rows[first + lane() % 16][chunk + lane() / 16]));
-    return loaded;
+  struct alignas(COEFFICIENT_BYTES < 4 ? 4 : COEFFICIENT_BYTES) Coefficients {
+    u32 words[COEFFICIENT_BYTES < 4 ? 1 : COEFFICIENT_BYTES / 4];
+  };
+
+  Rows rows[STAGES];
+  Coefficients scales[STAGES][GROUPS ? KEYS : 1], shifts[STAGES][FORMAT == INT4 ? KEYS : 1];
+
+  DEV void fetch_coefficients(int stage, int key, const Stored& from, Head head, int row) {
+    if constexpr (GROUPS > 0) fetch(scales[stage][key], from.scales.at(head, row));
+    if constexpr (FORMAT == INT4) fetch(shifts[stage][key], from.shifts.at(head, row));
   }
 
-  // What a warp needs to know of one head's coefficients.
-  struct Scaling {
-    float whole_head = 1.f;
-    bool upper[2];  // a lone 16-bit coefficient comes with its neighbour, and this says which of the two it is
+  // A warp's view of one head.
+  struct Reader {
+    const CodedStages& stages;
+    float whole_head = FORMAT == INT4 ? INT4_HEADROOM : 1.f;  // multiplies all its products
+    u32 lone_halves[2];  // A 16-bit coefficient comes with its neighbour. These pick it from two such words.
 
-    DEV Scaling(const Stored& of, Head head) {
+    DEV Reader(const CodedStages& stages, const Stored& of, Head head) : stages(stages) {
       head.batch = 0;
-      const char *scale = of.scales.at(head, 0), *shift = of.shifts.at(head, 0);
-      upper[0] = (u64)scale & 2, upper[1] = (u64)shift & 2;
-      if constexpr (CODED && !BY_KEY) whole_head = ptx::element<COEFFICIENT>(scale);
+      const char* first[2] = {of.scales.at(head, 0), of.shifts.at(head, 0)};
+      UNROLL for (int n = 0; n < 2; n++) lone_halves[n] = (u64)first[n] & 2 ? UPPER_HALVES : LOWER_HALVES;
+      if constexpr (CODED && GROUPS == 0) whole_head = ptx::element<COEFFICIENT>(first[0]);
     }
 
-    // A key's scale and shift, for codes as `unpack_codes` gives them.
-    DEV float2 of(const CodedTile& tile, int key, int group) const {
-      const auto read = [&](int which) {
-        const Coefficients own = tile.coefficients[which][key];
-        if constexpr (COEFFICIENT == FLOAT32) return __uint_as_float(own.words[group]);
-        else return ptx::unpack<COEFFICIENT>(own.words[group / 2], GROUPS == 1 ? upper[which] : group % 2);
-      };
-      const float scale = BY_KEY ? read(0) : whole_head, shift = SHIFTED ? read(1) : 0.f;
-      return {scale, FORMAT == INT4 ? shift + INT4_CENTRE * scale : shift};
+    DEV float scale(int stage, int key) const {
+      const u32 word = stages.scales[stage][key].words[0];
+      if constexpr (COEFFICIENT == FLOAT32) return __uint_as_float(word);
+      else return ptx::unpack<COEFFICIENT>(__byte_perm(word, word, lone_halves[0]), 0);
+    }
+
+    // Calls `use(n, operand)` for each even octet n, with it and the next for 16 keys from `first`: a product's left
+    // operand. Its rows are those keys, or with TRANSPOSE those features. `kept` masks each eight keys' codes.
+    template <Dtype TYPE, bool TRANSPOSE, class Use>
+    DEV void for_each_operand(int stage, int first, const u32 (&kept)[2], Use use) const {
+      u32 words[ROW_BYTES / 16][2];
+      UNROLL for (int n = 0; n < ROW_BYTES / 16; n += 2)
+        ptx::load_matrices<TRANSPOSE>(words[n], stages.rows[stage].swizzled(first, 8 * (n + lane() / 16)));
+      UNROLL for (int n = 0; n < OCTETS; n += 2) {
+        u32 operand[4];
+        UNROLL for (int w = 0; w < 4; w++) {
+          const int octet = n + (TRANSPOSE ? w % 2 : w / 2), eight = TRANSPOSE ? w / 2 : w % 2;
+          operand[w] = unpack_codes<FORMAT, TYPE>(words[octet / PLANES][eight] & kept[eight], octet % PLANES);
+          if constexpr (FORMAT == INT4) {
+            const int key = first + 8 * eight + (TRANSPOSE ? first_column() : lane() / 4), group = octet * GROUPS / OCTETS;
+            const u32 scales = paired<TRANSPOSE>(stages.scales[stage] + key, group, lone_halves[0]);
+            const u32 shifts = paired<TRANSPOSE>(stages.shifts[stage] + key, group, lone_halves[1]);
+            operand[w] = ptx::multiply_add<FLOAT16>(operand[w], scales, ptx::multiply_add<FLOAT16>(shifts, SIXTEENTHS, 0));
+          }
+        }
+        use(n, operand);
+      }
+    }
+
+   private:
+    static constexpr u32 LOWER_HALVES = 0x5410, UPPER_HALVES = 0x7632;
+
+    // A group's coefficient of one key twice, or of TWO_KEYS.
+    template <bool TWO_KEYS> static DEV u32 paired(const Coefficients* of, int group, u32 lone_half) {
+      const Coefficients first = of[0], second = of[TWO_KEYS];
+      const u32 halves = GROUPS == 1 ? lone_half : group % 2 ? UPPER_HALVES : LOWER_HALVES;
+      return __byte_perm(first.words[group / 2], second.words[group / 2], halves);
     }
   };
 
  private:
   static DEV void fetch(Coefficients& to, const char* from) {
     if constexpr (COEFFICIENT_BYTES == 2) ptx::copy<4>(address(to), (const char*)((u64)from & ~2ull), (u64)from & 2 ? 4 : 2);
-    else ptx::copy<COEFFICIENT_BYTES>(address(to), from);
+    else if constexpr (COEFFICIENT_BYTES > 0) ptx::copy<COEFFICIENT_BYTES>(address(to), from);
   }
 };

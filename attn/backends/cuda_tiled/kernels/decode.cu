@@ -3,19 +3,19 @@
 // Each block takes an equal share of all sequences' keys (shares.cuh). Its loading warps stream them through a ring,
 // and never pause between sequences. Its computing warps each take a step of every stage, and join their results at
 // the end of a piece. Where a unit was cut, the worker that has its last keys joins the pieces, so there is no second kernel.
-#define HINTED
 #include "codes.cuh"
 #include "partials.cuh"
 #include "scores.cuh"
 #include "shares.cuh"
 
-constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = 32 * WARPS, LOADERS = THREADS / 32 - WARPS;
+constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = 32 * WARPS;
+constexpr int LOADERS = STAGES < 4 ? STAGES : 4;  // more could get two laps ahead, which a barrier's parity cannot tell
+constexpr int LOADER_REGISTERS = 56, COMPUTE_REGISTERS = WARPS == 8 ? 224 : WARPS == 12 ? 152 : 104;
 constexpr int HALVES = ROWS / 8;  // of a product's 16 rows that are in use
-static_assert(LOADERS <= STAGES, "a loader could be two laps ahead, which a barrier's parity cannot tell");
 
 struct Params {
-  Strided q, out;
   Stored k, v;
+  Strided q, out;
   Mask mask;
   Scoring scoring;
   Pages pages;
@@ -26,17 +26,18 @@ struct Params {
   Sharing sharing;
 };
 
-using KTile = CodedTile<STAGE_KEYS, HEAD_DIM, KEY_FORMAT, KEY_GROUPS, KEY_SHIFTED, KEY_COEFFICIENT>;
-using VTile = CodedTile<STAGE_KEYS, VALUE_DIM, VALUE_FORMAT, VALUE_GROUPS, VALUE_SHIFTED, VALUE_COEFFICIENT>;
-using Keys = Share<ROWS, STEP_KEYS>;
+using KStages = CodedStages<STAGE_KEYS, HEAD_DIM, KEY_FORMAT, KEY_GROUPS, KEY_COEFFICIENT>;
+using VStages = CodedStages<STAGE_KEYS, VALUE_DIM, VALUE_FORMAT, VALUE_GROUPS, VALUE_COEFFICIENT>;
+using Keys = Share<ROWS, STEP_KEYS, UNALIGNED ? RUN : 1>;
 
-// A small weight times a key's small scale would underflow float16. Without that, it is the cheapest to unpack to.
-constexpr bool SCALED_WEIGHTS = VTile::BY_KEY;
-constexpr Dtype WEIGHT_TYPE = SCALED_WEIGHTS ? BFLOAT16 : VTile::CODED ? FLOAT16 : ELEMENT;
+// Codes are cheapest to unpack to float16. But a small weight times its key's small scale would underflow that.
+constexpr Dtype QUERY_TYPE = KStages::CODED ? FLOAT16 : ELEMENT;
+constexpr Dtype WEIGHT_TYPE = VStages::SCALED_BY_KEY ? BFLOAT16 : VStages::CODED ? FLOAT16 : ELEMENT;
+constexpr bool COEFFICIENTS = KEY_GROUPS + VALUE_GROUPS > 0;
 
 struct Shared {
-  KTile k[STAGES];
-  VTile v[STAGES];
+  KStages k;
+  VStages v;
   PartialRow partials[WARPS][ROWS];
   Ring<STAGES> ring;
   Keys::Scratch scratch;
@@ -44,35 +45,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 static_assert(sizeof(Mailbox<ROWS>) <= MAILBOX_BYTES, "the host's sizes are off");
-
-// The loading warps take stages in turn, so that each has time to look up its pages.
-
-DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
-  constexpr int RUNS = STAGE_KEYS / 32;  // of a key for each lane
-  u32 step = 0;
-  share.for_each_piece([&](const Piece& piece) {
-    // Keys past the piece repeat its last. They get no weight, and must not bring NaN.
-    const auto column = [&](int first) { return piece.sequence.keys.start + min(first + lane(), piece.end_key - 1); };
-    for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++) {
-      if (step % LOADERS != loader) continue;
-      int pages[RUNS];
-      UNROLL for (int n = 0; n < RUNS; n++) pages[n] = PAGED ? p.pages.holding(piece.sequence.index, column(key + 32 * n)) : 0;
-      const u32 stage = shared.ring.reserve(step);
-#pragma unroll 1
-      for (int row = 0; row < min(STAGE_KEYS, piece.end_key - key); row += 32) {
-        const int own = column(key + row);
-        const Slot slot = PAGED ? Slot{pages[0], p.pages.size.remainder(own)} : Slot{piece.kv_head.batch, own};
-        shared.k[stage].fetch(row, p.k, piece.kv_head, slot);
-        shared.v[stage].fetch(row, p.v, piece.kv_head, slot);
-        UNROLL for (int n = 1; n < RUNS; n++) pages[n - 1] = pages[n];
-      }
-      ptx::arrive_after_copies(shared.ring.barrier(step));
-    }
-  });
-  ptx::wait_for_copies();
-}
-
-// The computing warps
 
 // One row of a piece: a query, and one of the heads that share the piece's keys.
 struct Row {
@@ -90,135 +62,178 @@ struct Row {
   }
 };
 
-// The weighted sums of V, held transposed: eight rows then take half the registers and half the products.
+// The loading warps take stages in turn, so that each has time to look up its pages.
+
+// A stage comes in runs of RUN keys, one for each lane. TMA makes up the last run with zeros.
+DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key, u32 step) {
+  constexpr int WHOLE = RUN > STEP_KEYS ? RUN : STEP_KEYS;
+  const int keys = min(ceil_div(piece.end_key - key, WHOLE) * WHOLE, STAGE_KEYS), start = piece.sequence.keys.start;
+  const int own = lane() * RUN, column = start + key + own, present = clamp(piece.end_key - key - own, 0, RUN);
+  Head head = piece.kv_head;
+  if constexpr (PAGED) head.batch = own < keys && present > 0 ? p.pages.holding(piece.sequence.index, column) : 0;
+  const int row = present == 0 ? 0 : PAGED ? p.pages.size.remainder(column) : column;
+
+  const u32 stage = shared.ring.reserve(step), barrier = shared.ring.barrier(step);
+  if (lane() == 0) shared.ring.expect(step, keys * (KStages::ROW_BYTES + VStages::ROW_BYTES));
+  if (own < keys) {
+    p.k.rows.slice(head, row, present).load(shared.k.rows[stage], barrier, 0, 0, own);
+    p.v.rows.slice(head, row, present).load(shared.v.rows[stage], barrier, 0, 0, own);
+  }
+  __syncwarp();
+  if constexpr (COEFFICIENTS) {
+    for (int first = 0; first < keys; first += 32) {
+      // Keys outside the piece borrow a neighbour's. They get no weight, and must not bring NaN.
+      const int lender = clamp(key + min(first + lane(), keys - 1), piece.lowest_key, piece.end_key - 1) - key;
+      const Head its_head = {__shfl_sync(ALL_LANES, head.batch, lender / RUN), head.group, head.index};
+      const int its_row = __shfl_sync(ALL_LANES, row, lender / RUN) + lender % RUN;
+      shared.k.fetch_coefficients(stage, first + lane(), p.k, its_head, its_row);
+      shared.v.fetch_coefficients(stage, first + lane(), p.v, its_head, its_row);
+    }
+    ptx::arrive_after_copies(barrier);
+  }
+}
+
+DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
+  u32 step = 0;
+  share.for_each_piece([&](const Piece& piece) {
+    if (step > 0 && loader == 0) {
+      const Row row(p, piece, lane() % ROWS);
+      for (int byte = lane() / ROWS * 128; byte < 2 * HEAD_DIM; byte += 32 / ROWS * 128) ptx::prefetch(p.q.at(row.head, row.in_tensor) + byte);
+    }
+    for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++)
+      if (step % LOADERS == loader) load_stage(p, shared, piece, key, step);
+  });
+  ptx::wait_for_copies();
+}
+
+// The computing warps. Their products have keys or features for rows, so that eight queries take half the work of 16.
+
+// The weighted sums of V.
 struct Weighted {
   // [half][2 * octet + i] is feature `lane() / 4` of the octet, in row `first_column() + i` of the half.
-  float codes[HALVES][2 * VTile::OCTETS] = {};
-  float shifts[HALVES][VTile::GROUPS] = {};  // a thread's share, in its rows of the scores
-
-  static DEV float of_row(float value, int i) { return __shfl_sync(ALL_LANES, value, 4 * (first_column() + i)); }
+  float sums[HALVES][2 * VStages::OCTETS] = {};
 
   DEV void scale_rows(const float (&factor)[2]) {
-    UNROLL for (int half = 0; half < HALVES; half++) {
-      const float own[2] = {of_row(factor[half], 0), of_row(factor[half], 1)};
-      UNROLL for (int i = 0; i < 2 * VTile::OCTETS; i++) codes[half][i] *= own[i % 2];
-      UNROLL for (float& shift : shifts[half]) shift *= factor[half];
-    }
+    UNROLL for (int half = 0; half < HALVES; half++)
+      UNROLL for (int i = 0; i < 2; i++) {
+        const float own = __shfl_sync(ALL_LANES, factor[half], 4 * (first_column() + i));
+        UNROLL for (int n = 0; n < VStages::OCTETS; n++) sums[half][2 * n + i] *= own;
+      }
   }
 
   DEV void store(PartialRow (&rows)[ROWS], float scale) const {
     UNROLL for (int half = 0; half < HALVES; half++)
-      UNROLL for (int group = 0; group < VTile::GROUPS; group++)
-        UNROLL for (int i = 0; i < 2; i++) {
-          const float shift = VTile::HAS_SHIFT ? of_row(row_sum(shifts[half][group]), i) : 0.f;
-          UNROLL for (int n = group * VTile::GROUP_OCTETS; n < (group + 1) * VTile::GROUP_OCTETS; n++)
-            rows[8 * half + first_column() + i].weighted[VTile::feature(n, lane() / 4)] = codes[half][2 * n + i] * scale + shift;
-        }
+      UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++)
+        rows[8 * half + first_column() + i % 2].weighted[VStages::feature(i / 2, lane() / 4)] = sums[half][i] * scale;
   }
 };
 
 // One warp's part of a piece.
 struct Attender {
   const Params& p;
-  const KTile::Scaling key_scaling;
-  const VTile::Scaling value_scaling;
+  const KStages::Reader keys;
+  const VStages::Reader values;
+  const int lowest_key;
 
-  u32 q[KTile::OCTETS][2] = {};
-  float q_sums[KTile::GROUPS][HALVES] = {};  // which K's shifts multiply
+  u32 q[HALVES][KStages::OCTETS];
+  float product_scale[HALVES], slope[HALVES];
   int2 seen[HALVES];
-  float slope[HALVES];
   int diagonal[HALVES];
 
   Weighted out;
   Softmax softmax = {{-INF, -INF}, {0.f, 0.f}};
 
-  DEV Attender(const Params& p, const Piece& piece) : p(p), key_scaling(p.k, piece.kv_head), value_scaling(p.v, piece.kv_head) {
+  DEV Attender(const Params& p, const Shared& shared, const Piece& piece)
+      : p(p), keys(shared.k, p.k, piece.kv_head), values(shared.v, p.v, piece.kv_head), lowest_key(piece.lowest_key) {
     const Band band = p.mask.band(piece.sequence);
     UNROLL for (int half = 0; half < HALVES; half++) {
       const Row row(p, piece, row_in_warp(half));
-      load_query(p.q.at(row.head, row.in_tensor), half);
-      seen[half] = {row.query + band.before, min(row.query + band.after + 1, piece.end_key)};
+      load_query(p.q.at(row.head, row.in_tensor), q[half]);
+      product_scale[half] = keys.whole_head * (QUERY_TYPE == ELEMENT ? 1.f : fit_float16(q[half]));
+      seen[half] = {max(row.query + band.before, 0), min(row.query + band.after + 1, piece.end_key)};
       diagonal[half] = row.query + piece.sequence.offset;
       if constexpr (ALIBI) slope[half] = p.scoring.slope(piece.sequence, row.flat_head);
     }
   }
 
   // In the order of K's octets.
-  DEV void load_query(const char* row, int half) {
-    constexpr int PLANES = KTile::PLANES;
+  static DEV void load_query(const char* row, u32 (&pairs)[KStages::OCTETS]) {
+    constexpr int PLANES = KStages::PLANES;
     struct alignas(4 * PLANES) Run { u32 pairs[PLANES]; };
-    UNROLL for (int chunk = 0; chunk < KTile::CHUNKS; chunk++) {
-      const Run run = ((const Run*)row)[4 * chunk + lane() % 4];
-      UNROLL for (int plane = 0; plane < PLANES; plane++) {
-        const int octet = chunk * PLANES + plane;
-        const u32 pair = PLANES == 1 ? run.pairs[0]
-                                     : __byte_perm(run.pairs[plane / 2], run.pairs[(PLANES + plane) / 2], plane % 2 ? 0x7632 : 0x5410);
-        q[octet][half] = pair;
-        q_sums[octet / KTile::GROUP_OCTETS][half] += ptx::unpack(pair, 0) + ptx::unpack(pair, 1);
-      }
+    UNROLL for (int n = 0; n < KStages::OCTETS; n += PLANES) {
+      const Run run = ((const Run*)row)[4 * n / PLANES + lane() % 4];
+      UNROLL for (int plane = 0; plane < PLANES; plane++)
+        pairs[n + plane] = PLANES == 1 ? run.pairs[0]
+                                       : __byte_perm(run.pairs[plane / 2], run.pairs[(PLANES + plane) / 2], plane % 2 ? 0x7632 : 0x5410);
     }
-    if constexpr (KTile::HAS_SHIFT) UNROLL for (auto& sums : q_sums) sums[half] = row_sum(sums[half]);
   }
 
-  // The step from `key`, which is the tiles' row `first`.
-  DEV void add(const KTile& k, const VTile& v, int first, int key) {
-    Accumulator<STEP_KEYS> scores = {};
-    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) multiply_keys(scores.x + n / 2, k, first + n);
+  // Takes a bfloat16 row to the top of float16's range, where it is exact but for features 2^31 times smaller than
+  // its largest. Returns the power of two that undoes this.
+  static DEV float fit_float16(u32 (&pairs)[KStages::OCTETS]) {
+    float largest = 0x1p-100f;
+    UNROLL for (u32 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(ptx::unpack(pair, 0)), fabsf(ptx::unpack(pair, 1))));
+    const int exponent = (int)(__float_as_uint(row_max(largest)) >> 23) - 127 - 14;
+    const float factor = __int_as_float(127 - exponent << 23);
+    UNROLL for (u32& pair : pairs) pair = ptx::pack<FLOAT16>(ptx::unpack(pair, 0) * factor, ptx::unpack(pair, 1) * factor);
+    return __int_as_float(127 + exponent << 23);
+  }
+
+  // The step from `key`, which is row `first` of its stage.
+  DEV void add(int stage, int first, int key) {
+    Accumulator<STEP_KEYS> scores = {}, weights = {};
+    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) multiply_keys(scores.x + n / 2, stage, first + n);
     scale_scores(scores, p.scoring, [](int, float, float) {});
     UNROLL for (int i = 0; i < scores.SIZE; i++) {
       const int half = scores.half(i), j = key + first_column() + scores.column(i);
       if (half >= HALVES) continue;
       if constexpr (ALIBI) scores[i] -= slope[half] * abs(diagonal[half] - j);
-      if (j >= seen[half].y || LEFT_BOUND && j < seen[half].x) scores[i] = -INF;
+      if (j >= seen[half].y || (LEFT_BOUND || UNALIGNED) && j < seen[half].x) scores[i] = -INF;
     }
-
-    Accumulator<STEP_KEYS> weights = {};
     Packed<STEP_KEYS> unused;
     softmax.add<false, HALVES>(scores, unused, out, p.scoring.unit() * LOG2_E, [&](int i, float weight) { return weights[i] = weight; });
-    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) add_values(weights.x + n / 2, v, first + n);
+    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) add_values(weights.x + n / 2, stage, first + n, key + n);
   }
 
   // Each of these two takes 16 keys, and so a thread's eight elements of an Accumulator.
-  DEV void multiply_keys(float* scores, const KTile& k, int first) const {
-    const auto codes = k.fragment<false>(first);
-    UNROLL for (int group = 0; group < KTile::GROUPS; group++) {
-      Accumulator<16> products = {};
-      UNROLL for (int n = group * KTile::GROUP_OCTETS; n < (group + 1) * KTile::GROUP_OCTETS; n += 2)
-        UNROLL for (int eight = 0; eight < 2; eight++)
-          ptx::warp_multiply_add<ELEMENT>(products.x + 4 * eight, {q[n][0], q[n][1], q[n + 1][0], q[n + 1][1]},
-                                          codes.octet<ELEMENT>(n, eight), codes.octet<ELEMENT>(n + 1, eight));
-      UNROLL for (int i = 0; i < products.SIZE; i++) {
-        if (products.half(i) >= HALVES) continue;
-        const float2 coefficients = key_scaling.of(k, first + first_column() + products.column(i), group);
-        scores[i] = group ? scores[i] + products[i] * coefficients.x : products[i] * coefficients.x;
-        if constexpr (KTile::HAS_SHIFT) scores[i] += q_sums[group][products.half(i)] * coefficients.y;
+  DEV void multiply_keys(float* scores, int stage, int first) const {
+    float products[HALVES][2][4] = {};  // two chains of sums, which need not wait for each other
+    keys.for_each_operand<QUERY_TYPE, false>(stage, first, {~0u, ~0u}, [&](int n, const u32 (&operand)[4]) {
+      UNROLL for (int half = 0; half < HALVES; half++)
+        ptx::warp_multiply_add<QUERY_TYPE>(products[half][n / 2 % 2], operand, q[half][n], q[half][n + 1]);
+    });
+    UNROLL for (int half = 0; half < HALVES; half++)
+      UNROLL for (int eight = 0; eight < 2; eight++) {
+        float pair[2];
+        UNROLL for (int i = 0; i < 2; i++) {
+          pair[i] = products[half][0][2 * eight + i] + products[half][1][2 * eight + i];
+          if constexpr (KStages::SCALED_BY_KEY) pair[i] *= keys.scale(stage, first + row_in_warp(eight));
+        }
+        transpose_8x8(pair);
+        UNROLL for (int i = 0; i < 2; i++) scores[4 * eight + 2 * half + i] = pair[i] * product_scale[half];
       }
-    }
   }
 
-  DEV void add_values(const float* weights, const VTile& v, int first) {
-    const auto codes = v.fragment<true>(first);
-    UNROLL for (int group = 0; group < VTile::GROUPS; group++) {
-      Accumulator<16> scaled = {};
-      UNROLL for (int i = 0; i < scaled.SIZE; i++) {
-        if (scaled.half(i) >= HALVES) continue;
-        const float2 coefficients = value_scaling.of(v, first + first_column() + scaled.column(i), group);
-        scaled[i] = SCALED_WEIGHTS ? weights[i] * coefficients.x : weights[i];
-        if constexpr (VTile::HAS_SHIFT) out.shifts[scaled.half(i)][group] += weights[i] * coefficients.y;
+  DEV void add_values(const float* weights, int stage, int first, int key) {
+    u32 packed[HALVES][2], kept[2] = {~0u, ~0u};
+    UNROLL for (int eight = 0; eight < 2; eight++) {
+      const int own = 8 * eight + first_column();
+      const auto scale = [&](int i) { return VStages::SCALED_BY_KEY ? values.scale(stage, first + own + i) : 1.f; };
+      UNROLL for (int half = 0; half < HALVES; half++) {
+        const float* pair = weights + 4 * eight + 2 * half;
+        packed[half][eight] = ptx::pack<WEIGHT_TYPE>(pair[0] * scale(0), pair[1] * scale(1));
       }
-      Packed<16> packed;
-      UNROLL for (int w = 0; w < packed.SIZE; w++) packed[w] = ptx::pack<WEIGHT_TYPE>(scaled[2 * w], scaled[2 * w + 1]);
-      UNROLL for (int n = group * VTile::GROUP_OCTETS; n < (group + 1) * VTile::GROUP_OCTETS; n += 2) {
-        u32 values[4];
-        UNROLL for (int w = 0; w < 4; w++) values[w] = codes.octet<WEIGHT_TYPE>(n + w % 2, w / 2);
-        UNROLL for (int half = 0; half < HALVES; half++)
-          ptx::warp_multiply_add<WEIGHT_TYPE>(out.codes[half] + 2 * n, values, packed[half], packed[half + 2]);
-      }
+      // A run that starts with its page may bring keys from before the piece, which may hold NaN.
+      if constexpr (UNALIGNED) kept[eight] = key + own >= lowest_key ? ~0u : key + own + 1 == lowest_key ? 0xffff0000 : 0;
     }
+    values.for_each_operand<WEIGHT_TYPE, true>(stage, first, kept, [&](int n, const u32 (&operand)[4]) {
+      UNROLL for (int half = 0; half < HALVES; half++)
+        ptx::warp_multiply_add<WEIGHT_TYPE>(out.sums[half] + 2 * n, operand, packed[half][0], packed[half][1]);
+    });
   }
 
   DEV void store(PartialRow (&rows)[ROWS]) const {
-    out.store(rows, value_scaling.whole_head);
+    out.store(rows, values.whole_head);
     UNROLL for (int half = 0; half < HALVES; half++) {
       PartialRow& row = rows[row_in_warp(half)];
       const float sum = row_sum(softmax.sum[half]);
@@ -263,11 +278,11 @@ DEV void compute(const Params& p, Shared& shared, const Keys& share, int warp) {
   bool closes_another = false;
   u32 step = 0;
   share.for_each_piece([&](const Piece& piece) {
-    Attender attender(p, piece);
+    Attender attender(p, shared, piece);
     for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++) {
       const int stage = shared.ring.acquire(step), first = warp * STEP_KEYS;
-      if (key + first < piece.end_key) attender.add(shared.k[stage], shared.v[stage], first, key + first);
-      shared.ring.release_after_reads(step);
+      if (key + first < piece.end_key) attender.add(stage, first, key + first);
+      shared.ring.release_to_tma(step);
     }
     meet(), attender.store(shared.partials[warp]), meet();
 
@@ -294,18 +309,23 @@ DEV void compute(const Params& p, Shared& shared, const Keys& share, int warp) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_decode(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  if (threadIdx.x == 0) shared.ring.init(32, WARPS);
-  ptx::follow_earlier_kernels();
+  if (threadIdx.x == 0) shared.ring.init(COEFFICIENTS ? 1 + 32 : 1, WARPS), ptx::fence_async();
+  if (threadIdx.x == 32) ptx::prefetch_map(p.k.rows.map), ptx::prefetch_map(p.v.rows.map);
 
+  // With no tables to read, the share can be found while earlier kernels still run.
+  const bool has_tables = RAGGED || p.mask.offsets;
+  if (has_tables) ptx::follow_earlier_kernels();
   Keys share{p.sharing, p.mask};
-  if (!share.find(shared.scratch)) return;
+  const bool has_share = share.find(shared.scratch);
+  if (!has_tables) ptx::follow_earlier_kernels();
+  if (!has_share) return;
+
   const int warp = warp_index();
-  constexpr bool SHORT_OF_REGISTERS = THREADS == 384;
   if (warp < WARPS) {
-    if constexpr (SHORT_OF_REGISTERS) ptx::set_registers<216>();
+    if constexpr (THREADS > 256) ptx::set_registers<COMPUTE_REGISTERS>();
     compute(p, shared, share, warp);
   } else {
-    if constexpr (SHORT_OF_REGISTERS) ptx::set_registers<72>();
-    load(p, shared, share, warp - WARPS);
+    if constexpr (THREADS > 256) ptx::set_registers<LOADER_REGISTERS>();
+    if (warp - WARPS < LOADERS) load(p, shared, share, warp - WARPS);
   }
 }

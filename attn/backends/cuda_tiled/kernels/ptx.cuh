@@ -67,7 +67,11 @@ template <Dtype TYPE> DEV u32 subtract(u32 a, u32 b) {
   else asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
-DEV u32 multiply_add_bfloat16(u32 a, u32 b, u32 c) { asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
+template <Dtype TYPE> DEV u32 multiply_add(u32 a, u32 b, u32 c) {
+  if constexpr (TYPE == BFLOAT16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
 DEV u32 e4m3_to_float16(u16 codes) { u32 pair; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes)); return pair; }
 // a & b ^ c. Left to itself, the compiler takes an instruction for each constant.
 DEV u32 and_xor(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(b), "r"(c)); return a; }
@@ -125,6 +129,7 @@ DEV void tma_store(const TensorMap& map, int4 at, u32 from) {
                ::BOX(map, at), "r"(from) : "memory");
 }
 #undef BOX
+DEV void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 DEV void tma_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 DEV void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
@@ -133,16 +138,6 @@ DEV void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;"
 // Copies `present` bytes, and makes up the rest with zeros.
 template <int BYTES> DEV void copy(u32 to, const void* from, int present = BYTES) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(present) : "memory");
-}
-DEV void stream_16_bytes(u32 to, const void* from) {
-#ifdef HINTED
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  if constexpr (HINTS == 0) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-  if constexpr (HINTS == 1) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-  if constexpr (HINTS == 2) asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-  if constexpr (HINTS == 3) asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy) : "memory");
-#endif
 }
 DEV void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -192,6 +187,7 @@ DEV void store(bool active, float* to, float a, float b) {
 DEV void store(bool active, float* to, float a) {
   asm volatile(IF_ACTIVE("st.global.f32 [%1], %2;") ::"r"((int)active), "l"(to), "f"(a));
 }
+DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 DEV void store_release(u64* to, u64 value) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory"); }
 DEV u64 load_acquire(const u64* from) {
   u64 value;

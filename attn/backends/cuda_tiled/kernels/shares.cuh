@@ -21,12 +21,13 @@ struct Piece {
   Head kv_head;
   int first_row, rows;
   int first_key, end_key;
+  int lowest_key;  // that the unit sees. Its first piece may start a little before.
   int opener;  // the worker that has the unit's first keys
   bool closes;
 };
 
-// ROWS is the height of a tile, and KEYS the length of a step.
-template <int ROWS, int KEYS> struct Share {
+// ROWS is the height of a tile, and KEYS the length of a step. Steps start at columns that are multiples of ALIGNMENT.
+template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
   // A packed batch has two more sequences, of the rows that its tables leave out.
   static constexpr int EXTRA = PACKED ? 1 : 0;
 
@@ -90,7 +91,7 @@ template <int ROWS, int KEYS> struct Share {
         visit(Piece{work.sequence,
                     {PACKED ? 0 : s, sharing.kv_heads_per_group.quotient(head), sharing.kv_heads_per_group.remainder(head)},
                     row, min(work.rows - row, ROWS),
-                    work.keys.start + from * KEYS, work.keys.start + min(to * KEYS, work.keys.length),
+                    work.keys.start + from * KEYS, work.keys.start + min(to * KEYS, work.keys.length), work.lowest_key,
                     from > 0 ? origin / size : worker, to == work.steps});
       }
       at += work.units * work.span;
@@ -101,6 +102,7 @@ template <int ROWS, int KEYS> struct Share {
   struct Work {
     Sequence sequence;
     Range keys;  // that any of its queries sees
+    int lowest_key;
     int rows, units;
     int steps, span;  // of each unit, without and with the idle ones
   };
@@ -108,9 +110,11 @@ template <int ROWS, int KEYS> struct Share {
   DEV Work work_of(int s) const {
     const Sequence sequence = mask.sequence(s);
     const int queries = sequence.queries.length;
-    const Range keys = mask.band(sequence).template reach<1>(0, queries);
+    const Range reach = mask.band(sequence).template reach<1>(0, queries);
+    const int lead = reach.length > 0 ? (sequence.keys.start + reach.start) % ALIGNMENT : 0;
+    const Range keys = {reach.start - lead, reach.length + lead};
     const int rows = queries <= sharing.most_queries ? queries * sharing.heads_per_kv_head.value : 0;
     const int steps = max(ceil_div(keys.length, KEYS), 1);
-    return {sequence, keys, rows, ceil_div(rows, ROWS) * sharing.heads_per_column, steps, steps + sharing.idle_steps};
+    return {sequence, keys, reach.start, rows, ceil_div(rows, ROWS) * sharing.heads_per_column, steps, steps + sharing.idle_steps};
   }
 };

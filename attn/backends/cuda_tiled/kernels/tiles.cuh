@@ -60,6 +60,17 @@ DEV float row_sum(float x) {
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
+// For a matrix of which each thread holds two columns of a row, as in an Accumulator.
+DEV void transpose_8x8(float (&pair)[2]) {
+  float transposed[2];
+  UNROLL for (int i = 0; i < 2; i++) {
+    const int holder = 4 * (first_column() + i) + lane() / 8;
+    const float even = __shfl_sync(ALL_LANES, pair[0], holder), odd = __shfl_sync(ALL_LANES, pair[1], holder);
+    transposed[i] = lane() & 4 ? odd : even;
+  }
+  pair[0] = transposed[0], pair[1] = transposed[1];
+}
+
 // An Accumulator's matrix in 16 bits: word w holds elements 2w and 2w + 1. This is how wgmma takes a left operand.
 template <int COLUMNS_> struct Packed {
   static constexpr int COLUMNS = COLUMNS_, SIZE = COLUMNS / 4;
