@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
+
 from benchmarks.candidate import Builder, recorded_in
 from benchmarks.meters import peak_bytes
 from benchmarks.records import Figure, Options, Row
@@ -42,4 +44,6 @@ def _extra_bytes(build: Builder, inputs: Inputs) -> int:
         candidate.step(inputs, "backward")()
 
     both_passes()  # what a library allocates once for the whole process is not this call's
+    # Autograd's thread for the GPU may hold the last gradients until it gets other work.
+    torch.ones((), device=inputs.workload.device, requires_grad=True).exp().backward()
     return peak_bytes(both_passes, inputs.workload.device) - _given_bytes(inputs)

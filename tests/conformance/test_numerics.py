@@ -129,9 +129,15 @@ def test_scale_that_is_not_positive(case, backend):
 )
 def test_nan_in_a_query_shows_in_its_row_alone(case, backend):
     inputs = make_inputs(case)
-    expected = check(case, backend, inputs)
-    inputs.query[0, 5, 0, 7] = expected["out"][0, 5, 0] = expected["lse"][0, 0, 5] = math.nan
-    torch.testing.assert_close(run(case, backend, inputs), expected, equal_nan=True)
+    clean, entry = check(case, backend, inputs), inputs.query[0, 5, 0, 7].item()
+    inputs.query[0, 5, 0, 7] = math.nan
+    results = dict(run(case, backend, inputs))
+    inputs.query[0, 5, 0, 7] = entry
+    # The others are held to the oracle: a NaN may send its neighbours down a path that rounds differently.
+    for name, row in (("out", (0, 5, 0)), ("lse", (0, 0, 5))):
+        assert results[name][row].isnan().all()
+        results[name][row] = clean[name][row]
+    assert_accurate(results, case, inputs)
 
 
 @on_backends(
