@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -127,6 +127,22 @@ class QuantizedKV:
         shift = None if self.shift is None else function(self.shift.expand(shape))
         return QuantizedKV(function(self.codes), self.format, function(self.scale.expand(shape)), shift)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """`pickle` cannot load 8-bit floats, nor `torch.save` store one buffer in two dtypes: those go as bytes."""
+        state = dict(vars(self))
+        for name, part in vars(self).items():
+            if not isinstance(part, Tensor):
+                continue
+            among_codes = part is not self.codes and part.untyped_storage() is self.codes.untyped_storage()
+            if among_codes or part.dtype is torch.float8_e4m3fn:
+                state[name] = part.unsqueeze(-1).view(torch.uint8), part.dtype
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, part in state.items():
+            vars(self)[name] = part[0].view(part[1]).squeeze(-1) if isinstance(part, tuple) else part
+        self.__post_init__()
+
     def _check_coefficients(self, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor.dtype not in COEFFICIENT_DTYPES:
             raise ValueError(f"{name} must be a tensor of float32, float16 or bfloat16, not {_describe(tensor)}")
@@ -142,6 +158,8 @@ class QuantizedKV:
             )
 
 
+QuantizedKV.__module__ = "attn"  # Pickles name this module, so the file is free to move.
+torch.serialization.add_safe_globals([QuantizedKV])
 torch.utils._pytree.register_pytree_node(
     QuantizedKV,
     lambda kv: ([kv.codes, kv.scale, kv.shift], kv.format),

@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 
 import pytest
@@ -52,12 +53,44 @@ def test_xformers_words_are_viewed_in_place():
     assert int4.dequantize()[0, 0] == 8 * 0.5 - 1
 
 
-def test_rows_can_be_picked_and_the_record_copied():
+def test_rows_can_be_picked():
     quantized = QuantizedKV.quantize(normal(2, 5, 3, 8), "int4", per="head", groups=2)
     numbers = quantized.dequantize()
     assert torch.equal(quantized.map_rows(lambda x: x.flatten(0, 1)[3:]).dequantize(), numbers.flatten(0, 1)[3:])
-    for twin in (copy.deepcopy(quantized), pickle.loads(pickle.dumps(quantized))):
-        assert torch.equal(twin.dequantize(), numbers)
+
+
+def saved_and_loaded(value):
+    stored = io.BytesIO()
+    torch.save(value, stored)
+    return torch.load(io.BytesIO(stored.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "carry",
+    [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)), saved_and_loaded],
+    ids=["copy", "deepcopy", "pickle", "torch.save"],
+)
+def test_it_survives_copying_and_saving(carry):
+    tensor = normal(2, 5, 3, 8)
+    words = (tensor.abs() + 1).bfloat16().view(torch.int32) & 0x3F3F3F3F  # finite as float16 and as e4m3
+    originals = [
+        *(QuantizedKV.quantize(tensor, format, per=per) for format in FORMATS for per in ("layer", "token")),
+        QuantizedKV.quantize(tensor, "fp8_e4m3", scale=torch.tensor(0.5)).map_rows(lambda x: x.transpose(0, 2)),
+        QuantizedKV.from_int4_words(words, groups=2),
+        QuantizedKV.from_fp8_words(words[..., 1:], words[..., 0]),
+    ]
+    for original in originals:
+        twin = carry(original)
+        assert (twin.format, twin.codes.dtype) == (original.format, original.codes.dtype)
+        assert torch.equal(twin.dequantize(), original.dequantize())
+
+
+def test_it_is_saved_beside_its_own_tensors_and_names_no_private_module():
+    for format in FORMATS:
+        quantized = QuantizedKV.quantize(normal(2, 5, 3, 8), format)
+        twin, codes, scale = saved_and_loaded([quantized, quantized.codes, quantized.scale])
+        assert (twin.codes.data_ptr(), twin.scale.data_ptr()) == (codes.data_ptr(), scale.data_ptr())
+        assert b"attn.core" not in pickle.dumps(quantized)
 
 
 CODES, ONE = torch.zeros(1, 4, 2, 8, dtype=torch.int8), torch.ones(())
