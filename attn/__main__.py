@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--target", help="ask about another machine, such as sm_90 or gfx942")
     name = parser.parse_args(argv).target
     try:
-        devices = _devices() if name is None else {name: target_named(name)}
+        devices = _devices() if name is None else {f"{name}, with its packages installed": target_named(name)}
     except ValueError as error:
         parser.error(str(error))
     print(_versions(), *(_backend_states(title, target) for title, target in devices.items()), sep="\n\n")

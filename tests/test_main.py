@@ -22,7 +22,9 @@ def test_report_names_versions_and_every_backend_with_its_mend(capsys, monkeypat
 
 def test_report_on_another_machine(capsys):
     main(["--target", "sm_80"])
-    assert "triton_tiled ready" in " ".join(capsys.readouterr().out.split())
+    report = " ".join(capsys.readouterr().out.split())
+    assert "sm_80, with its packages installed" in report
+    assert "triton_tiled ready" in report
     with pytest.raises(SystemExit):
         main(["--target", "h100"])
     assert "'h100'" in capsys.readouterr().err

@@ -140,8 +140,8 @@ def _plan(
     if block_m * groups * width > LEAST_TILE * 256:
         kind = "latent" if kind == "plain" and value_in_key and "latent" in table else "large"
     tuning = table[kind]
-    key_bytes = _bytes_held(key, key_planes, block_k + block_tail, dtype)
-    value_bytes = 0 if value_in_key else _bytes_held(value, value_planes, block_v, dtype)
+    key_bytes = _bytes_held(key_planes, block_k + block_tail, dtype)
+    value_bytes = 0 if value_in_key else _bytes_held(value_planes, block_v, dtype)
     fitting = tuning.step_bytes // (key_bytes + value_bytes + dense_bytes * block_m)
     keys = min(fitting, tuning.most_keys, MOST_SCORES // (block_m * groups))
     block_n = 1 << max(keys, LEAST_TILE).bit_length() - 1
@@ -190,6 +190,6 @@ def _blocks(features: int, least: int) -> tuple[int, int]:
     return (whole // 2, tail) if tail < whole // 2 < features and whole >= 128 else (whole, 0)
 
 
-def _bytes_held(storage: Storage, planes: int, features: int, dtype: torch.dtype) -> int:
+def _bytes_held(planes: int, features: int, dtype: torch.dtype) -> int:
     """For each key of a tile."""
     return features * dtype.itemsize // planes
