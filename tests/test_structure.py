@@ -55,6 +55,23 @@ def test_imports_point_down():
     assert {(module, name) for module, name in edges if height(name) > height(module)} == set()
 
 
+@pytest.mark.parametrize(
+    ("name", "submodules"),
+    [
+        ("attn", {*LAYERS, "integrations"}),
+        ("attn.bias", set()),
+        ("attn.cache", {"tree"}),
+        ("attn.distributed", set()),
+    ],
+)
+def test_every_public_name_is_meant_and_in_the_manual(name, submodules):
+    module = importlib.import_module(name)
+    visible = {each for each in vars(module) if not each.startswith("_")}
+    assert visible - submodules == set(module.__all__) - submodules
+    manual = " ".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
+    assert set(module.__all__) - set(re.findall(r"\w+", manual)) == set()
+
+
 def test_import_loads_no_compiler_and_starts_no_gpu(tmp_path):
     program = f"""
 import sys, torch
