@@ -11,6 +11,7 @@ from attn.backends.cuda_tiled.variants import GROUP_ROWS, ceil_div, function_of
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
 
 _ROW_THREADS = 128
+_WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that costs under 5%
 
 _launches: launching.Memo[list[driver.Launch]] = launching.Memo()
 
@@ -42,15 +43,18 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
 
 
 def _head_step(problem: Problem) -> int:
-    """How many query heads one tile sums over: all that share its keys, unless that leaves too few tiles."""
+    """How many query heads one tile sums over. With fewer than share its keys, dK and dV are summed in memory."""
     batches, keys, groups, kv_heads, _ = problem.key.shape
-    sharing = problem.query.shape[3] // kv_heads
+    mask, sharing = problem.mask, problem.query.shape[3] // kv_heads
     if sharing == 1:
         return 1
     tiles = batches * groups * kv_heads * ceil_div(keys, 2 * GROUP_ROWS)
     # Under a band the longest tile is twice the average, so it takes twice as many to even the blocks out.
-    wanted = launching.multiprocessors(problem) * (1.6 if problem.mask.banded else 0.8)
-    steps = (step for step in range(sharing, 0, -1) if sharing % step == 0 and tiles * sharing // step >= wanted)
+    wanted = launching.multiprocessors(problem) * (1.6 if mask.banded else 0.8)
+    # Tiles are also out of step there, and the queries of many heads overflow L2.
+    seen = min(ceil_div(problem.query.shape[1] * batches, problem.sequences), mask.left + mask.right + 1)
+    most = records.HEADS_IN_STEP if mask.banded and sharing * seen >= _WORTH_SUMMING_IN_MEMORY else sharing
+    steps = (step for step in range(most, 0, -1) if sharing % step == 0 and tiles * sharing // step >= wanted)
     return next(steps, 1)
 
 

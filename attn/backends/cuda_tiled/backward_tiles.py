@@ -24,7 +24,6 @@ class Backward(Variant):
     out_type: torch.dtype = torch.bfloat16
     shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
     split: bool = False
-    turns: int = 0
     block_queries: int = 64
     query_columns: int = 64  # of dQ at a time
     query_registers: int = 72

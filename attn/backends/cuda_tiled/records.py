@@ -18,6 +18,7 @@ _SLIDE_UNIT, _SLIDE_STEPS = 16, 1 << 30
 _SECTION_SHARE = 0.4
 # Under a causal mask the longest tile is twice the average, so it takes over two tiles a block to hide it.
 _TAIL_WAVES = 2.5
+HEADS_IN_STEP = 2  # the most that a tile may cover for so long a tail to stay in L2
 
 
 def address(tensor: Tensor | None) -> int:
@@ -117,7 +118,8 @@ def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: in
     if shared_bias:
         section = min(fitting, batches)
     elif problem.mask.banded:
-        section, tail = min(fitting, tiled_heads * batches), int(_TAIL_WAVES * card.multi_processor_count)
+        waves = _TAIL_WAVES if head_step <= HEADS_IN_STEP else 1
+        section, tail = min(fitting, tiled_heads * batches), int(waves * card.multi_processor_count)
     else:
         section = 1  # tiles are alike, so their order is free to serve L2 alone
     divisors = b"".join(map(divisor, (tiled_heads, batches, heads, heads // problem.key.shape[3])))

@@ -31,6 +31,7 @@ CASES = {
     "huge_softcap": CAUSAL.but(softcap=1e9),
     "dropout": CAUSAL.but(p=0.1, dtype=torch.float16),
     "heads_summed_in_registers": CAUSAL.but(heads=32, kv_heads=16),
+    "heads_summed_in_pairs": CAUSAL.but(queries=4100, keys=4100, batch=1, heads=16, kv_heads=4),
     "heads_summed_in_memory": CAUSAL.but(batch=1, kv_heads=1),
     "float32_output": CAUSAL.but(output_dtype=torch.float32, gradients=()),
     "hundreds_of_sequences": PACKED.but(queries=tuple(n * 29 % 70 for n in range(150)), keys=None, heads=2),

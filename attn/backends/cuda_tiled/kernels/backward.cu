@@ -159,7 +159,6 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   Shared& shared;
   Timeline timeline;
   const int warp, group_row = warp / 4 * GROUP_ROWS;  // among the warps that share a product
-  const Turns<TURNS ? 2 : 1> turns{warp / 4};
 
   u32 step = 0;
   Accumulator<VALUE_DIM> dv;
@@ -194,10 +193,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     const QueryFacts& facts = shared.facts[shared.q_ring.stage(step)];
 
     if constexpr (FOR_V) {
-      timeline.mark(WAIT), shared.q_ring.acquire(step);
-      if constexpr (TURNS == 1 || TURNS == 4) turns.take();
-      timeline.mark(MULTIPLY), multiply_transposed(scores, k, Descriptor(q));
-      if constexpr (TURNS == 2) turns.take();
+      timeline.mark(WAIT), shared.q_ring.acquire(step), timeline.mark(MULTIPLY);
+      multiply_transposed(scores, k, Descriptor(q));
       await(scores), timeline.mark(SOFTMAX);
       recompute(scores, probs, weights, facts, place);
     }
@@ -209,12 +206,9 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     // dV's product runs under the arithmetic of dS, unless a second copy of P leaves no registers for that.
     constexpr bool OVERLAP = FOR_V && FOR_K && WEIGHTS_ARE_PROBS;
     timeline.mark(WAIT), shared.dout_ring.acquire(step), timeline.mark(MULTIPLY);
-    if constexpr (TURNS == 1 || TURNS == 2) probs.pin(), turns.pass();
-    if constexpr (TURNS == 3) probs.pin(), turns.take();
     if constexpr (FOR_V && !OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums), await(dv), probs.pin();
     if constexpr (FOR_K) multiply_transposed(dprobs, v, Descriptor(dout));
     if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
-    if constexpr (TURNS == 4) turns.pass();
     if constexpr (FOR_K) await<OVERLAP>(dprobs);
     if constexpr (!OVERLAP) shared.dout_ring.release(step);
 
@@ -224,7 +218,6 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       differentiate(dscores, dprobs, weights, facts);
       timeline.mark(MULTIPLY);
       multiply_add(dk, dscores, Descriptor(q), has_sums);
-      if constexpr (TURNS == 3) turns.pass();
       if constexpr (OVERLAP) await<1>(dv), probs.pin(), shared.dout_ring.release(step);
       if constexpr (FOR_V) shared.ds_ring.reserve(step);
       dscores.store(ds, warp * WARP_ROWS), ptx::fence_async(), shared.ds_ring.publish(step);
