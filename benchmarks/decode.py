@@ -128,12 +128,15 @@ def _lines() -> Iterator[DecodeLine]:
     usual = shapes["16x8k"]
     for size in (16, 1):
         yield DecodeLine(f"pages-of-{size}", usual._replace(page_size=size), "paged", baseline=("contiguous", [usual]))
-    for label, formats, groups in (
-        ("int8-fp8", ("int8", "fp8_e4m3"), 0),
-        *((f"int4-g{g}", ("int4",) * 2, g) for g in (1, 4)),
-    ):
+    int4 = {"formats": ("int4", "int4")}
+    for label, coding in {
+        "int8-fp8": {"formats": ("int8", "fp8_e4m3")},
+        "int4-g1": {**int4, "groups": 1},
+        "int4-g4": {**int4, "groups": 4, "head_major": True},
+        "int4-g4-token-major": {**int4, "groups": 4},
+    }.items():
         for name in ("16x8k", "1x128k"):
-            quantized = shapes[name]._replace(formats=formats, groups=groups)
+            quantized = shapes[name]._replace(**coding)
             yield DecodeLine(f"{label}-{name}", quantized, "quantized", baseline=("bf16", [shapes[name]]))
     forced = usual._replace(formats=("int8", "fp8_e4m3"), software_fp8=True)
     yield DecodeLine("int8-software-fp8-16x8k", forced, "software FP8", baseline=("bf16", [usual]))

@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     page_size: int = 0  # pages are shuffled
     formats: tuple[str, str] | None = None
     groups: int = 0  # of coefficients for each token; 0 for one scale a layer
+    head_major: bool = False  # coefficients lie head by head, as a PagedKVCache keeps groups of them
     invariant: bool = False
     software_fp8: bool = False
 
@@ -85,9 +86,16 @@ def make_caches(batch: Batch, device: str = "cuda") -> Caches:
     if batch.formats:
         quantize = partial(QuantizedKV.quantize, per="token" if batch.groups else "layer", groups=batch.groups or 1)
         key, value = map(quantize, (key, value), batch.formats)
+    if batch.head_major:
+        key, value = map(_with_head_major_coefficients, (key, value))
     query = normal(1, sum(batch.query_counts), batch.heads, batch.head_dim)
     lengths = torch.tensor(batch.lengths, dtype=torch.int32, device=device)
     return Caches(batch, query, key, value, lengths, tables, normal(batch.heads).float() if batch.sinks else None)
+
+
+def _with_head_major_coefficients(kv: QuantizedKV) -> QuantizedKV:
+    scale, shift = (each.movedim(2, 0).contiguous().movedim(0, 2) for each in (kv.scale, kv.shift))
+    return QuantizedKV(kv.codes, kv.format, scale, shift)
 
 
 @contextlib.contextmanager

@@ -70,7 +70,7 @@ class Store:
         codes = self.paged[0].view(encoding.dtype)
         if quantization.per == "token":
             kinds = [torch.float16, torch.float16] if format == "int4" else [torch.float32]
-            self.paged += [torch.zeros(*rows, quantization.groups, dtype=kind, device=device) for kind in kinds]
+            self.paged += [_coefficients(rows, quantization.groups, kind, device) for kind in kinds]
             self.layers = [QuantizedKV(codes[n], format, *(t[n] for t in self.paged[1:])) for n in range(layers)]
         else:
             heads = self.heads if quantization.per == "head" else 1
@@ -109,3 +109,11 @@ class Store:
         self.uncalibrated = {layer for layer, scale in enumerate(calibration) if not scale.all()}
         for scale, new in zip(self.scales, calibration, strict=True):
             scale.copy_(new)
+
+
+def _coefficients(rows: list[int], groups: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[layers, pages, page_size, heads, groups]. With groups, a head's tokens are neighbours, and so read together."""
+    layers, pages, page_size, heads = rows
+    if groups == 1:
+        return torch.zeros(*rows, groups, dtype=dtype, device=device)
+    return torch.zeros(layers, heads, pages, page_size, groups, dtype=dtype, device=device).movedim(1, 3)

@@ -15,8 +15,7 @@ from attn.backends.cuda_tiled.variants import CHUNK, DTYPES, ceil_div, function_
 from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import features_in
 
-IDLE_KEYS = 32  # what starting a unit is taken to cost
-EARLY = True
+IDLE_KEYS = 128  # what starting a unit is taken to cost
 _MOST_STEPS = 1 << 30
 _MAILBOX_KEY = os.urandom(8)
 
@@ -77,14 +76,15 @@ def _coding(codes: Tensor, coefficients: Coefficients | None) -> Coding | None:
         return None
     elif not any(records.byte_strides(scale)[:2]):
         return Coding(codes.dtype, coefficient=scale.dtype)
-    # A lone 16-bit coefficient is copied with its neighbour, so it must be in the same half of a word in each row.
-    reachable = all(
-        records.is_aligned(each, groups * each.itemsize)
-        and not any(step % 4 for step in records.byte_strides(each)[:2])
-        for each in coefficients
-        if each is not None
-    )
+    reachable = all(_can_copy(each) for each in coefficients if each is not None)
     return Coding(codes.dtype, groups, scale.dtype) if reachable and codes.shape[-1] >= 16 * groups else None
+
+
+def _can_copy(coefficients: Tensor) -> bool:
+    """A lone 16-bit coefficient is copied with its neighbour, so it must be in the same half of a word in each row."""
+    steps = records.byte_strides(coefficients)[:2]
+    aligned = records.is_aligned(coefficients, coefficients.shape[-1] * coefficients.itemsize)
+    return aligned and all(step % 4 == 0 and step < 1 << 31 for step in steps)
 
 
 def columns_for(kv_heads: int, blocks: int) -> int:
@@ -126,7 +126,7 @@ def _prepare(
     ]
     function, grid = function_of(variant, device, "attn_decode", shared), blocks // columns * columns
     packed = b"".join(params).ljust(variant.PARAMS_BYTES, b"\0")
-    return [driver.Launch(function, device, grid, variant.threads, shared, packed, early=EARLY)]
+    return [driver.Launch(function, device, grid, variant.threads, shared, packed, early=True)]
 
 
 def _stored(codes: Tensor, coefficients: Coefficients | None, run: int) -> bytes:

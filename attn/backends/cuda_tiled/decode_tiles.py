@@ -107,7 +107,7 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
         unaligned=outline.paged and (outline.key_starts or features.left_bound),
         rows=8 if rows <= 8 else MOST_ROWS,
         warps=8 if narrow and key_bytes <= 256 else 4,
-        step_keys=32 if narrow and key_bytes <= 128 else 16,
+        step_keys=32 if narrow and key_bytes <= 128 and rows <= 8 else 16,
         run=PAGE_RUN if outline.paged else 64,
     )
     return with_stages(variant)

@@ -73,9 +73,10 @@ def test_backward(nvrtc, widths, name):
         forward_variant(Features(**PACKED), page_size=16, sinks=True),
         forward_variant(Features(), out_type=torch.float32),
         forward_variant(Features(head_dim=512, value_dim=256)),
+        forward_variant(Features(head_dim=512, value_dim=256, left_bound=True, **PACKED), page_size=16),
         backward_tiles.choose(Features(), torch.float32, shared_keys=True),
     ],
-    ids=["paged_sinks", "float32_output", "head_dim_512", "shared_keys"],
+    ids=["paged_sinks", "float32_output", "head_dim_512", "head_dim_512_paged", "shared_keys"],
 )
 def test_other_variants(nvrtc, variant):
     assert_clean(variant)

@@ -36,8 +36,8 @@ template <Dtype FORMAT, Dtype TYPE> DEV u32 unpack_codes(u32 words, int plane) {
 }
 
 struct Stored {
-  Operand rows;  // as 16-bit words
-  Strided scales, shifts;
+  Operand rows;             // as 16-bit words
+  Strided coefficients[2];  // scales and shifts
 };
 
 // The stages of K or of V in shared memory, each KEYS rows of WIDTH features.
@@ -70,10 +70,30 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
   Rows rows[STAGES];
   Coefficients scales[STAGES][GROUPS ? KEYS : 1], shifts[STAGES][FORMAT == INT4 ? KEYS : 1];
 
-  DEV void fetch_coefficients(int stage, int key, const Stored& from, Head head, int row) {
-    if constexpr (GROUPS > 0) fetch(scales[stage][key], from.scales.at(head, row));
-    if constexpr (FORMAT == INT4) fetch(shifts[stage][key], from.shifts.at(head, row));
-  }
+  // Copies one head's coefficients. Each loading warp has a short time for it, so the addresses are kept simple.
+  struct Fetcher {
+    static constexpr int ARRAYS = FORMAT == INT4 ? 2 : GROUPS > 0;
+    const Stored& from;
+    const char* first[2];
+    int bytes[2];
+
+    DEV Fetcher(const Stored& from, Head head) : from(from) {
+      if constexpr (PAGED) head.batch = 0;
+      UNROLL for (int n = 0; n < ARRAYS; n++) {
+        const u64 own = (u64)from.coefficients[n].at(head, 0);
+        // The shortest copy is a word. Whatever lies after a lone coefficient may not be there to read.
+        first[n] = (const char*)(own & ~2ull), bytes[n] = COEFFICIENT_BYTES == 2 ? 2 + (own & 2) : COEFFICIENT_BYTES;
+      }
+    }
+
+    DEV void fetch(CodedStages& to, int stage, int key, u32 page, u32 row) const {
+      UNROLL for (int n = 0; n < ARRAYS; n++) {
+        const Strided& array = from.coefficients[n];
+        const char* own = first[n] + (u64)row * (u32)array.row_stride + (PAGED ? (u64)page * (u32)array.batch_stride : 0);
+        ptx::copy<sizeof(Coefficients)>(address(n ? to.shifts[stage][key] : to.scales[stage][key]), own, bytes[n]);
+      }
+    }
+  };
 
   // A warp's view of one head.
   struct Reader {
@@ -83,7 +103,7 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
 
     DEV Reader(const CodedStages& stages, const Stored& of, Head head) : stages(stages) {
       head.batch = 0;
-      const char* first[2] = {of.scales.at(head, 0), of.shifts.at(head, 0)};
+      const char* first[2] = {of.coefficients[0].at(head, 0), of.coefficients[1].at(head, 0)};
       UNROLL for (int n = 0; n < 2; n++) lone_halves[n] = (u64)first[n] & 2 ? UPPER_HALVES : LOWER_HALVES;
       if constexpr (CODED && GROUPS == 0) whole_head = ptx::element<COEFFICIENT>(first[0]);
     }
@@ -127,10 +147,4 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
       return __byte_perm(first.words[group / 2], second.words[group / 2], halves);
     }
   };
-
- private:
-  static DEV void fetch(Coefficients& to, const char* from) {
-    if constexpr (COEFFICIENT_BYTES == 2) ptx::copy<4>(address(to), (const char*)((u64)from & ~2ull), (u64)from & 2 ? 4 : 2);
-    else if constexpr (COEFFICIENT_BYTES > 0) ptx::copy<COEFFICIENT_BYTES>(address(to), from);
-  }
 };

@@ -10,7 +10,7 @@
 
 constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = 32 * WARPS;
 constexpr int LOADERS = STAGES < 4 ? STAGES : 4;  // more could get two laps ahead, which a barrier's parity cannot tell
-constexpr int LOADER_REGISTERS = 56, COMPUTE_REGISTERS = WARPS == 8 ? 224 : WARPS == 12 ? 152 : 104;
+constexpr int LOADER_REGISTERS = WARPS == 8 ? 88 : 80, COMPUTE_REGISTERS = WARPS == 8 ? 208 : 144;
 constexpr int HALVES = ROWS / 8;  // of a product's 16 rows that are in use
 
 struct Params {
@@ -72,6 +72,8 @@ DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key
   Head head = piece.kv_head;
   if constexpr (PAGED) head.batch = own < keys && present > 0 ? p.pages.holding(piece.sequence.index, column) : 0;
   const int row = present == 0 ? 0 : PAGED ? p.pages.size.remainder(column) : column;
+  const KStages::Fetcher k_fetcher(p.k, head);
+  const VStages::Fetcher v_fetcher(p.v, head);
 
   const u32 stage = shared.ring.reserve(step), barrier = shared.ring.barrier(step);
   if (lane() == 0) shared.ring.expect(step, keys * (KStages::ROW_BYTES + VStages::ROW_BYTES));
@@ -81,13 +83,13 @@ DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key
   }
   __syncwarp();
   if constexpr (COEFFICIENTS) {
-    for (int first = 0; first < keys; first += 32) {
+    UNROLL for (int first = 0; first < STAGE_KEYS; first += 32) {
       // Keys outside the piece borrow a neighbour's. They get no weight, and must not bring NaN.
-      const int lender = clamp(key + min(first + lane(), keys - 1), piece.lowest_key, piece.end_key - 1) - key;
-      const Head its_head = {__shfl_sync(ALL_LANES, head.batch, lender / RUN), head.group, head.index};
-      const int its_row = __shfl_sync(ALL_LANES, row, lender / RUN) + lender % RUN;
-      shared.k.fetch_coefficients(stage, first + lane(), p.k, its_head, its_row);
-      shared.v.fetch_coefficients(stage, first + lane(), p.v, its_head, its_row);
+      const int lender = clamp(first + lane(), piece.lowest_key - key, piece.end_key - 1 - key);
+      const int page = PAGED ? __shfl_sync(ALL_LANES, head.batch, lender / RUN) : 0;
+      const int its_row = PAGED ? __shfl_sync(ALL_LANES, row, lender / RUN) + (u32)lender % RUN : start + key + lender;
+      k_fetcher.fetch(shared.k, stage, first + lane(), page, its_row);
+      v_fetcher.fetch(shared.v, stage, first + lane(), page, its_row);
     }
     ptx::arrive_after_copies(barrier);
   }
