@@ -37,6 +37,7 @@ class Problem(NamedTuple):
     key_coefficients: Coefficients | None = None
     value_coefficients: Coefficients | None = None
     batch_invariant: bool = False  # a sequence's bits must not depend on the others
+    spare_queries: int = 0  # packed sequences with no more are another kernel's, so a forward pass may skip them
 
     @property
     def sequences(self) -> int:

@@ -32,7 +32,7 @@ def signature(problem: Problem, *others: Tensor | None) -> Hashable:
     p, seed = dropout or (0.0, None)
     parts: tuple[Any, ...] = (query, key, value, sinks, seed, *others, *mask)
     described = [(x.data_ptr(), x.shape, x.stride(), x.dtype) if type(x) not in _PLAIN else x for x in parts]
-    return (scale, softcap, p, spare_sms, *described)
+    return (scale, softcap, p, spare_sms, problem.spare_queries, *described)
 
 
 _PLAIN = frozenset({type(None), int, bool})

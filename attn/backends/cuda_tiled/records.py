@@ -123,7 +123,7 @@ def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: in
     else:
         section = 1  # tiles are alike, so their order is free to serve L2 alone
     divisors = b"".join(map(divisor, (tiled_heads, batches, heads, heads // problem.key.shape[3])))
-    return struct.pack("Q48s4i", counters, divisors, head_step, section, tail, shared_bias)
+    return struct.pack("Q48s5i4x", counters, divisors, head_step, section, tail, shared_bias, problem.spare_queries)
 
 
 def _dense(tensor: Tensor | None) -> bytes:

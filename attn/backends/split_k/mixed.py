@@ -16,7 +16,7 @@ def without_keys_of_short_sequences(problem: Problem, most_queries: int) -> Prob
     count = problem.sequences
     lengths = problem.query.new_empty(count, dtype=torch.int32)
     launch(lengths_kernel, cdiv(count, BLOCK.value), Tiles(0, 0, 4, 1), call_of(problem), lengths, most_queries)
-    return problem._replace(mask=problem.mask._replace(k_ends=None, k_lengths=lengths))
+    return problem._replace(mask=problem.mask._replace(k_ends=None, k_lengths=lengths), spare_queries=most_queries)
 
 
 @triton.jit

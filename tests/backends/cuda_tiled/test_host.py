@@ -52,6 +52,7 @@ def test_any_change_to_a_call_changes_its_signature():
         {"softcap": 30.0},
         {"sinks": table},
         {"spare_sms": 8},
+        {"spare_queries": 16},
         {"dropout": Dropout(0.1, seed)},
         {"dropout": Dropout(0.2, seed)},
         *({"mask": MaskSpec(**{name: 5})} for name in ("left", "right", "offset")),

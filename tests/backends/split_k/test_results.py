@@ -1,6 +1,7 @@
 """Keys long enough to be split, which the conformance suite's small cases are not. Cases share kernels on a GPU."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
@@ -203,6 +204,18 @@ def test_mixed_batch(invariant, monkeypatch):
         out, lse = attn.memory_efficient_attention(**keywords, return_lse=True, batch_invariant=invariant)
     assert [name == split_k.NAME for _, name in launches] == [False, True]
     assert_accurate({"out": out, "lse": lse}, MIXED, inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("starts", [(3, 4, 44, 45), (20, 21, 60, 61), (0, 1, 2, 3)])
+def test_a_mixed_batch_fills_the_rows_that_no_sequence_owns(starts):
+    query, key, value, mask = served(3, 64)
+    mask = dataclasses.replace(mask, cu_seqlens_q=table(*starts), max_seqlen_q=40)
+    out = torch.full_like(query, torch.nan)
+    with dispatch.recording() as launches:
+        results = attn.memory_efficient_attention(query, key, value, mask, return_lse=True, out=out)
+    assert len(launches) == 2
+    assert_like_reference(results, query, key, value, mask)
 
 
 @pytest.mark.parametrize("op", [None, "split_k"])

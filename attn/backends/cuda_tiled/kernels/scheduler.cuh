@@ -35,6 +35,7 @@ struct Schedule {
   int section;        // heads whose streamed operands fit in L2 together
   int tail;           // tiles in the last section: enough short ones to even out its long ones
   int batch_fastest;  // keeps the batch elements that share a bias in one section
+  int spare_rows;     // packed sequences with no more get no tiles
 };
 
 // ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.
@@ -84,7 +85,8 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
   DEV bool find_sequence(int& id, int& row_blocks) {
     for (const int end = mask.sequences + !BY_KEYS; sequence < end; sequence += 32) {
       const int s = sequence + lane();
-      const int own = s < end ? ceil_div((BY_KEYS ? mask.keys(s) : mask.queries(s)).length, ROWS) : 0;
+      const int length = s < end ? (BY_KEYS ? mask.keys(s) : mask.queries(s)).length : 0;
+      const int own = length > schedule.spare_rows ? ceil_div(length, ROWS) : 0;
       const int through = running_total(own);
       const int skipped = __popc(__ballot_sync(ALL_LANES, passed + through * (int)schedule.heads.value <= id));
       if (skipped > 0) passed += __shfl_sync(ALL_LANES, through, skipped - 1) * schedule.heads.value;
