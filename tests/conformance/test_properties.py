@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from tests.harness import BACKENDS, GPU, check, on_backends, route
 from tests.harness.backends import interpreted
 from tests.harness.catalogue import SMALL
-from tests.harness.strategies import cases, resized
+from tests.harness.checker import poison_freed_memory
+from tests.harness.strategies import as_decode, cases, resized
 
 CAMPAIGN = not settings.default.derandomize
 FAMILIES = ("none", "two_sided_window", "packed_bottom_right_window", "paged_causal", "decode_grouped_causal")
@@ -23,6 +24,7 @@ def test_any_lengths(case, backend):
     @given(resized(case, longest(backend)))
     def holds(example):
         if route(example, backend):  # a decoding kernel may leave long queries to others
+            poison_freed_memory()
             check(example, backend)
 
     holds()
@@ -37,6 +39,19 @@ def test_any_case(backend):
     @given(cases(longest(backend), dtypes))
     def holds(example):
         if route(example, backend):
+            poison_freed_memory()
             check(example, backend)
+
+    holds()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FAMILIES)
+def test_any_decode(name):
+    @settings(max_examples=settings.default.max_examples // 5 + 1)
+    @given(as_decode(SMALL[name], 5000))
+    def holds(example):
+        poison_freed_memory()
+        check(example, "split_k")
 
     holds()

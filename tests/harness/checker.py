@@ -23,6 +23,15 @@ def check(case, backend, inputs=None):
     return results
 
 
+def poison_freed_memory():
+    """Fills with NaN what the GPU's allocator will hand out next, scratch space included."""
+    if torch.cuda.is_initialized():
+        blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
+        sizes = sorted((block["size"] for block in blocks if block["state"] == "inactive"), reverse=True)
+        held = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
+        held.clear()
+
+
 def run(case, backend, inputs=None, attend=attn.memory_efficient_attention):
     """Both passes on `backend`, a name or a (forward, backward) pair, with proof that it ran."""
     taken = route(case, backend)

@@ -88,3 +88,12 @@ def cases(draw, longest, dtypes=(torch.bfloat16, torch.float16, torch.float32)):
     }
     fields |= {name: draw(_sometimes(strategy, getattr(Case, name))) for name, strategy in features.items()}
     return draw(resized(Case(**fields), longest))
+
+
+@st.composite
+def as_decode(draw, case, longest):
+    """`case` with few queries on keys that are worth splitting."""
+    case = draw(resized(case, longest))
+    few = st.sampled_from([1, 1, 1, 2, 3])
+    queries = tuple(min(count, draw(few)) for count in case.queries) if case.packed else draw(few)
+    return case.but(queries=queries, gradients=(), p=0.0)
