@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--head-dim", type=int, default=128)
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--causal", action="store_true")
-    parser.add_argument("--cycles", type=int, nargs=2, default=(14000, 34000), help="the part that the picture shows")
+    parser.add_argument("--cycles", type=int, nargs=2, default=(55000, 75000), help="the part that the picture shows")
     parser.add_argument("--out", type=Path, default=Path("results/timeline.json"), help="the picture goes beside it")
     options = parser.parse_args(argv)
     if not torch.cuda.is_available():
