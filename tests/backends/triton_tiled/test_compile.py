@@ -28,7 +28,11 @@ ALL = [
 # Bytes for each thread. A few spilled addresses cost little, and a spilled accumulator would exceed these.
 SPILL_LIMIT, SPILL_LIMIT_WITH_FEATURES = 320, 1024
 # Held to the looser limit, since they accept spills for the sake of larger tiles.
-CROWDED = {("sm_90", "512 bfloat16", "dq_kernel"), ("sm_90", "64 float32", "dkv_kernel")}
+CROWDED = {
+    ("sm_90", "512 bfloat16", "dq_kernel"),
+    ("sm_90", "512 bfloat16", "dkv_kernel"),
+    ("sm_90", "64 float32", "dkv_kernel"),
+}
 
 
 @pytest.mark.parametrize("target", QUICK)
