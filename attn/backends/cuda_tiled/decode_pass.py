@@ -16,7 +16,7 @@ from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import features_in
 
 IDLE_KEYS = 128  # what starting a unit is taken to cost
-_MOST_STEPS = 1 << 30
+_MOST_STEPS = (1 << 30) - 1024  # safely under the kernel's MOST_STEPS
 _MAILBOX_KEY = os.urandom(8)
 
 _launches: launching.Memo[list[driver.Launch]] = launching.Memo()

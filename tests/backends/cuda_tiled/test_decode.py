@@ -110,6 +110,23 @@ def test_case(on_the_cuda_kernel, name, spare):
         check(CASES[name], "split_k")
 
 
+@pytest.mark.hopper
+def test_query_starts_that_descend_cannot_overflow_the_shares(on_the_cuda_kernel):
+    """Every other sequence claims all rows. Their steps pass 2^32, so the kernel must give up."""
+    count, table = 1100, {"dtype": torch.int32, "device": DEVICE}
+    mask = attn.bias.SequenceMask(
+        cu_seqlens_q=torch.arange(count + 1, **table),
+        key_lengths=torch.full((count,), 1 << 17, **table),
+        block_tables=torch.zeros(count, 1 << 13, **table),
+        page_size=16,
+    )
+    mask.cu_seqlens_q.remainder_(2).mul_(count)
+    query = torch.ones(1, count, 8, 64, dtype=torch.bfloat16, device=DEVICE)
+    cache, out = query.new_ones(4, 16, 1, 64), torch.zeros_like(query)
+    attn.memory_efficient_attention(query, cache, cache, mask, out=out, op="split_k")
+    assert not out.any()
+
+
 def halved(quantize):
     def quantize_and_halve(tensor):
         kv = quantize(tensor)

@@ -30,9 +30,12 @@ struct Piece {
 template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
   // A packed batch has two more sequences, of the rows that its tables leave out.
   static constexpr int EXTRA = PACKED ? 1 : 0;
+  // The host keeps a call's steps below this. Query starts that descend can make sequences overlap, and so exceed it.
+  static constexpr int MOST_STEPS = 1 << 30;
 
   struct Scratch {
     int totals[THREADS / 32], longest[THREADS / 32];
+    int rough[THREADS / 32];  // totals in units of THREADS steps, which cannot overflow
     int2 start;
   };
 
@@ -49,18 +52,23 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
 #pragma unroll 1
     for (int s = first; s < min(first + run, mask.sequences + EXTRA); s++) {
       const Work work = work_of(s);
-      own += work.units * work.span, longest = max(longest, work.units ? work.steps : 0);
+      own = min(own + work.units * work.span, MOST_STEPS), longest = max(longest, work.units ? work.steps : 0);
     }
     int before = running_total(own) - own;
+    int rough = PACKED ? running_total(own / THREADS) : 0;
     longest = __reduce_max_sync(ALL_LANES, longest);
+    if (PACKED && lane() == 31) scratch.rough[threadIdx.x / 32] = rough;
     if (lane() == 31) scratch.totals[threadIdx.x / 32] = before + own, scratch.longest[threadIdx.x / 32] = longest;
     __syncthreads();
 
     int total = -sharing.idle_steps;
+    rough = 0;
     UNROLL for (int warp = 0; warp < THREADS / 32; warp++) {
       total += scratch.totals[warp], longest = max(longest, scratch.longest[warp]);
       before += warp < threadIdx.x / 32 ? scratch.totals[warp] : 0;
+      if constexpr (PACKED) rough += scratch.rough[warp];
     }
+    if (rough >= MOST_STEPS / THREADS) return false;
     // One block joins a unit's pieces, so below this size a smaller share costs more than it saves.
     const int smallest = 1 + (int)sqrtf(longest * sharing.join_cost);
     size = uniform(max(ceil_div(total, sharing.workers), smallest));
