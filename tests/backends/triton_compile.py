@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from attn.backends.triton_parts.availability import installed_version
 from attn.core.target import target_named
 
 ROOT = Path(__file__).parents[2]
@@ -58,6 +59,11 @@ class Compiled(NamedTuple):
         return f"{self.label} {self.name}: {self.shared} B shared, {self.registers} registers, {self.spilled} B spilled"
 
     __repr__ = __str__
+
+
+def has_tuned_compiler():
+    """Whether this is the Triton that the tables were tuned with."""
+    return installed_version()[:2] == (3, 6)
 
 
 def compile_for(target, launches, *arguments):

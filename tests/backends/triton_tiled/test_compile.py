@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tests.backends.triton_compile import SHARED_MEMORY, TENSOR_MEMORY_COLUMNS, compile_for
+from tests.backends.triton_compile import SHARED_MEMORY, TENSOR_MEMORY_COLUMNS, compile_for, has_tuned_compiler
 from tests.backends.triton_tiled.launches import Variant, both_passes
 
 pytest.importorskip("triton")
@@ -33,6 +33,8 @@ CROWDED = {
     ("sm_90", "512 bfloat16", "dkv_kernel"),
     ("sm_90", "64 float32", "dkv_kernel"),
 }
+# Triton 3.7 and later do not load its tiles ahead.
+UNPIPELINED = ("sm_89", "64 float32", "dkv_kernel")
 
 
 @pytest.mark.parametrize("target", QUICK)
@@ -49,7 +51,8 @@ def test_kernels_fit_the_target_and_use_its_tensor_cores(target):
         assert kernel.spilled <= (SPILL_LIMIT if roomy else SPILL_LIMIT_WITH_FEATURES), kernel
         assert {"sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}.get(target, "mma.sync") in kernel.assembly, kernel
         if kernel.label in plain:
-            assert "cp.async.cg" in kernel.assembly, f"no pipelined 16-byte loads in {kernel}"
+            if has_tuned_compiler() or (target, kernel.label, kernel.name) != UNPIPELINED:
+                assert "cp.async.cg" in kernel.assembly, f"no pipelined 16-byte loads in {kernel}"
             assert "ld.global.b16" not in kernel.assembly, f"element-wise loads in {kernel}"
 
 
