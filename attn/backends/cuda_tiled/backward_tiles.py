@@ -66,7 +66,8 @@ class Backward(Variant):
 
 def splits(features: Features) -> bool:
     """Whether dK and dV together are too much for one warpgroup's registers."""
-    return features.head_dim + features.value_dim > (192 if features.gathers or features.softcap else 256)
+    room = 256 - 64 * (features.gathers + features.softcap)
+    return features.head_dim + features.value_dim > room
 
 
 def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Backward:
@@ -79,7 +80,8 @@ def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Back
         split=splits(features),
         block_queries=128 if narrow and plain else 64,
     )
-    if not variant.split and not narrow:  # the owners of keys need every register that can be spared
+    crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
+    if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
         variant = dataclasses.replace(variant, query_registers=64, loader_registers=32)
     return with_stages(variant)
 

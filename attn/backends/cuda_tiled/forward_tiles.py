@@ -85,6 +85,8 @@ def _block_keys(features: Features) -> int:
     tiled = features.bias is Bias.TILED_BIAS
     if width > 256:
         return 16 if tiled else 32
+    if features.gathers and features.value_dim > 128:
+        return 32
     if width > 192:
         return 32 if tiled or features.gathers else 64
     return 64 if features.gathers or (width > 128 and (tiled or features.value_dim > 128)) else 128
@@ -104,7 +106,7 @@ def _overlaps(features: Features) -> bool:
 
 def _groups(features: Features, shape: Shape) -> int:
     """Narrow heads leave the tensor cores waiting on the softmax, which a third group helps to hide."""
-    if max(features.head_dim, features.value_dim) > CHUNK or not _is_light(features):
+    if max(features.head_dim, features.value_dim) > CHUNK or features.value_dim <= 8 or not _is_light(features):
         return 2
 
     def cost(groups: int, rate: float) -> float:

@@ -178,7 +178,7 @@ struct Attender {
   DEV void issue_scores() {
     timeline.mark(WAIT);
     // Looked up each time for wide heads, whose many descriptors would spill if they were hoisted out of the loop.
-    const Descriptor queries(shared.q[HEAD_DIM > 192 ? uniform(group) : group]);
+    const Descriptor queries(shared.q[HEAD_DIM > 128 ? uniform(group) : group]);
     const Descriptor keys(shared.k[shared.k_ring.acquire(step)]);
     turns.take();
     timeline.mark(MULTIPLY);

@@ -68,6 +68,8 @@ DEV void gather(const Dense& dense, const Accumulator<N>& scores, const Place<BY
   if (queries.length == 0 || keys.length == 0) return;
   const char* origin = dense.rows.at(place.tile.query_head.plus(place.head), queries.start) + keys.start * dense.column_stride;
   UNROLL for (int i = 0; i < scores.SIZE; i++) {
+    // Beside wide gradients there are no registers for all the reads at once. A way out keeps ptxas from trying.
+    if (BY_KEYS && VALUE_DIM > 128 && i > 0 && i % 8 == 0 && place.column + scores.column(i) >= queries.length) return;
     const int2 at = place.query_and_key(scores, i);
     use(i, origin + min(at.x, queries.length - 1) * dense.rows.row_stride + min(at.y, keys.length - 1) * dense.column_stride);
   }
