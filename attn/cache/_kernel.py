@@ -3,7 +3,6 @@
 A program takes a few heads of one token's query, key or value, as a tile [head, group, feature of the group].
 """
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +19,6 @@ from attn.cache._torch import ENCODING_OF_DTYPE
 
 TILE_ELEMENTS = 1024
 SETTINGS = Tiles(block_m=1, block_n=1, warps=2, stages=1)
-NAN = tl.constexpr(math.nan)
 
 
 class Codes(NamedTuple):
@@ -272,7 +270,8 @@ def fit(part: Part, x: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tens
         step = divide(high - low, part.codes.highest - part.codes.lowest)
         shift = low - step * part.codes.lowest
     has_nan = tl.max((inside & (x != x)).to(tl.int32), 2, keep_dims=True) != 0
-    return tl.where(has_nan, NAN, tl.minimum(step, part.codes.largest_scale)), shift
+    # Not a global: Triton compares those with themselves to detect changes, and a NaN never matches.
+    return tl.where(has_nan, float("nan"), tl.minimum(step, part.codes.largest_scale)), shift
 
 
 @triton.jit

@@ -85,7 +85,7 @@ def request_keys(
     A masked load costs a branch on AMD. So a row outside the span repeats one inside it, and `score` hides it.
     """
     keys = clamp(visited_tile(span, visit) * plan.block_n + tl.arange(0, plan.block_n), span.start, span.end - 1)
-    present = tl.full([plan.block_n], any_keys, tl.int1)
+    present = tl.full([plan.block_n], 1, tl.int1) & any_keys
     return load_slices(key_rows(call, call.key, sequence, head, keys, present), 0, plan.qk_slices, plan.qk_width)
 
 
