@@ -115,5 +115,7 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
 
 def with_stages(variant: Decode) -> Decode:
     wanted = ceil_div(BYTES_IN_FLIGHT, variant.warps * variant.step_bytes)
+    if variant.step_keys == 32 and max(variant.key.groups, variant.value.groups) > 1:
+        wanted = 3  # copies of coefficients pass through L1, which has only what shared memory leaves
     deeper = (dataclasses.replace(variant, stages=stages) for stages in range(max(wanted, 3), 2, -1))
     return next((each for each in deeper if each.shared_bytes <= SHARED_LIMIT), variant)
