@@ -122,3 +122,8 @@ DECODING = Case(queries=1, keys=5000, heads=1, gradients=())
 @on_backends({"alone": DECODING, "batched": DECODING.but(batch=64 if GPU else 4)}, interpret=False)
 def test_decoding_is_right_alone_and_in_a_batch(case, backend):
     check(case, backend)
+
+
+@on_backends(Case(queries=3, keys=(0,), p=0.5))
+def test_dropout_with_no_keys(case, backend):
+    assert not check(case, backend)["out"].any()

@@ -12,7 +12,7 @@ from tests.harness.tolerance import assert_accurate
 class Results(dict):
     """Maps "out", "lse" and the gradients ("dquery" and so on) to tensors in the layout of `Inputs`."""
 
-    dropout_seed = None
+    dropout_seed = 0  # any serves a call that draws none
 
 
 def check(case, backend, inputs=None):
