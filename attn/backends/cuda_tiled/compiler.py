@@ -27,7 +27,7 @@ class Compiled(NamedTuple):
 
 @functools.cache
 def nvrtc() -> ModuleType:
-    """CuPy's binding alone: importing all of `cupy` takes ten times as long."""
+    """CuPy's binding of NVRTC, imported on first use."""
     from cupy_backends.cuda.libs import nvrtc
 
     nvrtc.getVersion()  # loads the library, or raises
