@@ -33,7 +33,21 @@ def backend_named(name: str) -> Backend:
 
 
 def refusals(backend: Backend, direction: Pass, facts: Facts, *, forced: bool = False) -> list[Refusal]:
-    """Everything that keeps `backend` from this pass. Forcing it overrules only its reservations."""
+    """What keeps `backend` from this pass. Forcing it overrules only its reservations."""
+    # Asking about a package imports it, which is slow, and needless if the backend would refuse anyway.
+    if facts.target.is_gpu and (unfit := refusals_if_installed(backend, direction, facts, forced=forced)):
+        return unfit
+    return _refusals(backend, direction, facts, forced)
+
+
+def refusals_if_installed(backend: Backend, direction: Pass, facts: Facts, *, forced: bool = False) -> list[Refusal]:
+    """Imports nothing: a GPU's packages are taken to be in order."""
+    if facts.target.is_gpu:
+        facts = facts._replace(target=facts.target._replace(here=False))
+    return _refusals(backend, direction, facts, forced)
+
+
+def _refusals(backend: Backend, direction: Pass, facts: Facts, forced: bool) -> list[Refusal]:
     found = list(backend.machine_refusals(facts.target))
     if direction == "backward" and facts.quantized:
         found.append(Refusal("a QuantizedKV has no gradients"))

@@ -84,7 +84,9 @@ def _survey(direction: dispatch.Pass, facts: Facts, forced: str | None) -> tuple
     reasons: _Reasons = {}
     for backend in dispatch.PRIORITY:
         name = backend.NAME
-        if refusals := dispatch.refusals(backend, direction, facts, forced=name == forced):
+        in_the_running = chosen is None and forced in (None, name)
+        ask = dispatch.refusals if in_the_running else dispatch.refusals_if_installed
+        if refusals := ask(backend, direction, facts, forced=name == forced):
             reasons[name] = tuple(map(str, refusals))
         elif forced not in (None, name):
             reasons[name] = (f"op asks for {forced}",)

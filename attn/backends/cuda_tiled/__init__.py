@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 
 from attn.backends.base import Refusal
-from attn.backends.cuda_tiled import compiler
 from attn.backends.cuda_tiled import in_eight_bits as in_eight_bits
+from attn.backends.cuda_tiled import installation
 from attn.backends.cuda_tiled.backward_pass import backward
 from attn.backends.cuda_tiled.forward_pass import forward
 from attn.backends.cuda_tiled.variants import DTYPES
@@ -34,7 +34,7 @@ def _compiler_refusals() -> tuple[Refusal, ...]:
     major = int((torch.version.cuda or "13").split(".")[0])
     mend = f"pip install cupy-cuda{major}x, and no other CuPy"
     try:
-        version = compiler.nvrtc().getVersion()
+        version = installation.nvrtc_version()
     except ImportError:
         return (Refusal("CuPy is not installed", mend),)
     except Exception as error:  # each CuPy release has its own way of saying that a library is missing

@@ -1,18 +1,15 @@
 """Turns a kernel's source into machine code with NVRTC, through a cache on disk."""
 
-import contextlib
 import functools
-import hashlib
-import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import NamedTuple
+
+from attn.backends.cuda_tiled import disk_cache
+from attn.backends.cuda_tiled.installation import nvrtc, nvrtc_version
 
 OPTIONS = ("-arch=sm_90a", "-std=c++17", "-default-device", "--ptxas-options=-v")
 _KERNELS = Path(__file__).with_name("kernels")
-_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Source(NamedTuple):
@@ -25,29 +22,16 @@ class Compiled(NamedTuple):
     log: str
 
 
-@functools.cache
-def nvrtc() -> ModuleType:
-    """CuPy's binding of NVRTC, imported on first use."""
-    from cupy_backends.cuda.libs import nvrtc
-
-    nvrtc.getVersion()  # loads the library, or raises
-    return nvrtc
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("ATTN_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "attn"
-
-
 def cubin_of(source: Source) -> bytes:
-    identity = repr((source.main, sorted(_files(source).items()), OPTIONS, nvrtc().getVersion()))
-    path = cache_directory() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.cubin"
-    cubin = _read(path)
+    cubin = disk_cache.read(_path_of(source))
     if cubin is None:
         cubin = compile_source(source).cubin
-        _publish(path, cubin)
+        disk_cache.publish(_path_of(source), cubin)  # named anew, now that NVRTC itself gives its version
     return cubin
+
+
+def _path_of(source: Source) -> Path:
+    return disk_cache.path_of((source.main, sorted(_files(source).items()), OPTIONS, nvrtc_version()), "cubin")
 
 
 def compile_source(source: Source, *options: str) -> Compiled:
@@ -72,27 +56,3 @@ def _files(source: Source) -> dict[str, str]:
 @functools.cache
 def _shipped_files() -> dict[str, str]:
     return {path.name: path.read_text(encoding="utf-8") for path in _KERNELS.glob("*.cu*")}
-
-
-def _checksum(path: Path, cubin: bytes) -> bytes:
-    """Covers the name too, so that one kernel's file cannot stand in for another's."""
-    return hashlib.sha256(path.name.encode() + cubin).digest()
-
-
-def _read(path: Path) -> bytes | None:
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    cubin, checksum = stored[:-_DIGEST_BYTES], stored[-_DIGEST_BYTES:]
-    return cubin if checksum == _checksum(path, cubin) else None
-
-
-def _publish(path: Path, cubin: bytes) -> None:
-    """By renaming, so that processes may race. A cache that cannot be written costs the next process a compile."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
-            draft.write_bytes(cubin + _checksum(path, cubin))
-            draft.replace(path)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from attn.backends.cuda_tiled import compiler
+from attn.backends.cuda_tiled import compiler, disk_cache
 
 
 def source(value=1):
@@ -42,7 +42,7 @@ def test_the_key_covers_source_options_and_compiler(compiles, monkeypatch, nvrtc
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-40], lambda data: b"x" + data[1:]])
 def test_a_damaged_file_is_replaced(compiles, damage):
     good = compiler.cubin_of(source())
-    (path,) = compiler.cache_directory().iterdir()
+    (path,) = disk_cache.directory().iterdir()
     path.write_bytes(damage(path.read_bytes()))
     assert compiler.cubin_of(source()) == good
     assert compiler.cubin_of(source()) == good
@@ -51,15 +51,15 @@ def test_a_damaged_file_is_replaced(compiles, damage):
 
 def test_another_kernels_file_is_not_taken(compiles):
     wanted = compiler.cubin_of(source())
-    (path,) = compiler.cache_directory().iterdir()
+    (path,) = disk_cache.directory().iterdir()
     compiler.cubin_of(source(2))
-    (other,) = set(compiler.cache_directory().iterdir()) - {path}
+    (other,) = set(disk_cache.directory().iterdir()) - {path}
     other.replace(path)
     assert compiler.cubin_of(source()) == wanted
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(compiles):
-    compiler.cache_directory().write_text("a file, where the folder should be")
+    disk_cache.directory().write_text("a file, where the folder should be")
     assert compiler.cubin_of(source()) == compiler.cubin_of(source())
     assert len(compiles) == 2
 
@@ -69,7 +69,7 @@ def test_racing_writers_leave_one_whole_file(compiles):
         assert len(set(pool.map(compiler.cubin_of, [source()] * 4))) == 1
     compiles.clear()
     compiler.cubin_of(source())
-    assert (len(list(compiler.cache_directory().iterdir())), compiles) == (1, [])
+    assert (len(list(disk_cache.directory().iterdir())), compiles) == (1, [])
 
 
 def test_a_compile_error_carries_the_log(compiles):

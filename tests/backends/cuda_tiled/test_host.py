@@ -7,7 +7,7 @@ import torch
 
 import attn
 from attn.backends import cuda_tiled
-from attn.backends.cuda_tiled import compiler, launching, records, timeline
+from attn.backends.cuda_tiled import installation, launching, records, timeline
 from attn.backends.cuda_tiled.variants import Bias
 from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
@@ -117,7 +117,7 @@ def test_a_missing_compiler_is_a_refusal_with_a_mend(monkeypatch, error):
     def fail():
         raise error
 
-    monkeypatch.setattr(compiler, "nvrtc", fail)
+    monkeypatch.setattr(installation, "nvrtc_version", fail)
     monkeypatch.setattr(cuda_tiled, "_compiler_refusals", cuda_tiled._compiler_refusals.__wrapped__)
     (refusal,) = cuda_tiled.machine_refusals(Target("cuda", "sm_90"))
     assert "pip install cupy-cuda" in refusal.mend
