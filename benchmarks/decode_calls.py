@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attn
 from attn import QuantizedKV, dispatch
+from attn.core.memo import Memo
 from benchmarks.candidate import Refused
 from benchmarks.peers import installed
 from benchmarks.records import AUTO
@@ -111,7 +112,7 @@ def software_fp8() -> Iterator[None]:
     with (
         triton_only(),
         mock.patch("attn.backends.split_k.plan.converts_fp8", lambda target: False),
-        mock.patch("attn.backends.split_k.replay._recordings", {}),
+        mock.patch("attn.backends.split_k.replay._recordings", Memo()),
     ):
         yield
 

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from attn import dispatch
-from attn.backends.cuda_tiled import backward_pass, backward_tiles, forward_pass, forward_tiles, launching
+from attn.backends.cuda_tiled import backward_pass, backward_tiles, forward_pass, forward_tiles
+from attn.core.memo import Memo
 from benchmarks import lines
 from benchmarks.candidate import ours, recorded_in
 from benchmarks.check import Oracle
@@ -76,7 +77,7 @@ def patches_for(trial: Trial, changes: Changes) -> list[Any]:
     choose = rules.choose
     return [
         mock.patch.object(rules, "choose", lambda *arguments: changed_variant(choose(*arguments), changes)),
-        mock.patch.object(launcher, "_launches", launching.Memo()),
+        mock.patch.object(launcher, "_launches", Memo()),
     ]
 
 

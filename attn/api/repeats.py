@@ -14,14 +14,14 @@ from attn import ops
 from attn.api.arguments import KV, autocast_dtype, parts_of
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
+from attn.core.memo import Memo
 from attn.core.quantized import QuantizedKV
 from attn.ops.call import MASK_TENSOR_POSITIONS
 from attn.ops.plan import ForwardPlan, plan_forward
 
-CAPACITY = 512
 Signature = tuple[Any, ...]
 
-_plans: dict[Signature, ForwardPlan] = {}
+_plans: Memo[ForwardPlan] = Memo(512)
 _mask_tensors = operator.itemgetter(*MASK_TENSOR_POSITIONS)
 _mask_options = operator.itemgetter(*(i for i in range(len(MaskSpec._fields)) if i not in MASK_TENSOR_POSITIONS))
 _UNMASKED = MaskSpec()
@@ -76,11 +76,7 @@ def learn(
     if mask.bias is not None and call.mask.bias is not None and call.mask.bias.dtype is not mask.bias.dtype:
         return None
     plan = plan_forward(call, out)
-    if plan is not None:
-        if len(_plans) >= CAPACITY:
-            _plans.clear()
-        _plans[signature] = plan
-    return plan
+    return None if plan is None else _plans.remember(signature, plan)
 
 
 def _describe(tensor: Tensor) -> Signature:

@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton_parts.arguments import View, hide, reveal, view_of
-from attn.backends.triton_parts.launch import Tiles, cdiv, launch
+from attn.backends.triton_parts.launch import Tiles, launch
 from attn.backends.triton_parts.numerics import INFINITY, narrow, widen
 from attn.backends.triton_parts.rows import address
 from attn.cache._job import Job, Places, Transfer
 from attn.cache._torch import ENCODING_OF_DTYPE
+from attn.core.arithmetic import ceil_div
 
 TILE_ELEMENTS = 1024
 SETTINGS = Tiles(block_m=1, block_n=1, warps=2, stages=1)
@@ -60,7 +61,7 @@ def write(job: Job) -> None:
     assert job.key.source is not None
     batch, rows = job.key.source.shape[:2]
     parts = [_part_of(transfer) for transfer in (job.query, job.key, job.value)]
-    programs = [0 if part is None else cdiv(part.all_heads.value, part.block_heads.value) for part in parts]
+    programs = [0 if part is None else ceil_div(part.all_heads.value, part.block_heads.value) for part in parts]
     frequencies, interleaved, first_feature, magnitude = job.rotation
     turn = None
     if frequencies is not None:
@@ -84,7 +85,7 @@ def _part_of(transfer: Transfer) -> Part | None:
     _, _, head_groups, heads, features = source.shape
     all_heads, width = head_groups * heads, features // groups
     block_groups, block_width = _power_of_two(groups), _power_of_two(width)
-    block_heads = min(_power_of_two(all_heads), cdiv(TILE_ELEMENTS, block_groups * block_width))
+    block_heads = min(_power_of_two(all_heads), ceil_div(TILE_ELEMENTS, block_groups * block_width))
     sizes = heads, all_heads, groups, width, block_heads, block_groups, block_width
     return Part(
         view_of(source),

@@ -15,6 +15,7 @@ from attn.cache._rope import Rope
 from attn.cache._store import Quantization, Store, quantization_of
 from attn.cache._tables import Step, Tables
 from attn.cache._write import Cache, write_kv
+from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
 from attn.core.quantized import Format, QuantizedKV
 
@@ -245,6 +246,6 @@ def _check_values_in_keys(
 def _first_features(keys: Cache, features: int) -> Cache:
     if not isinstance(keys, QuantizedKV):
         return keys[..., :features]
-    width, groups = (-(-size * features // keys.shape[-1]) for size in (keys.codes.shape[-1], keys.groups))
+    width, groups = (ceil_div(size * features, keys.shape[-1]) for size in (keys.codes.shape[-1], keys.groups))
     shift = None if keys.shift is None else keys.shift[..., :groups]
     return QuantizedKV(keys.codes[..., :width], keys.format, keys.scale[..., :groups], shift)

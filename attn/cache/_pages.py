@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from attn.cache import _checks as checks
+from attn.core.arithmetic import ceil_div
 
 
 class OutOfPages(RuntimeError):
@@ -89,7 +90,7 @@ class PagePool:
         return copies
 
     def pages_for(self, length: int) -> int:
-        return -(-length // self.page_size)
+        return ceil_div(length, self.page_size)
 
     def slots(self, holding: Holding, first: int) -> list[int]:
         """Of the tokens from position `first` on."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from attn.core.arithmetic import ceil_div
 from attn.core.dropout import Dropout
 from attn.core.mask import MAX_LENGTH, MaskSpec
 
@@ -58,7 +59,7 @@ class Problem(NamedTuple):
         rows, mask = self.query.shape[1], self.mask
         if not mask.packed:
             return rows
-        return 1 if most < MAX_LENGTH else min(rows, mask.max_q or -(-rows // self.sequences))
+        return 1 if most < MAX_LENGTH else min(rows, mask.max_q or ceil_div(rows, self.sequences))
 
 
 class Outputs(NamedTuple):

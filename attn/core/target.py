@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+INTERPRETER_MULTIPROCESSORS = 2  # the fewest among which work is shared
+
 
 class Target(NamedTuple):
     platform: str  # "cuda", "rocm", or torch's name for another device type
@@ -28,6 +30,13 @@ def target_of(device: torch.device) -> Target:
     if torch.version.hip:
         return Target("rocm", properties.gcnArchName.split(":")[0])
     return Target("cuda", f"sm_{properties.major}{properties.minor}")
+
+
+@functools.cache
+def multiprocessors_of(device: torch.device) -> int:
+    if device.type != "cuda":
+        return INTERPRETER_MULTIPROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def target_named(name: str) -> Target:

@@ -10,6 +10,7 @@ from attn import dispatch
 from attn.backends.base import Replay
 from attn.core.facts import Facts
 from attn.core.mask import MaskSpec
+from attn.core.memo import Memo
 from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import QuantizedKV
 from attn.core.target import target_of
@@ -18,9 +19,8 @@ from attn.ops.call import MASK_TENSOR_POSITIONS, Call
 
 _View = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
-CAPACITY = 4096
 # By plan and addresses. The caching allocator hands out the same ones step after step.
-_replays: dict[tuple[object, ...], Replay] = {}
+_replays: Memo[Replay] = Memo()
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -95,9 +95,7 @@ class ForwardPlan:
         backend = dispatch.backend_to_run("forward", self.facts, self.op)
         replay = passes.launch(backend.forward, self.device, self.facts.target, problem, outputs)
         if replay and addresses:
-            if len(_replays) >= CAPACITY:
-                _replays.clear()
-            _replays[addresses] = replay
+            _replays.remember(addresses, replay)
         return result
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from attn.core.arithmetic import ceil_div
 from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs
 from attn.ops.call import AttentionGradients, Call
@@ -123,7 +124,7 @@ class Share:
                 ways = _ways(self._query, query_dim)
                 if size > 1 and (full % ways or (size % ways and ways % size)):
                     raise ValueError(f"{ways} ranks cannot share out {full} heads of query and {size} of {name} evenly")
-                first, last = (first * size // full, -(-last * size // full)) if size > 1 else (0, 1)
+                first, last = (first * size // full, ceil_div(last * size, full)) if size > 1 else (0, 1)
             if _ways(tensor, dim) > size != full or (first < last and not held_first <= first < last <= held_last):
                 raise ValueError(
                     f"{name} is {_placed(tensor)} with size {size} in dimension {dim}, which leaves some rank "

@@ -12,6 +12,7 @@ from attn import memory_efficient_attention as attention
 from attn.api import attention as public
 from attn.api import repeats
 from attn.backends import reference
+from attn.core.memo import Memo
 from tests.api.plain import assert_close, normal, plain_attention, qkv
 
 
@@ -73,7 +74,7 @@ def test_a_planned_call_still_checks_what_its_signature_leaves_out():
 
 
 def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
-    monkeypatch.setattr(repeats, "CAPACITY", 3)
+    monkeypatch.setattr(repeats._plans, "capacity", 3)
     for length in range(1, 9):
         tensors = [*qkv(1, length, 1, 3), normal(length)]
         attention(*tensors)
@@ -98,7 +99,7 @@ def test_a_replay_serves_only_its_own_addresses(monkeypatch):
         return len(replays)
 
     monkeypatch.setattr(reference, "forward", with_replay)
-    monkeypatch.setattr("attn.ops.plan._replays", {})
+    monkeypatch.setattr("attn.ops.plan._replays", Memo())
     first, second = ([*normal(4, 1, 6, 2, 8) * n] for n in (1, 2))
     first.insert(3, torch.tensor([5], dtype=torch.int32))
     second.insert(3, torch.tensor([3], dtype=torch.int32))
@@ -111,5 +112,5 @@ def test_a_replay_serves_only_its_own_addresses(monkeypatch):
         assert call(*first) == 0
     assert launches == [("forward", "reference")]
 
-    monkeypatch.setattr("attn.ops.plan._replays", dict.fromkeys(ops.plan._replays, lambda: False))
+    ops.plan._replays.update(dict.fromkeys(ops.plan._replays, lambda: False))
     assert call(*first) == 0

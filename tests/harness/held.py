@@ -7,8 +7,9 @@ import weakref
 
 import torch
 
+from attn.core.memo import Memo
+
 _CONTAINERS = (dict, set, list, collections.deque, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
-_LIMITS = ("CAPACITY", "LIMIT")
 
 
 def _namespaces():
@@ -44,9 +45,11 @@ def cache_sizes():
 def shrink_caches(monkeypatch, capacity):
     """Lowers every stated limit, so that a short run overflows it many times."""
     for _, namespace in _namespaces():
-        for name in _LIMITS:
-            if name in vars(namespace):
-                monkeypatch.setattr(namespace, name, capacity)
+        if "CAPACITY" in vars(namespace):
+            monkeypatch.setattr(namespace, "CAPACITY", capacity)
+        for thing in vars(namespace).values():
+            if isinstance(thing, Memo):
+                monkeypatch.setattr(thing, "capacity", capacity)
 
 
 def live_tensors():

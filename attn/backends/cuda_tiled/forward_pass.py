@@ -5,12 +5,14 @@ from functools import partial
 
 from attn.backends.base import Replay
 from attn.backends.cuda_tiled import driver, forward_tiles, launching, records, timeline
-from attn.backends.cuda_tiled.variants import GROUP_ROWS, WARP_ROWS, ceil_div
+from attn.backends.cuda_tiled.variants import GROUP_ROWS, WARP_ROWS
+from attn.core.arithmetic import ceil_div
+from attn.core.memo import Memo
 from attn.core.problem import Outputs, Problem
 
 WIDEST_VALUE = 256  # that a warpgroup's registers hold
 
-_launches: launching.Memo[list[driver.Launch]] = launching.Memo()
+_launches: Memo[list[driver.Launch]] = Memo()
 
 
 def forward(problem: Problem, outputs: Outputs) -> Replay | None:

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from attn.backends.base import Refusal
 from attn.backends.cuda_tiled import driver, forward8_tiles, launching, records
-from attn.backends.cuda_tiled.variants import WARP_ROWS, ceil_div
+from attn.backends.cuda_tiled.variants import WARP_ROWS
 from attn.backends.triton_parts import availability
+from attn.core.arithmetic import ceil_div
 from attn.core.blockscaled import KeyBlocks, QueryRows
 from attn.core.facts import Facts
 from attn.core.mask import MaskSpec
+from attn.core.memo import Memo
 from attn.core.problem import Outputs, Problem
 
-_launches: launching.Memo[driver.Launch] = launching.Memo()
+_launches: Memo[driver.Launch] = Memo()
 
 
 def refusals(facts: Facts, forced: bool) -> Iterator[Refusal]:

@@ -2,32 +2,23 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn.backends.cuda_tiled import driver, timeline
 from attn.backends.cuda_tiled.variants import Variant, function_of
+from attn.core.memo import Memo as Memo
 from attn.core.problem import Problem
-
-Prepared = TypeVar("Prepared")
-
-
-class Memo(dict[Hashable, Prepared], Generic[Prepared]):
-    """Prepared launches by `signature`. The caching allocator hands out the same addresses step after step."""
-
-    LIMIT = 4096
-
-    def remember(self, key: Hashable, prepared: Prepared) -> Prepared:
-        if len(self) >= self.LIMIT:
-            self.clear()
-        self[key] = prepared
-        return prepared
+from attn.core.target import multiprocessors_of
 
 
 def signature(problem: Problem, *others: Tensor | None) -> Hashable:
-    """All that a launch is made from, without keeping any tensor alive."""
+    """All that a launch is made from, without keeping any tensor alive.
+
+    Signatures recur, since the caching allocator hands out the same addresses step after step.
+    """
     query, key, value, mask, scale, softcap, sinks, dropout, spare_sms = problem[:9]
     p, seed = dropout or (0.0, None)
     parts: tuple[Any, ...] = (query, key, value, sinks, seed, *others, *mask)
@@ -39,12 +30,7 @@ _PLAIN = frozenset({type(None), int, bool})
 
 
 def multiprocessors(problem: Problem) -> int:
-    return max(1, _all_multiprocessors(problem.query.get_device()) - problem.spare_sms)
-
-
-@functools.cache
-def _all_multiprocessors(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return max(1, multiprocessors_of(problem.query.device) - problem.spare_sms)
 
 
 def replay(launches: list[driver.Launch], device: int, stream: int, counted: bool) -> bool:

@@ -9,12 +9,14 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton_parts.arguments import View, hide, reveal, view_of
-from attn.backends.triton_parts.launch import Tiles, cdiv, launch
+from attn.backends.triton_parts.launch import Tiles, launch
 from attn.backends.triton_parts.numerics import INFINITY, INTERPRETED, clamp, dot, narrow, widen
 from attn.backends.triton_parts.rows import address, load_tile, rows_at
 from attn.core import blockscaled
+from attn.core.arithmetic import ceil_div
 from attn.core.blockscaled import KeyBlocks, QueryRows
 from attn.core.mask import MaskSpec
+from attn.core.target import multiprocessors_of
 
 BLOCK = tl.constexpr(blockscaled.BLOCK)
 CENTRE_SAMPLES = tl.constexpr(blockscaled.CENTRE_SAMPLES)
@@ -91,21 +93,16 @@ def _launch(
     """A program for each piece and run of heads."""
     groups, heads, width = tensor.shape[2:]
     warps, stages, longest = table[width]
-    run = _quickest_run(pieces, groups * heads, longest, _multiprocessors(tensor.device))
+    run = _quickest_run(pieces, groups * heads, longest, multiprocessors_of(tensor.device))
     tiles = Tiles(blockscaled.BLOCK, width, warps, stages)
-    launch(kernel, pieces * cdiv(groups * heads, run), tiles, tokens, hide(run), view_of(tensor), *others)
+    launch(kernel, pieces * ceil_div(groups * heads, run), tiles, tokens, hide(run), view_of(tensor), *others)
 
 
 @functools.lru_cache(maxsize=1024)
 def _quickest_run(pieces: int, heads: int, longest: int, multiprocessors: int) -> int:
     """Long runs start fewer programs, but may leave the last wave of them nearly empty."""
     runs = range(1, min(longest, heads) + 1)
-    return min(runs, key=lambda run: cdiv(pieces * cdiv(heads, run), multiprocessors) * (run + START_COST))
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+    return min(runs, key=lambda run: ceil_div(pieces * ceil_div(heads, run), multiprocessors) * (run + START_COST))
 
 
 @triton.jit

@@ -11,6 +11,7 @@ import torch
 
 from attn.backends.cuda_tiled import compiler, driver, wgmma
 from attn.core import dropout
+from attn.core.arithmetic import ceil_div as ceil_div
 
 SHARED_LIMIT = 227 * 1024
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
@@ -103,10 +104,6 @@ def _module_of(variant: Variant, device: int) -> c_void_p:
 def function_of(variant: Variant, device: int, name: str, shared_bytes: int) -> c_void_p:
     """`device` must be the current one."""
     return driver.find_function(_module_of(variant, device), name, shared_bytes)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def tile_bytes(rows: int, columns: int) -> int:

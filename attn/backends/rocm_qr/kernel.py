@@ -21,7 +21,7 @@ from attn.backends.triton_parts.rows import lse_offsets, query_rows
 from attn.backends.triton_parts.schedule import query_program_count, take_query_tile
 from attn.backends.triton_parts.scores import score
 from attn.backends.triton_parts.sequence import Head, Sequence
-from attn.backends.triton_parts.softmax import Softmax, advance_softmax, finish_softmax, start_softmax
+from attn.backends.triton_parts.softmax import Softmax, advance_softmax, finish_softmax, start_softmax, store_lse
 from attn.backends.triton_parts.visibility import Span, key_span, tile_count, tile_positions, visited_tile
 from attn.core.problem import Outputs, Problem
 
@@ -69,11 +69,7 @@ def qr_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, pl
 
     normaliser = finish_softmax(call, softmax, head)
     store_slices(query_rows(out, sequence, head, queries, owned), first_v_dim, weighted, normaliser.factor)
-    offsets = lse_offsets(call, sequence, head, queries)
-    if lse is not None and part == 0:
-        tl.store(lse + offsets, normaliser.lse, owned)
-    if lse_residual is not None and part == 0:
-        tl.store(lse_residual + offsets, normaliser.lse_residual, owned)
+    store_lse(normaliser, lse, lse_residual, lse_offsets(call, sequence, head, queries), owned, part)
 
 
 @triton.jit

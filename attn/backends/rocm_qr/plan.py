@@ -7,7 +7,8 @@ import triton.language as tl
 
 from attn.backends.rocm_qr.tables import tiles_for
 from attn.backends.triton_parts.amd import is_plain
-from attn.backends.triton_parts.launch import Tiles, cdiv, launch_target, padded
+from attn.backends.triton_parts.launch import Tiles, launch_target, padded
+from attn.core.arithmetic import ceil_div
 from attn.core.problem import Problem
 
 WIDEST_SLICE = 128
@@ -39,11 +40,11 @@ def slicing(dims: int) -> tuple[int, int]:
     whole = padded(dims)
     if whole >= WIDEST_SLICE and dims <= whole * 3 // 4:
         return 3, whole // 4
-    return cdiv(whole, WIDEST_SLICE), min(whole, WIDEST_SLICE)
+    return ceil_div(whole, WIDEST_SLICE), min(whole, WIDEST_SLICE)
 
 
 @functools.cache
 def _plan(tiles: Tiles, head_dim: int, value_dim: int, amd: bool) -> Plan:
-    parts = cdiv(value_dim, tiles.block_out)
-    constants = tiles.block_m, tiles.block_n, *slicing(head_dim), *slicing(cdiv(value_dim, parts)), parts, amd
+    parts = ceil_div(value_dim, tiles.block_out)
+    constants = tiles.block_m, tiles.block_n, *slicing(head_dim), *slicing(ceil_div(value_dim, parts)), parts, amd
     return Plan(*map(tl.constexpr, constants))

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton_parts.arguments import Call, call_of, reveal
-from attn.backends.triton_parts.launch import Tiles, cdiv, launch
+from attn.backends.triton_parts.launch import Tiles, launch
 from attn.backends.triton_parts.sequence import locate_sequence
+from attn.core.arithmetic import ceil_div
 from attn.core.problem import Problem
 
 BLOCK = tl.constexpr(128)
@@ -15,7 +16,7 @@ BLOCK = tl.constexpr(128)
 def without_keys_of_short_sequences(problem: Problem, most_queries: int) -> Problem:
     count = problem.sequences
     lengths = problem.query.new_empty(count, dtype=torch.int32)
-    launch(lengths_kernel, cdiv(count, BLOCK.value), Tiles(0, 0, 4, 1), call_of(problem), lengths, most_queries)
+    launch(lengths_kernel, ceil_div(count, BLOCK.value), Tiles(0, 0, 4, 1), call_of(problem), lengths, most_queries)
     return problem._replace(mask=problem.mask._replace(k_ends=None, k_lengths=lengths), spare_queries=most_queries)
 
 

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from attn.backends.triton_parts.launch import dot_precision, launch_target
+from attn.core.memo import Memo
 from attn.core.problem import Outputs, Problem
-
-CAPACITY = 256
 
 
 class Launch(NamedTuple):
@@ -55,7 +54,7 @@ class _Recording:
                 launch(*arguments)
 
 
-_recordings: dict[Hashable, _Recording] = {}
+_recordings: Memo[_Recording] = Memo(256)
 
 
 class Repeat:
@@ -93,6 +92,4 @@ class Repeat:
 
     def record(self, launches: list[Launch], scratch: Tensor) -> None:
         if launches[0].compiled is not None:
-            if len(_recordings) >= CAPACITY:
-                _recordings.clear()
-            _recordings[self._signature] = _Recording(launches, self._addresses, scratch)
+            _recordings.remember(self._signature, _Recording(launches, self._addresses, scratch))

@@ -11,7 +11,6 @@ workspace, as a *chain* for the merge.
     invariant   each step is a piece, whose bounds depend on nothing but its own sequence
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -21,16 +20,16 @@ from torch import Tensor
 
 from attn.backends.split_k.plan import Plan
 from attn.backends.triton_parts.arguments import Call, hide, reveal
-from attn.backends.triton_parts.launch import cdiv
 from attn.backends.triton_parts.sequence import Sequence, locate_sequence
 from attn.backends.triton_parts.visibility import key_span
+from attn.core.arithmetic import ceil_div
 from attn.core.facts import FEW_KEYS
 from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Problem
+from attn.core.target import multiprocessors_of
 
 INVARIANT_PIECES = 16
 IDLE_STEPS = 4  # end each unit, and stand for the cost of starting the next
-INTERPRETER_MULTIPROCESSORS = 2
 CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
 STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and total, and padding to 16 bytes
 
@@ -80,18 +79,18 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
     query, mask = problem.query, problem.mask
     heads, block_m, block_n = plan.heads.value, plan.block_m.value, plan.block_n.value
     lanes = query.shape[2] * query.shape[3] // heads
-    programs = max(1, multiprocessors(query.device) - problem.spare_sms) * resident
+    programs = max(1, multiprocessors_of(query.device) - problem.spare_sms) * resident
     workers, idle_steps = max(1, programs // lanes), IDLE_STEPS if problem.sequences > 1 else 0
     alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
     if problem.batch_invariant:
-        least_grain, most_steps = cdiv(FEW_KEYS, block_n), INVARIANT_PIECES
+        least_grain, most_steps = ceil_div(FEW_KEYS, block_n), INVARIANT_PIECES
         chains, slots, slot_rows = problem.sequences, problem.sequences * most_steps, heads
         records, pieces = chains, most_steps
     else:
         keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
         least_grain, most_steps = 1, MAX_LENGTH
         chains, slots, slot_rows = workers, 2 * workers, block_m
-        records, pieces = workers, cdiv(workers, problem.sequences)
+        records, pieces = workers, ceil_div(workers, problem.sequences)
         if keys <= FEW_KEYS or workers == 1 or (alike and problem.sequences % workers == 0):
             most_steps, chains, slots = 1, 0, 0
         elif not mask.packed and problem.sequences == 1 and query.shape[1] * heads <= block_m:
@@ -102,13 +101,6 @@ def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) ->
     numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, idle_steps, most_queries))
     fields: tuple[Any, ...] = *numbers, tl.constexpr(not problem.batch_invariant), tl.constexpr(alike)
     return Split(workspace, *fields), Grid(lanes, workers, chains, pieces)
-
-
-@functools.cache
-def multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return INTERPRETER_MULTIPROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @triton.jit

@@ -37,10 +37,6 @@ def dot_precision(dtype: torch.dtype, target: Target) -> str:
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 
 
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
-
-
 def padded(width: int) -> int:
     """The narrowest tile that holds `width` dimensions and that `tl.dot` accepts."""
     return max(16, 1 << (width - 1).bit_length())

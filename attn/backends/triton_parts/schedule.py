@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton_parts.arguments import Call, reveal
-from attn.backends.triton_parts.launch import cdiv
 from attn.backends.triton_parts.sequence import (
     Head,
     Sequence,
@@ -14,6 +13,7 @@ from attn.backends.triton_parts.sequence import (
     locate_head,
     locate_sequence,
 )
+from attn.core.arithmetic import ceil_div
 from attn.core.problem import Problem
 
 COHORT = tl.constexpr(8)
@@ -23,7 +23,7 @@ SCAN_BLOCK = tl.constexpr(512)
 def query_tile_count(problem: Problem, block: int) -> int:
     """How many tiles `locate_query_tile` numbers in a batch element."""
     rows = problem.query.shape[1]
-    return rows // block + problem.sequences + 2 if problem.mask.packed else cdiv(rows, block)
+    return rows // block + problem.sequences + 2 if problem.mask.packed else ceil_div(rows, block)
 
 
 def query_program_count(problem: Problem, block: int, parts: int) -> int:

@@ -59,6 +59,22 @@ def finish_softmax(call: Call, softmax: Softmax, head: Head) -> Normaliser:
 
 
 @triton.jit
+def store_lse(
+    normaliser: Normaliser,
+    lse: tl.tensor,
+    lse_residual: tl.tensor,
+    offsets: tl.tensor,
+    owned: tl.tensor,
+    part: tl.tensor,
+) -> None:
+    """Either pointer may be None. Of the programs that share the rows' dimensions, the first stores."""
+    if lse is not None and part == 0:
+        tl.store(lse + offsets, normaliser.lse, owned)
+    if lse_residual is not None and part == 0:
+        tl.store(lse_residual + offsets, normaliser.lse_residual, owned)
+
+
+@triton.jit
 def subtractable(lse: tl.tensor) -> tl.tensor:
     """An LSE as `probabilities` takes it: an empty row's becomes +inf, which gives every key a weight of 0."""
     return tl.where(lse == -INFINITY, INFINITY, lse)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn.backends.triton_parts.arguments import Call, View, dense_view_of, hide, reveal
 from attn.backends.triton_parts.keys import key_rows
-from attn.backends.triton_parts.launch import cdiv, launch
+from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import narrow
 from attn.backends.triton_parts.rows import address, load_operand, query_rows, row_products
 from attn.backends.triton_parts.schedule import locate_query_tile, query_tile_count
@@ -20,6 +20,7 @@ from attn.backends.triton_parts.softmax import probabilities
 from attn.backends.triton_parts.visibility import key_span, visible, within
 from attn.backends.triton_tiled.dscores import Backflow, load_row_terms, score_gradient
 from attn.backends.triton_tiled.plan import Plan, plan_for
+from attn.core.arithmetic import ceil_div
 from attn.core.problem import Problem
 
 
@@ -45,7 +46,7 @@ def compute_dbias(problem: Problem, call: Call, backflow: Backflow, dbias: Tenso
         result = dbias.new_empty(batch, groups, heads, *vector, dtype=torch.float32)
 
     columns = problem.key_capacity if sum_columns else dbias.shape[4]
-    counts = (batch, groups, heads, query_tile_count(problem, tiles.block_m), cdiv(columns, tiles.block_n))
+    counts = (batch, groups, heads, query_tile_count(problem, tiles.block_m), ceil_div(columns, tiles.block_n))
     is_summed = (*(size == 1 for size in result.shape[:3]), sum_rows, sum_columns)
     kept = [1 if flag else count for count, flag in zip(counts, is_summed, strict=True)]
     summed = [count if flag else 1 for count, flag in zip(counts, is_summed, strict=True)]

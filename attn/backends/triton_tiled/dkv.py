@@ -13,7 +13,7 @@ from torch import Tensor
 from attn.backends.triton_parts.arguments import Call, View, hide, reveal, view_of
 from attn.backends.triton_parts.dropout import drop, keep_scale
 from attn.backends.triton_parts.keys import key_rows
-from attn.backends.triton_parts.launch import cdiv, launch
+from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import dot
 from attn.backends.triton_parts.rows import (
     address,
@@ -31,6 +31,7 @@ from attn.backends.triton_parts.softmax import probabilities
 from attn.backends.triton_parts.visibility import key_span, query_span, tile_count, tile_positions, within
 from attn.backends.triton_tiled.dscores import Backflow, load_row_terms, score_gradient
 from attn.backends.triton_tiled.plan import Plan, plan_for
+from attn.core.arithmetic import ceil_div
 from attn.core.problem import Problem
 
 
@@ -56,7 +57,7 @@ class Share(NamedTuple):
 def compute_dkv(problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv: Tensor) -> None:
     mask = problem.mask
     plan, tiles = plan_for("dkv", problem)
-    programs_per_slab = cdiv(problem.key_capacity, tiles.block_n) * dk.shape[2] * dk.shape[3] * plan.parts.value
+    programs_per_slab = ceil_div(problem.key_capacity, tiles.block_n) * dk.shape[2] * dk.shape[3] * plan.parts.value
     shared = mask.paged or (mask.packed and (mask.keys_overlap or mask.k_starts is None))
 
     def fill(dk: Tensor, dv: Tensor, first_slab: int = 0) -> None:
@@ -73,7 +74,7 @@ def compute_dkv(problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv
     elif programs_per_slab:
         # A program cannot find the sequences that use a page. So they are computed apart, as many at once as would
         # fill the cache, and summed by `index_add_`, which obeys `torch.use_deterministic_algorithms`.
-        pages = mask.block_tables[: problem.sequences, : cdiv(problem.key_capacity, mask.page_size)]
+        pages = mask.block_tables[: problem.sequences, : ceil_div(problem.key_capacity, mask.page_size)]
         at_once = max(1, len(dk) // pages.shape[1])
         for first in range(0, problem.sequences, at_once):
             ids = pages[first : first + at_once].clamp(0, len(dk) - 1)

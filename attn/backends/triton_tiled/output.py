@@ -13,7 +13,7 @@ from attn.backends.triton_parts.rows import Operand, load_operand, load_tile, ls
 from attn.backends.triton_parts.schedule import query_program_count, take_query_tile
 from attn.backends.triton_parts.scores import score
 from attn.backends.triton_parts.sequence import Head, Sequence
-from attn.backends.triton_parts.softmax import advance_softmax, finish_softmax, start_softmax
+from attn.backends.triton_parts.softmax import advance_softmax, finish_softmax, start_softmax, store_lse
 from attn.backends.triton_parts.visibility import key_span, tile_count, tile_positions
 from attn.backends.triton_tiled.plan import Plan, plan_for
 from attn.core.problem import Outputs, Problem
@@ -54,11 +54,7 @@ def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor
     factor = normaliser.factor * keep_scale(call)
     v_dims = first_v + tl.arange(0, plan.block_v)
     store_tile(query_rows(out, sequence, head, queries, owned), v_dims, weighted * factor[:, None])
-    offsets = lse_offsets(call, sequence, head, queries)
-    if lse is not None and part == 0:
-        tl.store(lse + offsets, normaliser.lse, owned)
-    if lse_residual is not None and part == 0:
-        tl.store(lse_residual + offsets, normaliser.lse_residual, owned)
+    store_lse(normaliser, lse, lse_residual, lse_offsets(call, sequence, head, queries), owned, part)
 
 
 @triton.jit

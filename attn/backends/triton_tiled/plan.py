@@ -6,9 +6,10 @@ from typing import NamedTuple
 import triton.language as tl
 
 from attn.backends.triton_parts.amd import is_plain
-from attn.backends.triton_parts.launch import Tiles, cdiv, launch_target, padded
+from attn.backends.triton_parts.launch import Tiles, launch_target, padded
 from attn.backends.triton_tiled.amd_tables import amd_tiles_for
 from attn.backends.triton_tiled.tables import Kernel, precision_for, tiles_for
+from attn.core.arithmetic import ceil_div
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
 
@@ -46,7 +47,7 @@ def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision
             f"dimensions: give {tiles} a block_sum"
         )
     result_dim = {"output": value_dim, "dq": head_dim, "dkv": max(head_dim, value_dim), "dbias": 1}[kernel]
-    parts = cdiv(result_dim, tiles.block_out)
+    parts = ceil_div(result_dim, tiles.block_out)
     block_qk = padded(head_dim) if kernel == "output" else min(padded(head_dim), tiles.block_out)
     block_v = min(padded(value_dim), tiles.block_out)
     return Plan(

@@ -47,7 +47,7 @@ def quantized(kernels, query, key, value, mask, precision):
 )
 def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask, monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("attn.backends.cuda_tiled.quantizer._multiprocessors", lambda _: 1)  # for runs of heads
+    monkeypatch.setattr("attn.backends.cuda_tiled.quantizer.multiprocessors_of", lambda _: 1)  # for runs of heads
     if DEVICE.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (9, 0)):
         pytest.skip("needs Hopper's conversions, or the interpreter")
     torch.manual_seed(0)

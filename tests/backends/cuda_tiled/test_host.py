@@ -61,13 +61,6 @@ def test_any_change_to_a_call_changes_its_signature():
     assert len({launching.signature(PROBLEM._replace(**change)) for change in changes}) == len(changes)
 
 
-def test_remembered_launches_are_bounded():
-    memo = launching.Memo()
-    for key in range(2 * memo.LIMIT + 1):
-        memo.remember(key, None)
-    assert 0 < len(memo) <= memo.LIMIT
-
-
 def test_spans_survive_the_clock_wrapping():
     def mark(clock, activity):
         return (clock << 3 | timeline.ACTIVITIES.index(activity)) % 2**32 - 2**32 * (clock >> 28 & 1)

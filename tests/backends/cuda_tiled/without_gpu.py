@@ -5,7 +5,7 @@ import types
 import torch
 
 from attn.api import explanation
-from attn.backends.cuda_tiled import driver
+from attn.backends.cuda_tiled import driver, launching
 from attn.core.target import Target
 from attn.ops import passes, plan
 
@@ -21,6 +21,7 @@ def pretend():
     torch.cuda.get_device_properties = lambda device: card
     torch.cuda.current_device = lambda: None
     torch.cuda.is_current_stream_capturing = lambda: False
+    launching.multiprocessors_of = lambda device: card.multi_processor_count
     driver._library = IdleDriver
     driver.current_device, driver.current_stream = lambda: -1, lambda device: 0
     for module in (explanation, passes, plan):

@@ -61,7 +61,7 @@ def decoding(target, longest, batches):
     triton_compile._resource_usage = functools.cache(triton_compile._resource_usage)
 
     def grow(batch, lengths):
-        with mock.patch.object(schedule, "multiprocessors", lambda device: 132):
+        with mock.patch.object(schedule, "multiprocessors_of", lambda device: 132):
             for keys in lengths:
                 launch(Variant(keys=keys, batch=batch))
 

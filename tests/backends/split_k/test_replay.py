@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from attn.core.mask import MaskSpec
+from attn.core.memo import Memo
 from attn.core.problem import Coefficients, Outputs, Problem
 
 pytest.importorskip("triton")
@@ -36,7 +37,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda *_, **__: workspace)
     monkeypatch.setattr(pieces, "launch", launch)
     monkeypatch.setattr(merge, "launch", launch)
-    monkeypatch.setattr(replay, "_recordings", {})
+    monkeypatch.setattr(replay, "_recordings", Memo())
     return log
 
 

@@ -9,6 +9,7 @@ import torch
 import attn
 from attn import dispatch, ops
 from attn.backends import split_k, triton_tiled
+from attn.core.memo import Memo
 from benchmarks.decode_calls import software_fp8, triton_only
 from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, assert_accurate, check, make_inputs, run
 
@@ -94,8 +95,8 @@ def test_spare_multiprocessors_change_only_the_split():
 def test_shares_that_end_with_sequences_and_shares_that_do_not(sequences, workers, cache, monkeypatch):
     from attn.backends.split_k import pieces, replay, schedule
 
-    monkeypatch.setattr(replay, "_recordings", {})
-    monkeypatch.setattr(schedule, "multiprocessors", lambda device: workers)
+    monkeypatch.setattr(replay, "_recordings", Memo())
+    monkeypatch.setattr(schedule, "multiprocessors_of", lambda device: workers)
     monkeypatch.setattr(pieces, "split_for", lambda call, plan, _, most: schedule.split_for(call, plan, 1, most))
     paged = PAGED.but(queries=(1,) * sequences, keys=(300,) * sequences)
     check(paged if cache else DECODE.but(batch=sequences, keys=300), "split_k")
@@ -104,8 +105,8 @@ def test_shares_that_end_with_sequences_and_shares_that_do_not(sequences, worker
 def test_more_pieces_than_are_merged_at_once(monkeypatch):
     from attn.backends.split_k import merge, replay, schedule
 
-    monkeypatch.setattr(replay, "_recordings", {})
-    monkeypatch.setattr(schedule, "multiprocessors", lambda device: 4)
+    monkeypatch.setattr(replay, "_recordings", Memo())
+    monkeypatch.setattr(schedule, "multiprocessors_of", lambda device: 4)
     monkeypatch.setattr(merge, "SHORT", merge.SHORT._replace(floats=2 * DECODE.head_dim))
     check(DECODE, "split_k")
 
