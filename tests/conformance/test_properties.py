@@ -3,14 +3,17 @@
 import pytest
 import torch
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.harness import BACKENDS, GPU, check, on_backends, route
 from tests.harness.backends import interpreted
 from tests.harness.catalogue import SMALL
 from tests.harness.checker import poison_freed_memory
-from tests.harness.strategies import as_decode, cases, resized
+from tests.harness.recipes import by, check_recipe
+from tests.harness.strategies import as_decode, cases, resized, served, storages
 
 CAMPAIGN = not settings.default.derandomize
+SIZES = 12 if GPU and CAMPAIGN else 1  # for each kind of call, whose compiling takes far longer than its checks
 FAMILIES = ("none", "two_sided_window", "packed_bottom_right_window", "paged_causal", "decode_grouped_causal")
 
 
@@ -36,11 +39,12 @@ def test_any_case(backend):
     dtypes = (torch.bfloat16, torch.float16, torch.float32, *([torch.float64] if backend == "reference" else []))
 
     @settings(max_examples=settings.default.max_examples // (8 if interpreted(backend) else 1) + 1)
-    @given(cases(longest(backend), dtypes))
-    def holds(example):
-        if route(example, backend):
-            poison_freed_memory()
-            check(example, backend)
+    @given(cases(longest(backend), dtypes), st.data())
+    def holds(kind, data):
+        for example in (kind, *(data.draw(resized(kind, longest(backend))) for _ in range(SIZES - 1))):
+            if route(example, backend):
+                poison_freed_memory()
+                check(example, backend)
 
     holds()
 
@@ -53,5 +57,18 @@ def test_any_decode(name):
     def holds(example):
         poison_freed_memory()
         check(example, "split_k")
+
+    holds()
+
+
+@pytest.mark.skipif("split_k" not in BACKENDS, reason="needs Triton")
+def test_any_quantized_decode():
+    @settings(max_examples=settings.default.max_examples // 20 + 1)
+    @given(served(), storages(), storages(), st.data())
+    def holds(kind, key, value, data):
+        for _ in range(SIZES):
+            example = data.draw(as_decode(kind, 3000 if GPU else 40))
+            poison_freed_memory()
+            check_recipe(example, by(*key), by(*value), "split_k")
 
     holds()

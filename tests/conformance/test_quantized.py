@@ -6,18 +6,11 @@ import torch
 import attn
 from attn import QuantizedKV
 from benchmarks.decode_calls import triton_only
-from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, make_inputs
+from tests.harness import BACKENDS, DEVICE, GPU, Case
+from tests.harness.recipes import as_is, by, check_recipe
 
 READERS = [name for name in ("split_k", "triton_tiled", "reference") if name in BACKENDS]
 PAGED = Case(queries=(1, 2), keys=(3000 if GPU else 270, 21), heads=4, kv_heads=2, right=0, cache="paged", gradients=())
-
-
-def by(format, per="token", groups=1):
-    return lambda tensor: QuantizedKV.quantize(tensor, format, per=per, groups=groups)
-
-
-def as_is(tensor):
-    return tensor
 
 
 def int4_words(tensor):
@@ -48,21 +41,6 @@ RECIPES = {
 }
 
 
-def poisoned(quantized, unused):
-    """NaN wherever an unused slot can hold it."""
-    if isinstance(quantized, torch.Tensor):
-        return quantized.masked_fill(unused[..., None], torch.nan)
-    quantized.codes.view(torch.uint8)[unused] = 0xFF
-    for coefficients in (quantized.scale, quantized.shift):
-        if coefficients is not None and coefficients.ndim == 4:
-            coefficients[unused] = torch.nan
-    return quantized
-
-
-def numbers(kv):
-    return kv.double() if isinstance(kv, torch.Tensor) else kv.dequantize(torch.float64)
-
-
 @pytest.mark.parametrize("backend", READERS)
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipe(name, backend):
@@ -74,26 +52,6 @@ def test_recipe(name, backend):
 def test_recipe_without_the_cuda_kernel(name):
     with triton_only():
         check_recipe(*RECIPES[name], "split_k")
-
-
-def check_recipe(case, make_key, make_value, backend):
-    inputs = make_inputs(case)
-    unused = inputs.key.isnan().any(-1)
-    # Rows of many sizes, so that a coefficient taken from the wrong row shows.
-    sizes = torch.rand(*unused.shape, 1, generator=torch.Generator().manual_seed(0)).to(inputs.key) + 0.5
-    key = poisoned(make_key(inputs.key.nan_to_num(0) * sizes), unused)
-    value = poisoned(make_value((inputs.value.nan_to_num(0) + 1) * sizes / 64), unused)
-    mask = arguments(case, inputs)[1]["attn_bias"]
-
-    expected = attn.memory_efficient_attention(
-        inputs.query.double(), numbers(key), numbers(value), mask, return_lse=True
-    )
-    tolerance = 1e-5 if case.dtype == torch.float32 else 1e-2
-    for _ in range(2 if backend == "reference" or GPU else 1):  # the second call reuses the first's plan
-        out, lse = attn.memory_efficient_attention(inputs.query, key, value, mask, return_lse=True, op=backend)
-        assert out.dtype == case.dtype
-        torch.testing.assert_close(out.double(), expected[0], atol=tolerance / 64, rtol=tolerance)
-        torch.testing.assert_close(lse.double(), expected[1], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("backend", READERS)

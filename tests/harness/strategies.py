@@ -97,3 +97,29 @@ def as_decode(draw, case, longest):
     few = st.sampled_from([1, 1, 1, 2, 3])
     queries = tuple(min(count, draw(few)) for count in case.queries) if case.packed else draw(few)
     return case.but(queries=queries, gradients=(), p=0.0)
+
+
+@st.composite
+def served(draw):
+    """The kind of call that a server makes, at a length of 1."""
+    kv_heads = draw(st.sampled_from([1, 2, 4]))
+    features = {"left": st.just(1), "alibi": st.just(True), "softcap": st.just(3.0), "sinks": st.just(True)}
+    return Case(
+        queries=(1,),
+        keys=(1,),
+        right=0,
+        cache=draw(st.sampled_from(CACHES)),
+        page_size=draw(st.sampled_from([16, 48, 1])),
+        kv_heads=kv_heads,
+        heads=kv_heads * draw(st.sampled_from([4, 1, 5, 8])),
+        head_dim=draw(st.sampled_from([128, 64, 256])),
+        dtype=draw(st.sampled_from([torch.bfloat16, torch.float16])),
+        gradients=(),
+        **{name: draw(_sometimes(strategy, getattr(Case, name))) for name, strategy in features.items()},
+    )
+
+
+def storages():
+    """The arguments of `recipes.by`."""
+    eight_bits = st.tuples(st.sampled_from(["int8", "fp8_e4m3"]), st.sampled_from(["layer", "head", "token"]))
+    return st.tuples(st.just("int4"), st.sampled_from(["token", "head"]), st.sampled_from([1, 2, 4, 8])) | eight_bits

@@ -13,8 +13,8 @@ from attn.backends.cuda_tiled.variants import SHARED_LIMIT, Features
 from attn.core.mask import MaskSpec
 from attn.core.problem import Coefficients, Problem
 from tests.backends.cuda_tiled.test_compile import assert_clean
-from tests.conformance.test_quantized import as_is, by, check_recipe
 from tests.harness import DEVICE, Case, check
+from tests.harness.recipes import as_is, by, check_recipe
 
 PLAIN, INT8, FP8 = (Coding(dtype) for dtype in (torch.bfloat16, torch.int8, torch.float8_e4m3fn))
 INT4 = Coding(torch.uint8, 1, torch.float16)
@@ -139,11 +139,12 @@ GAPPY = CASES["gappy_window"]
 RECIPES = {
     "int8_fp8_by_head": (GAPPY, by("int8", "head"), by("fp8_e4m3", "head")),
     "fp8_int8_by_layer": (PAGED.but(dtype=torch.float16), by("fp8_e4m3", "layer"), by("int8", "layer")),
-    "fp8_by_token": (CASES["sixteen_rows"].but(sinks=False), by("fp8_e4m3"), halved(by("fp8_e4m3"))),
+    "fp8_by_token": (CASES["sixteen_rows"], by("fp8_e4m3"), halved(by("fp8_e4m3"))),
     "int8_by_token": (PAGED.but(cache="padded", head_dim=64), halved(by("int8")), by("int8")),
     "int4": (GAPPY, by("int4"), by("int4")),
     "int4_in_groups": (PAGED.but(cache="padded"), by("int4", groups=4), by("int4", groups=4)),
     "int4_by_head": (PAGED.but(dtype=torch.float16, head_dim=256), by("int4", "head", 8), as_is),
+    "int4_in_sixteen_rows": (CASES["sixteen_rows"], by("int4", groups=2), by("int4")),
     "int4_values_alone": (PAGED.but(head_dim=64), as_is, by("int4", groups=2)),
 }
 
