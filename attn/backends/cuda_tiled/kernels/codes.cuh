@@ -1,21 +1,28 @@
 // K or V on its way to a warp's tensor core, as numbers or as the codes of attn/core/quantized.py.
 //
-// Codes become 16-bit floats exactly, by moving bits. The scales of 8-bit codes are left for the scores and the
-// weights, of which there are far fewer. INT4 has groups and shifts too, which are cheapest to apply on the spot.
+// Codes become 16-bit floats exactly, by moving bits. Their coefficients are left for the scores and the weights, of
+// which there are far fewer. Only INT4 values are dequantized on the spot: summing their codes and their shifts apart
+// would leave the result as the small difference of two long sums.
 #pragma once
 #include "operand.cuh"
 
 constexpr u32 BOTH_HALVES = 0x10001;
-// INT4 features are made this much smaller, which keeps any `code * scale + shift` inside float16.
+// INT4 values are made this much smaller, which keeps any `code * scale + shift` inside float16.
 constexpr float INT4_HEADROOM = 16.f;
 constexpr u32 SIXTEENTHS = 0x2c00 * BOTH_HALVES;
+
+// INT4 codes with the bits of `base` around them. Alone they are subnormal float16s, which tensor cores take as they are.
+DEV u32 nibbles(u32 words, int plane, u32 base = 0) {
+  return ptx::and_xor(words >> plane / 2 * 8, (plane % 2 ? 0xf0 : 0x0f) * BOTH_HALVES, base);
+}
+DEV constexpr float nibble_unit(int plane) { return plane % 2 ? 0x1p-20f : 0x1p-24f; }
 
 // Of two 16-bit words of codes, the code number `plane` of each. INT4 comes in sixteenths.
 // Integers go into the mantissa of a float whose last place suits them, and that float is then taken away.
 template <Dtype FORMAT, Dtype TYPE> DEV u32 unpack_codes(u32 words, int plane) {
   if constexpr (FORMAT == INT4) {
     const u32 base = (plane % 2 ? 0x4400 : 0x5400) * BOTH_HALVES;  // 4 and 64
-    return ptx::subtract<FLOAT16>(ptx::and_xor(words >> plane / 2 * 8, (plane % 2 ? 0xf0 : 0x0f) * BOTH_HALVES, base), base);
+    return ptx::subtract<FLOAT16>(nibbles(words, plane, base), base);
   } else if constexpr (FORMAT == INT8 && TYPE == FLOAT16) {
     constexpr u32 BASE = 0x6480 * BOTH_HALVES;  // 1024 + 128
     return ptx::subtract<TYPE>(ptx::and_xor(words >> 8 * plane, 0xff * BOTH_HALVES, BASE), BASE);
@@ -49,6 +56,7 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
   static constexpr int OCTETS = WIDTH / 8, ROW_BYTES = 2 * WIDTH / PLANES;
   static constexpr int COEFFICIENT_BYTES = GROUPS * (COEFFICIENT == FLOAT32 ? 4 : 2);
 
+  static DEV constexpr int group(int octet) { return GROUPS > 1 ? octet * GROUPS / OCTETS : 0; }
   static DEV constexpr int feature(int octet, int n) { return (octet / PLANES * 8 + n) * PLANES + octet % PLANES; }
 
   // As a SharedTile, but rows may be shorter than a chunk.
@@ -98,7 +106,7 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
   // A warp's view of one head.
   struct Reader {
     const CodedStages& stages;
-    float whole_head = FORMAT == INT4 ? INT4_HEADROOM : 1.f;  // multiplies all its products
+    float whole_head = 1.f;  // the scale, where there are no GROUPS
     u32 lone_halves[2];  // A 16-bit coefficient comes with its neighbour. These pick it from two such words.
 
     DEV Reader(const CodedStages& stages, const Stored& of, Head head) : stages(stages) {
@@ -108,28 +116,45 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
       if constexpr (CODED && GROUPS == 0) whole_head = ptx::element<COEFFICIENT>(first[0]);
     }
 
-    DEV float scale(int stage, int key) const {
-      const u32 word = stages.scales[stage][key].words[0];
-      if constexpr (COEFFICIENT == FLOAT32) return __uint_as_float(word);
-      else return ptx::unpack<COEFFICIENT>(__byte_perm(word, word, lone_halves[0]), 0);
+    DEV float scale(int stage, int key, int group = 0) const {
+      const Coefficients all = stages.scales[stage][key];
+      if constexpr (COEFFICIENT == FLOAT32) return __uint_as_float(all.words[0]);
+      else if constexpr (GROUPS > 1) return ptx::unpack<COEFFICIENT>(all.words[group / 2], group % 2);
+      else return ptx::unpack<COEFFICIENT>(__byte_perm(all.words[0], 0, lone_halves[0]), 0);
+    }
+
+    // The shifts of groups `first_column()` and the next. Lanes past the last group get some other's.
+    DEV u32 shifts(int stage, int key) const {
+      const u32 word = stages.shifts[stage][key].words[lane() % (sizeof(Coefficients) / 4)];
+      return GROUPS > 1 ? word : __byte_perm(word, word, lone_halves[1]);
     }
 
     // Calls `use(n, operand)` for each even octet n, with it and the next for 16 keys from `first`: a product's left
-    // operand. Its rows are those keys, or with TRANSPOSE those features. `kept` masks each eight keys' codes.
-    template <Dtype TYPE, bool TRANSPOSE, class Use>
-    DEV void for_each_operand(int stage, int first, const u32 (&kept)[2], Use use) const {
-      u32 words[ROW_BYTES / 16][2];
-      UNROLL for (int n = 0; n < ROW_BYTES / 16; n += 2)
-        ptx::load_matrices<TRANSPOSE>(words[n], stages.rows[stage].swizzled(first, 8 * (n + lane() / 16)));
+    // operand, whose rows are those keys. INT4 comes as `nibbles`.
+    template <Dtype TYPE, class Use> DEV void by_keys(int stage, int first, Use use) const {
+      const Words<false> words(stages.rows[stage], first);
       UNROLL for (int n = 0; n < OCTETS; n += 2) {
         u32 operand[4];
         UNROLL for (int w = 0; w < 4; w++) {
-          const int octet = n + (TRANSPOSE ? w % 2 : w / 2), eight = TRANSPOSE ? w / 2 : w % 2;
-          operand[w] = unpack_codes<FORMAT, TYPE>(words[octet / PLANES][eight] & kept[eight], octet % PLANES);
+          const int octet = n + w / 2, plane = octet % PLANES;
+          const u32 codes = words.of(octet, w % 2);
+          operand[w] = FORMAT == INT4 ? nibbles(codes, plane) : unpack_codes<FORMAT, TYPE>(codes, plane);
+        }
+        use(n, operand);
+      }
+    }
+
+    // The same with those features for rows, and INT4 dequantized. `kept` masks each eight keys' codes.
+    template <Dtype TYPE, class Use> DEV void by_features(int stage, int first, const u32 (&kept)[2], Use use) const {
+      const Words<true> words(stages.rows[stage], first);
+      UNROLL for (int n = 0; n < OCTETS; n += 2) {
+        u32 operand[4];
+        UNROLL for (int w = 0; w < 4; w++) {
+          const int octet = n + w % 2, eight = w / 2, key = first + 8 * eight + first_column();
+          operand[w] = unpack_codes<FORMAT, TYPE>(words.of(octet, eight) & kept[eight], octet % PLANES);
           if constexpr (FORMAT == INT4) {
-            const int key = first + 8 * eight + (TRANSPOSE ? first_column() : lane() / 4), group = octet * GROUPS / OCTETS;
-            const u32 scales = paired<TRANSPOSE>(stages.scales[stage] + key, group, lone_halves[0]);
-            const u32 shifts = paired<TRANSPOSE>(stages.shifts[stage] + key, group, lone_halves[1]);
+            const u32 scales = of_two_keys(stages.scales[stage] + key, group(octet), lone_halves[0]);
+            const u32 shifts = of_two_keys(stages.shifts[stage] + key, group(octet), lone_halves[1]);
             operand[w] = ptx::multiply_add<FLOAT16>(operand[w], scales, ptx::multiply_add<FLOAT16>(shifts, SIXTEENTHS, 0));
           }
         }
@@ -140,9 +165,19 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
    private:
     static constexpr u32 LOWER_HALVES = 0x5410, UPPER_HALVES = 0x7632;
 
-    // A group's coefficient of one key twice, or of TWO_KEYS.
-    template <bool TWO_KEYS> static DEV u32 paired(const Coefficients* of, int group, u32 lone_half) {
-      const Coefficients first = of[0], second = of[TWO_KEYS];
+    // 16 keys' rows, spread over a warp.
+    template <bool TRANSPOSE> struct Words {
+      u32 words[ROW_BYTES / 16][2];
+
+      DEV Words(const Rows& rows, int first) {
+        UNROLL for (int n = 0; n < ROW_BYTES / 16; n += 2)
+          ptx::load_matrices<TRANSPOSE>(words[n], rows.swizzled(first, 8 * (n + lane() / 16)));
+      }
+      DEV u32 of(int octet, int eight) const { return words[octet / PLANES][eight]; }
+    };
+
+    static DEV u32 of_two_keys(const Coefficients* of, int group, u32 lone_half) {
+      const Coefficients first = of[0], second = of[1];
       const u32 halves = GROUPS == 1 ? lone_half : group % 2 ? UPPER_HALVES : LOWER_HALVES;
       return __byte_perm(first.words[group / 2], second.words[group / 2], halves);
     }

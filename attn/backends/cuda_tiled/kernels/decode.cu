@@ -11,7 +11,6 @@
 constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = 32 * WARPS;
 constexpr int LOADERS = STAGES < 4 ? STAGES : 4;  // more could get two laps ahead, which a barrier's parity cannot tell
 constexpr int LOADER_REGISTERS = WARPS == 8 ? 88 : 80, COMPUTE_REGISTERS = WARPS == 8 ? 208 : 144;
-constexpr int HALVES = ROWS / 8;  // of a product's 16 rows that are in use
 
 struct Params {
   Stored k, v;
@@ -33,7 +32,8 @@ using Keys = Share<ROWS, STEP_KEYS, UNALIGNED ? RUN : 1>;
 // Codes are cheapest to unpack to float16. But a small weight times its key's small scale would underflow that.
 constexpr Dtype QUERY_TYPE = KStages::CODED ? FLOAT16 : ELEMENT;
 constexpr Dtype WEIGHT_TYPE = VStages::SCALED_BY_KEY ? BFLOAT16 : VStages::CODED ? FLOAT16 : ELEMENT;
-constexpr bool COEFFICIENTS = KEY_GROUPS + VALUE_GROUPS > 0;
+constexpr bool COEFFICIENTS = KEY_GROUPS + VALUE_GROUPS > 0, NIBBLE_KEYS = KEY_FORMAT == INT4;
+constexpr bool LEFT_EDGE = LEFT_BOUND || UNALIGNED;
 
 struct Shared {
   KStages k;
@@ -109,57 +109,20 @@ DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
 }
 
 // The computing warps. Their products have keys or features for rows, so that eight queries take half the work of 16.
+// A thread thus holds two neighbouring rows of each eight, from `first_column()`, and one key or feature of each eight.
 
-// The weighted sums of V.
-struct Weighted {
-  // [half][2 * octet + i] is feature `lane() / 4` of the octet, in row `first_column() + i` of the half.
-  float sums[HALVES][2 * VStages::OCTETS] = {};
+// Element i is in the thread's row `half(i)`. `key_of` gives its key, in a step that starts at `first`.
+using Scores = Accumulator<STEP_KEYS / 2>;
+DEV int key_of(int first, int i) { return first + i / 4 * 16 + row_in_warp(i % 2); }
 
-  DEV void scale_rows(const float (&factor)[2]) {
-    UNROLL for (int half = 0; half < HALVES; half++)
-      UNROLL for (int i = 0; i < 2; i++) {
-        const float own = __shfl_sync(ALL_LANES, factor[half], 4 * (first_column() + i));
-        UNROLL for (int n = 0; n < VStages::OCTETS; n++) sums[half][2 * n + i] *= own;
-      }
-  }
+// Eight rows' queries, as a product's right operand: here a thread has some features of row `lane() / 4`.
+struct Queries {
+  static constexpr float SUMS_UNIT = 0x1p-8f;  // keeps a sum of 256 features inside float16
 
-  DEV void store(PartialRow (&rows)[ROWS], float scale) const {
-    UNROLL for (int half = 0; half < HALVES; half++)
-      UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++)
-        rows[8 * half + first_column() + i % 2].weighted[VStages::feature(i / 2, lane() / 4)] = sums[half][i] * scale;
-  }
-};
+  u32 pairs[KStages::OCTETS];  // in the order of K's octets
+  u32 sums[2];                 // of groups `first_column()` and the next, and what rounding left of them
 
-// One warp's part of a piece.
-struct Attender {
-  const Params& p;
-  const KStages::Reader keys;
-  const VStages::Reader values;
-  const int lowest_key;
-
-  u32 q[HALVES][KStages::OCTETS];
-  float product_scale[HALVES], slope[HALVES];
-  int2 seen[HALVES];
-  int diagonal[HALVES];
-
-  Weighted out;
-  Softmax softmax = {{-INF, -INF}, {0.f, 0.f}};
-
-  DEV Attender(const Params& p, const Shared& shared, const Piece& piece)
-      : p(p), keys(shared.k, p.k, piece.kv_head), values(shared.v, p.v, piece.kv_head), lowest_key(piece.lowest_key) {
-    const Band band = p.mask.band(piece.sequence);
-    UNROLL for (int half = 0; half < HALVES; half++) {
-      const Row row(p, piece, row_in_warp(half));
-      load_query(p.q.at(row.head, row.in_tensor), q[half]);
-      product_scale[half] = keys.whole_head * (QUERY_TYPE == ELEMENT ? 1.f : fit_float16(q[half]));
-      seen[half] = {max(row.query + band.before, 0), min(row.query + band.after + 1, piece.end_key)};
-      diagonal[half] = row.query + piece.sequence.offset;
-      if constexpr (ALIBI) slope[half] = p.scoring.slope(piece.sequence, row.flat_head);
-    }
-  }
-
-  // In the order of K's octets.
-  static DEV void load_query(const char* row, u32 (&pairs)[KStages::OCTETS]) {
+  DEV void load(const char* row) {
     constexpr int PLANES = KStages::PLANES;
     struct alignas(4 * PLANES) Run { u32 pairs[PLANES]; };
     UNROLL for (int n = 0; n < KStages::OCTETS; n += PLANES) {
@@ -168,78 +131,171 @@ struct Attender {
         pairs[n + plane] = PLANES == 1 ? run.pairs[0]
                                        : __byte_perm(run.pairs[plane / 2], run.pairs[(PLANES + plane) / 2], plane % 2 ? 0x7632 : 0x5410);
     }
+    if constexpr (FITTED) fit_float16();
   }
 
-  // Takes a bfloat16 row to the top of float16's range, where it is exact but for features 2^31 times smaller than
-  // its largest. Returns the power of two that undoes this.
-  static DEV float fit_float16(u32 (&pairs)[KStages::OCTETS]) {
+  // From a row's products with K's codes to true ones.
+  DEV float scale_of(int row) const { return FITTED ? __shfl_sync(ALL_LANES, scale, 4 * row) : 1.f; }
+
+ private:
+  static constexpr bool FITTED = QUERY_TYPE != ELEMENT || NIBBLE_KEYS;
+  float scale;
+
+  // Takes the row to the top of float16's range, where it is exact but for features 2^24 times smaller than its largest.
+  DEV void fit_float16() {
     float largest = 0x1p-100f;
     UNROLL for (u32 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(ptx::unpack(pair, 0)), fabsf(ptx::unpack(pair, 1))));
     const int exponent = (int)(__float_as_uint(row_max(largest)) >> 23) - 127 - 14;
     const float factor = __int_as_float(127 - exponent << 23);
-    UNROLL for (u32& pair : pairs) pair = ptx::pack<FLOAT16>(ptx::unpack(pair, 0) * factor, ptx::unpack(pair, 1) * factor);
-    return __int_as_float(127 + exponent << 23);
+    scale = __int_as_float(127 + exponent << 23) / (NIBBLE_KEYS ? SUMS_UNIT : 1.f);
+    if constexpr (NIBBLE_KEYS) sum_groups(factor);
+    UNROLL for (int n = 0; n < KStages::OCTETS; n++) {
+      const float own = NIBBLE_KEYS ? factor * (nibble_unit(0) / nibble_unit(n)) : factor;
+      pairs[n] = ptx::pack<FLOAT16>(ptx::unpack(pairs[n], 0) * own, ptx::unpack(pairs[n], 1) * own);
+    }
+  }
+
+  DEV void sum_groups(float factor) {
+    float own[2] = {};
+    UNROLL for (int group = 0; group < KEY_GROUPS; group++) {
+      float sum = 0.f;
+      UNROLL for (int n = 0; n < KStages::OCTETS; n++)
+        if (KStages::group(n) == group) sum += ptx::unpack(pairs[n], 0) * factor + ptx::unpack(pairs[n], 1) * factor;
+      sum = row_sum(sum) * SUMS_UNIT;
+      if (group / 2 == lane() % 4) own[group % 2] = sum;
+    }
+    sums[0] = ptx::pack<FLOAT16>(own[0], own[1]);
+    sums[1] = ptx::pack<FLOAT16>(own[0] - ptx::unpack<FLOAT16>(sums[0], 0), own[1] - ptx::unpack<FLOAT16>(sums[0], 1));
+  }
+};
+
+// Eight rows' weighted sums of V. Element 2 * octet + i is feature `lane() / 4` of the octet, in the thread's row i.
+struct Weighted {
+  float sums[2 * VStages::OCTETS] = {};
+
+  DEV void scale_rows(const float (&factor)[2]) { UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++) sums[i] *= factor[i % 2]; }
+  DEV void store(PartialRow* own_rows, float scale) const {
+    UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++) own_rows[i % 2].weighted[VStages::feature(i / 2, lane() / 4)] = sums[i] * scale;
+  }
+};
+
+// One warp's part of a piece.
+struct Attender {
+  static constexpr int EIGHTS = ROWS / 8;
+
+  const Params& p;
+  const KStages::Reader keys;
+  const VStages::Reader values;
+  const int lowest_key;
+
+  int2 seen_by_all;
+  struct {
+    Queries q;
+    float product_scale[2], slope[2];
+    int2 seen[2];
+    int diagonal[2];
+    Weighted out;
+    RunningSoftmax<true> softmax = {{-INF, -INF}, {0.f, 0.f}};
+  } eights[EIGHTS];
+
+  DEV Attender(const Params& p, const Shared& shared, const Piece& piece)
+      : p(p), keys(shared.k, p.k, piece.kv_head), values(shared.v, p.v, piece.kv_head), lowest_key(piece.lowest_key) {
+    const Band band = p.mask.band(piece.sequence);
+    const auto seen_by = [&](const Row& row) {
+      return int2{max(row.query + band.before, 0), min(row.query + band.after + 1, piece.end_key)};
+    };
+    seen_by_all = {seen_by(Row(p, piece, ROWS - 1)).x, seen_by(Row(p, piece, 0)).y};
+    UNROLL for (int e = 0; e < EIGHTS; e++) {
+      auto& eight = eights[e];
+      const Row loaded(p, piece, row_in_warp(e));
+      eight.q.load(p.q.at(loaded.head, loaded.in_tensor));
+      UNROLL for (int i = 0; i < 2; i++) {
+        const Row row(p, piece, 8 * e + first_column() + i);
+        eight.product_scale[i] = keys.whole_head * eight.q.scale_of(first_column() + i);
+        eight.seen[i] = seen_by(row), eight.diagonal[i] = row.query + piece.sequence.offset;
+        if constexpr (ALIBI) eight.slope[i] = p.scoring.slope(piece.sequence, row.flat_head);
+      }
+    }
   }
 
   // The step from `key`, which is row `first` of its stage.
   DEV void add(int stage, int first, int key) {
-    Accumulator<STEP_KEYS> scores = {}, weights = {};
-    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) multiply_keys(scores.x + n / 2, stage, first + n);
-    scale_scores(scores, p.scoring, [](int, float, float) {});
-    UNROLL for (int i = 0; i < scores.SIZE; i++) {
-      const int half = scores.half(i), j = key + first_column() + scores.column(i);
-      if (half >= HALVES) continue;
-      if constexpr (ALIBI) scores[i] -= slope[half] * abs(diagonal[half] - j);
-      if (j >= seen[half].y || (LEFT_BOUND || UNALIGNED) && j < seen[half].x) scores[i] = -INF;
+    Scores scores[EIGHTS], weights[EIGHTS];
+    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) multiply_keys(scores, n / 4, stage, first + n);
+    UNROLL for (int e = 0; e < EIGHTS; e++) {
+      auto& eight = eights[e];
+      scale_scores(scores[e], p.scoring, [](int, float, float) {});
+      if constexpr (ALIBI)
+        UNROLL for (int i = 0; i < Scores::SIZE; i++)
+          scores[e][i] -= eight.slope[Scores::half(i)] * abs(eight.diagonal[Scores::half(i)] - key_of(key, i));
+      if (key + STEP_KEYS > seen_by_all.y || LEFT_EDGE && key < seen_by_all.x) hide(scores[e], key, eight.seen);
+      Packed<Scores::COLUMNS> unused;
+      eight.softmax.add<false>(scores[e], unused, eight.out, p.scoring.unit() * LOG2_E,
+                               [&](int i, float weight) { return weights[e][i] = weight; });
     }
-    Packed<STEP_KEYS> unused;
-    softmax.add<false, HALVES>(scores, unused, out, p.scoring.unit() * LOG2_E, [&](int i, float weight) { return weights[i] = weight; });
-    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) add_values(weights.x + n / 2, stage, first + n, key + n);
+    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) add_values(weights, n / 4, stage, first + n, key + n);
   }
 
-  // Each of these two takes 16 keys, and so a thread's eight elements of an Accumulator.
-  DEV void multiply_keys(float* scores, int stage, int first) const {
-    float products[HALVES][2][4] = {};  // two chains of sums, which need not wait for each other
-    keys.for_each_operand<QUERY_TYPE, false>(stage, first, {~0u, ~0u}, [&](int n, const u32 (&operand)[4]) {
-      UNROLL for (int half = 0; half < HALVES; half++)
-        ptx::warp_multiply_add<QUERY_TYPE>(products[half][n / 2 % 2], operand, q[half][n], q[half][n + 1]);
+  static DEV void hide(Scores& scores, int key, const int2 (&seen)[2]) {
+    UNROLL for (int i = 0; i < Scores::SIZE; i++) {
+      const int2 own = seen[Scores::half(i)];
+      if (key_of(key, i) >= own.y || LEFT_EDGE && key_of(key, i) < own.x) scores[i] = -INF;
+    }
+  }
+
+  // Each of these two takes 16 keys, and so a thread's four Scores from `at`.
+  DEV void multiply_keys(Scores (&scores)[EIGHTS], int at, int stage, int first) const {
+    // Groups are summed apart. Without them there are still two sums, which need not wait for each other.
+    constexpr int SUMS = KEY_GROUPS > 1 ? KEY_GROUPS : 2;
+    float products[EIGHTS][SUMS][4] = {};
+    keys.by_keys<QUERY_TYPE>(stage, first, [&](int n, const u32 (&operand)[4]) {
+      UNROLL for (int e = 0; e < EIGHTS; e++) {
+        float* sum = products[e][KEY_GROUPS > 1 ? KStages::group(n) : n / 2 % 2];
+        ptx::warp_multiply_add<QUERY_TYPE>(sum, operand, eights[e].q.pairs[n], eights[e].q.pairs[n + 1]);
+      }
     });
-    UNROLL for (int half = 0; half < HALVES; half++)
-      UNROLL for (int eight = 0; eight < 2; eight++) {
-        float pair[2];
-        UNROLL for (int i = 0; i < 2; i++) {
-          pair[i] = products[half][0][2 * eight + i] + products[half][1][2 * eight + i];
-          if constexpr (KStages::SCALED_BY_KEY) pair[i] *= keys.scale(stage, first + row_in_warp(eight));
-        }
-        transpose_8x8(pair);
-        UNROLL for (int i = 0; i < 2; i++) scores[4 * eight + 2 * half + i] = pair[i] * product_scale[half];
+    UNROLL for (int e = 0; e < EIGHTS; e++) {
+      float shifted[4] = {};
+      if constexpr (NIBBLE_KEYS) {
+        const u32 upper = keys.shifts(stage, first + row_in_warp(0)), lower = keys.shifts(stage, first + row_in_warp(1));
+        ptx::warp_multiply_add<FLOAT16>(shifted, {upper, lower, upper, lower}, eights[e].q.sums[0], eights[e].q.sums[1]);
       }
+      UNROLL for (int c = 0; c < 4; c++) {
+        const int key = first + row_in_warp(c / 2);
+        float product = KEY_GROUPS > 1 ? products[e][0][c] : products[e][0][c] + products[e][1][c];
+        if constexpr (KEY_GROUPS > 0) product *= keys.scale(stage, key);
+        UNROLL for (int group = 1; group < KEY_GROUPS; group++) product += products[e][group][c] * keys.scale(stage, key, group);
+        if constexpr (NIBBLE_KEYS) product = product * (Queries::SUMS_UNIT / nibble_unit(0)) + shifted[c];
+        scores[e][at + c % 2 * 2 + c / 2] = product * eights[e].product_scale[c % 2];
+      }
+    }
   }
 
-  DEV void add_values(const float* weights, int stage, int first, int key) {
-    u32 packed[HALVES][2], kept[2] = {~0u, ~0u};
-    UNROLL for (int eight = 0; eight < 2; eight++) {
-      const int own = 8 * eight + first_column();
-      const auto scale = [&](int i) { return VStages::SCALED_BY_KEY ? values.scale(stage, first + own + i) : 1.f; };
-      UNROLL for (int half = 0; half < HALVES; half++) {
-        const float* pair = weights + 4 * eight + 2 * half;
-        packed[half][eight] = ptx::pack<WEIGHT_TYPE>(pair[0] * scale(0), pair[1] * scale(1));
-      }
+  DEV void add_values(const Scores (&weights)[EIGHTS], int at, int stage, int first, int key) {
+    u32 packed[EIGHTS][2], kept[2] = {~0u, ~0u};
+    UNROLL for (int n = 0; n < 2; n++) {
+      const float scale = VStages::SCALED_BY_KEY ? values.scale(stage, first + row_in_warp(n)) : 1.f;
+      UNROLL for (int e = 0; e < EIGHTS; e++)
+        packed[e][n] = ptx::transpose(ptx::pack<WEIGHT_TYPE>(weights[e][at + n] * scale, weights[e][at + 2 + n] * scale));
       // A run that starts with its page may bring keys from before the piece, which may hold NaN.
-      if constexpr (UNALIGNED) kept[eight] = key + own >= lowest_key ? ~0u : key + own + 1 == lowest_key ? 0xffff0000 : 0;
+      const int own = key + 8 * n + first_column();
+      if constexpr (UNALIGNED && VALUE_FORMAT != INT8 && VALUE_FORMAT != INT4)
+        kept[n] = own >= lowest_key ? ~0u : own + 1 == lowest_key ? 0xffff0000 : 0;
     }
-    values.for_each_operand<WEIGHT_TYPE, true>(stage, first, kept, [&](int n, const u32 (&operand)[4]) {
-      UNROLL for (int half = 0; half < HALVES; half++)
-        ptx::warp_multiply_add<WEIGHT_TYPE>(out.sums[half] + 2 * n, operand, packed[half][0], packed[half][1]);
+    values.by_features<WEIGHT_TYPE>(stage, first, kept, [&](int n, const u32 (&operand)[4]) {
+      UNROLL for (int e = 0; e < EIGHTS; e++)
+        ptx::warp_multiply_add<WEIGHT_TYPE>(eights[e].out.sums + 2 * n, operand, packed[e][0], packed[e][1]);
     });
   }
 
   DEV void store(PartialRow (&rows)[ROWS]) const {
-    out.store(rows, values.whole_head);
-    UNROLL for (int half = 0; half < HALVES; half++) {
-      PartialRow& row = rows[row_in_warp(half)];
-      const float sum = row_sum(softmax.sum[half]);
-      if (first_column() == 0) row.top = softmax.top[half], row.sum = sum;
+    UNROLL for (int e = 0; e < EIGHTS; e++) {
+      PartialRow* own = rows + 8 * e + first_column();
+      eights[e].out.store(own, VALUE_FORMAT == INT4 ? INT4_HEADROOM : values.whole_head);
+      UNROLL for (int i = 0; i < 2; i++) {
+        const float sum = eights[e].softmax.whole_sum(i);
+        if (lane() < 4) own[i].top = eights[e].softmax.top[i], own[i].sum = sum;
+      }
     }
   }
 };

@@ -175,6 +175,12 @@ DEV void store_matrices(u32 row, const u32* from) {
                ::"r"(row), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
 }
 
+// One such matrix in registers.
+DEV u32 transpose(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Global memory
 
 DEV void store(bool active, void* to, const u32 (&words)[4]) {

@@ -50,31 +50,21 @@ template <int COLUMNS_> struct Accumulator {
 DEV int row_in_warp(int half) { return lane() / 4 + 8 * half; }
 DEV int first_column() { return lane() % 4 * 2; }
 
-// Over the four lanes that share a row.
-DEV float row_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));
-  return fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 2));
+// Over the lanes that share a row: four neighbours, or every fourth lane where a product gave the matrix TRANSPOSED.
+template <bool TRANSPOSED = false> DEV float row_max(float x) {
+  UNROLL for (int gap = TRANSPOSED ? 4 : 1; gap < (TRANSPOSED ? 32 : 4); gap *= 2)
+    x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, gap));
+  return x;
 }
-DEV float row_sum(float x) {
-  x += __shfl_xor_sync(ALL_LANES, x, 1);
-  return x + __shfl_xor_sync(ALL_LANES, x, 2);
-}
-
-// For a matrix of which each thread holds two columns of a row, as in an Accumulator.
-DEV void transpose_8x8(float (&pair)[2]) {
-  float transposed[2];
-  UNROLL for (int i = 0; i < 2; i++) {
-    const int holder = 4 * (first_column() + i) + lane() / 8;
-    const float even = __shfl_sync(ALL_LANES, pair[0], holder), odd = __shfl_sync(ALL_LANES, pair[1], holder);
-    transposed[i] = lane() & 4 ? odd : even;
-  }
-  pair[0] = transposed[0], pair[1] = transposed[1];
+template <bool TRANSPOSED = false> DEV float row_sum(float x) {
+  UNROLL for (int gap = TRANSPOSED ? 4 : 1; gap < (TRANSPOSED ? 32 : 4); gap *= 2)
+    x += __shfl_xor_sync(ALL_LANES, x, gap);
+  return x;
 }
 
 // An Accumulator's matrix in 16 bits: word w holds elements 2w and 2w + 1. This is how wgmma takes a left operand.
 template <int COLUMNS_> struct Packed {
   static constexpr int COLUMNS = COLUMNS_, SIZE = COLUMNS / 4;
-  static_assert(COLUMNS % 16 == 0, "a product consumes 16 columns at a time");
   u32 x[SIZE];
 
   DEV u32& operator[](int w) { return x[w]; }
@@ -123,6 +113,7 @@ template <int N, class A, class B> DEV void transposed_multiply(Accumulator<N>& 
 
 // c = a b + (keep ? c : 0)
 template <int N, int K, class B> DEV void multiply_add(Accumulator<N>& c, Packed<K>& a, Descriptor<B> b, bool keep) {
+  static_assert(K % 16 == 0, "a product consumes 16 columns at a time");
   a.pin(), c.pin();
   ptx::mma_fence();
   // ptxas wants any one instruction to fit the registers that a thread is launched with.
