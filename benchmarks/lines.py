@@ -79,6 +79,6 @@ def select(patterns: Sequence[str]) -> list[tuple[str, Line]]:
             if pattern in ("all", group) or fnmatchcase(line.name, pattern)
         }
         if not matches:
-            raise ValueError(f"no line or group matches {pattern!r}; --list shows them")
+            raise ValueError(f"no line or group matches {pattern!r}; python -m benchmarks --list shows them")
         chosen |= matches
     return list(chosen.values())

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
+import typing
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -31,14 +32,37 @@ class Results:
     def load(cls, path: Path) -> "Results":
         try:
             results = cls(**json.loads(path.read_text()))
-            results.rows = [_row(**fields) for fields in results.rows]
+            results.rows = [_row(number, fields) for number, fields in enumerate(results.rows, 1)]
+            _check_fields(results)
         except (OSError, ValueError, TypeError) as error:
             raise ValueError(f"cannot read results from {path}: {error}") from error
         return results
 
 
-def _row(ours: dict, peers: dict, **rest: str) -> Row:
-    return Row(ours=Figure(**ours), peers={name: Figure(**figure) for name, figure in peers.items()}, **rest)
+def _row(number: int, fields: dict) -> Row:
+    try:
+        row = Row(**fields)
+        row.ours, row.peers = Figure(**row.ours), {name: Figure(**figure) for name, figure in dict(row.peers).items()}
+        for record in (row, row.ours, *row.peers.values()):
+            _check_fields(record)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"row {number}: {error}") from error
+    return row
+
+
+def _check_fields(record: object) -> None:
+    for each in dataclasses.fields(record):
+        if not _is_a(value := getattr(record, each.name), each.type):
+            raise ValueError(f"{each.name} cannot be {value!r}")
+
+
+def _is_a(value: object, kind: typing.Any) -> bool:
+    container, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if container is dict:
+        return isinstance(value, dict) and all(_is_a(item, arguments[1]) for item in value.values())
+    if container is list:
+        return isinstance(value, list)
+    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
 
 
 def describe_machine() -> dict[str, object]:

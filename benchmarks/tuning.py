@@ -10,16 +10,20 @@ import argparse
 import ast
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
+
 from attn import dispatch
 from attn.backends.cuda_tiled import backward_pass, backward_tiles, forward_pass, forward_tiles
 from attn.core.memo import Memo
 from benchmarks import lines
+from benchmarks.__main__ import positive
 from benchmarks.candidate import ours, recorded_in
 from benchmarks.check import Oracle
 from benchmarks.meters import DeviceClock, median_seconds
@@ -29,6 +33,7 @@ from benchmarks.speed import OUR_SLACK
 from benchmarks.workload import Workload, random_inputs
 
 Changes = dict[str, Any]
+BACKENDS = ("cuda_tiled", "triton_tiled")
 PEERS_BY_PASS = {"forward": ("fa3", "cudnn"), "backward": ("cudnn",)}
 
 
@@ -41,17 +46,34 @@ class Trial(NamedTuple):
 
 
 def read_plan(text: str) -> Iterator[Trial]:
-    for row in filter(str.strip, text.splitlines()):
-        heading, *texts = (part.strip() for part in row.split("|"))
-        patterns, pass_name, backend = heading.split()
-        settings = {"shipped": {}} | {text: dict(map(_change, text.split())) for text in texts}
-        for _, line in lines.select(patterns.split(",")):
-            yield Trial(line.name, line.workload, pass_name, backend, settings)
+    for number, row in enumerate(text.splitlines(), 1):
+        try:
+            yield from _trials_in(row) if row.strip() else ()
+        except ValueError as error:
+            raise ValueError(f"row {number} of the plan, {row.strip()!r}: {error}") from None
+
+
+def _trials_in(row: str) -> Iterator[Trial]:
+    heading, *texts = (part.strip() for part in row.split("|"))
+    if len(heading.split()) != 3:
+        raise ValueError("it must begin with lines, a pass and a backend")
+    patterns, pass_name, backend = heading.split()
+    for word, known in ((pass_name, PEERS_BY_PASS), (backend, BACKENDS)):
+        if word not in known:
+            raise ValueError(f"{word!r} is not one of {', '.join(known)}")
+    settings = {"shipped": {}} | {text: dict(map(_change, text.split())) for text in texts}
+    for _, line in lines.select(patterns.split(",")):
+        if not isinstance(getattr(line, "workload", None), Workload):
+            raise ValueError(f"{line.name} is not a line of one forward or backward pass")
+        yield Trial(line.name, line.workload, pass_name, backend, settings)
 
 
 def _change(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
-    return name, ast.literal_eval(value)
+    try:
+        return name, ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        raise ValueError(f"{text!r} must be a name, '=' and a Python literal") from None
 
 
 def changed_variant(variant: Any, changes: Changes) -> Any:
@@ -111,14 +133,24 @@ def run(trial: Trial, seconds: float) -> None:
         print(f"  {rate}  {name}  {figure.failure[:150] if figure.failure else ''}".rstrip(), flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.tuning", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("plan", type=Path)
-    parser.add_argument("--seconds", type=float, default=0.08, help="of timing for each setting")
-    options = parser.parse_args()
-    for trial in list(read_plan(options.plan.read_text())):
+    parser.add_argument("--seconds", type=positive, default=0.08, help="of timing for each setting")
+    options = parser.parse_args(argv)
+    try:
+        trials = list(read_plan(options.plan.read_text()))
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    if not trials:
+        parser.error(f"{options.plan} has no rows")
+    if not torch.cuda.is_available():
+        parser.error("tuning needs a GPU, and PyTorch finds none")
+    for trial in trials:
         run(trial, options.seconds)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -97,6 +97,25 @@ def test_bad_arguments_are_named(bench, capsys, argv):
     assert argv[-1] in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda saved: saved["rows"][1]["ours"].update(value="1.5"), "row 2: value cannot be '1.5'"),
+        (lambda saved: saved["rows"][0]["peers"]["sdpa"].update(errors={"out": "0"}), "row 1: errors cannot be"),
+        (lambda saved: saved["rows"][1].pop("unit"), "row 2: "),
+        (lambda saved: saved.update(seconds={"first": "3"}), "seconds cannot be"),
+    ],
+)
+def test_a_damaged_file_is_not_redrawn(tmp_path, capsys, damage, words):
+    path, row = tmp_path / "run.json", Row("first", "forward", "TFLOP/s", "auto", Figure(2), {"sdpa": Figure(1.0)})
+    Results({}, rows=[row, row]).save(path)
+    damage(saved := json.loads(path.read_text()))
+    path.write_text(json.dumps(saved))
+    with pytest.raises(SystemExit):
+        main(["--redraw", str(path)])
+    assert words in capsys.readouterr().err
+
+
 def test_first_calls_are_timed_in_new_processes():
     rows = list(FirstCallLine("start", TINY).measure(Options(passes=["forward"])))
     assert [row.metric for row in rows] == ["empty cache"] * 2 + ["disk cache"] * 2
