@@ -9,9 +9,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from attn.bias._checks import MaskError
+from attn.bias._checks import MaskError, refuse_causal_bias
+from attn.bias._moving import Destination, moved
 from attn.bias._render import render
-from attn.bias._seqinfo import Device, _SeqLenInfo
+from attn.bias._seqinfo import _SeqLenInfo
 from attn.bias._tracing import call_hiding
 from attn.core.mask import MaskSpec
 
@@ -53,9 +54,9 @@ class AttentionBias:
         spec, sizes = self._dense_spec(sizes, dtype, device)
         return render(spec, sizes, dtype, device)
 
-    def to(self: _Bias, device: Device) -> _Bias:
-        """The same bias with its tensors on `device`."""
-        moved = copy.copy(self)
+    def to(self: _Bias, device: Destination) -> _Bias:
+        """The same bias with its tensors on `device`. Given a dtype instead, it casts the float tensors alone."""
+        twin = copy.copy(self)
         done: dict[int, Any] = {}  # What was shared stays shared.
 
         def move(value: Any) -> Any:
@@ -64,11 +65,11 @@ class AttentionBias:
             if not isinstance(value, Tensor | _SeqLenInfo | AttentionBias):
                 return value
             if id(value) not in done:
-                done[id(value)] = value.to(device)
+                done[id(value)] = moved(value, device) if isinstance(value, Tensor) else value.to(device)
             return done[id(value)]
 
-        vars(moved).update({name: move(value) for name, value in vars(self).items()})
-        return moved
+        vars(twin).update({name: move(value) for name, value in vars(self).items()})
+        return twin
 
     def __add__(self, other: "AttentionBias | Tensor") -> "AttentionBias":
         if isinstance(other, Tensor) and not other.is_floating_point():
@@ -117,6 +118,8 @@ def is_user_defined(bias: AttentionBias) -> bool:
 
 
 def tensor_spec(tensor: Tensor) -> MaskSpec:
+    if type(tensor) is not Tensor:
+        refuse_causal_bias(tensor)
     if tensor.dtype == torch.bool:
         return MaskSpec(keep=tensor)
     if not tensor.is_floating_point():
@@ -196,6 +199,7 @@ def _join(operation: Callable[[Tensor, Tensor], Tensor], first: Tensor | None, s
 
 
 def _combine(first: AttentionBias, second: AttentionBias | Tensor) -> _CombinedBias:
+    refuse_causal_bias(second)
     masks: list[AttentionBias] = []
     terms: list[AttentionBias | Tensor] = []
     for operand in (first, second):

@@ -11,7 +11,8 @@ from attn.bias import _checks as checks
 from attn.bias import _varlen as varlen
 from attn.bias._base import AttentionBias
 from attn.bias._checks import MaskError
-from attn.bias._seqinfo import Device, _SeqLenInfo
+from attn.bias._moving import Device
+from attn.bias._seqinfo import _SeqLenInfo
 from attn.core.mask import MaskSpec
 
 _Mask = TypeVar("_Mask", bound="BlockDiagonalMask")

@@ -15,13 +15,13 @@ class MaskError(ValueError, AssertionError, RuntimeError):
     """Bad input, which code written for xformers expects as one of the other two."""
 
 
-def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+def integer(name: str, value: Any, least: int | None, most: int | None = None) -> int:
     if not isinstance(value, int):
         # Reading a tensor would synchronise, and freeze a value that the caller may mean to change.
         if isinstance(value, Tensor) or not hasattr(value, "__index__"):
             raise MaskError(f"{name} must be an int, got {value!r}")
         value = operator.index(value)
-    if value < least:
+    if least is not None and value < least:
         raise MaskError(f"{name} must be at least {least}, got {value}")
     if most is not None and value > most:
         raise MaskError(f"{name} must be at most {most}, got {value}")
@@ -76,6 +76,20 @@ def pages(block_tables: Tensor, page_size: int, sequences: int, k_len: int, devi
         raise MaskError(f"block_tables holds {shape[1]} pages of {page_size} keys per sequence, over {MAX_LENGTH}")
     if k_len % page_size:
         raise MaskError(f"key has {k_len} rows, which is not a multiple of page_size {page_size}")
+
+
+def is_causal_bias(tensor: Any) -> bool:
+    """torch's CausalBias is a tensor whose values mean nothing. Importing its module would load the compiler."""
+    return type(tensor) is not Tensor and isinstance(tensor, Tensor) and hasattr(tensor, "seq_len_kv")
+
+
+def refuse_causal_bias(tensor: Any) -> None:
+    if is_causal_bias(tensor):
+        variant = tensor.variant.name.lower()
+        ours = "LowerTriangularFromBottomRightMask" if variant == "lower_right" else "LowerTriangularMask"
+        raise MaskError(
+            f"attn_bias cannot be torch's causal_{variant}(), which holds no values: use attn.bias.{ours}()"
+        )
 
 
 def single_batch(mask: object, batch: int) -> None:

@@ -11,8 +11,9 @@ from attn.bias import _checks as checks
 from attn.bias import _varlen as varlen
 from attn.bias._base import AttentionBias
 from attn.bias._checks import MaskError
+from attn.bias._moving import Device
 from attn.bias._paged import PagedBlockDiagonalGappyKeysMask, check_paged_type
-from attn.bias._seqinfo import Device, _GappySeqInfo, _SeqLenInfo
+from attn.bias._seqinfo import _GappySeqInfo, _SeqLenInfo
 from attn.core.mask import MaskSpec
 
 _Mask = TypeVar("_Mask", bound="BlockDiagonalGappyKeysMask")

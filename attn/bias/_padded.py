@@ -11,8 +11,9 @@ from torch import Tensor
 from attn.bias import _checks as checks
 from attn.bias import _varlen as varlen
 from attn.bias._base import AttentionBias
+from attn.bias._moving import Device
 from attn.bias._paged import PagedBlockDiagonalPaddedKeysMask, check_paged_type, sequence_capacity
-from attn.bias._seqinfo import Device, _PaddedSeqLenInfo, _SeqLenInfo
+from attn.bias._seqinfo import _PaddedSeqLenInfo, _SeqLenInfo
 from attn.core.mask import MaskSpec
 
 _Mask = TypeVar("_Mask", bound="BlockDiagonalPaddedKeysMask")

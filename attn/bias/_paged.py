@@ -17,7 +17,8 @@ from attn.bias import _checks as checks
 from attn.bias import _varlen as varlen
 from attn.bias._base import AttentionBias, Shape
 from attn.bias._checks import MaskError
-from attn.bias._seqinfo import Device, _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
+from attn.bias._moving import Device
+from attn.bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
 from attn.core.mask import MaskSpec
 
 _Padded = TypeVar("_Padded", bound="PagedBlockDiagonalPaddedKeysMask")

@@ -76,7 +76,7 @@ def _fitted(dense: Tensor, shape: tuple[int, ...], paged: bool) -> Tensor:
     while dense.ndim > len(shape) and dense.shape[0] == 1:
         dense = dense[0]
     sizes = zip(reversed(dense.shape), reversed(shape), strict=False)
-    if dense.ndim > len(shape) or any(size not in (1, full) for size, full in sizes):
+    if dense.ndim > len(shape) or any(size != 1 and size != full for size, full in sizes):
         raise MaskError(f"the tensor bias of shape {list(dense.shape)} does not broadcast to {list(shape)}")
     return dense
 

@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 
 from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
+from attn.bias._moving import Destination, Device, moved
 from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH
 
-Device = torch.device | str | int
 _Info = TypeVar("_Info", bound="_SeqLenInfo")
 
 
@@ -72,15 +72,15 @@ class _SeqLenInfo:
             raise MaskError(f"batch_sizes {sizes} groups sequences of different lengths")
         return self._cut(x, groups)
 
-    def to(self: _Info, device: Device) -> _Info:
+    def to(self: _Info, device: Destination) -> _Info:
         with torch.inference_mode(False):
-            tables = {name: getattr(self, name).to(device) for name in self._TABLES}
+            tables = {name: moved(getattr(self, name), device) for name in self._TABLES}
         if all(table is getattr(self, name) for name, table in tables.items()):
             return self
-        moved = copy.copy(self)
-        vars(moved).update(tables, _follows_inputs=False)
-        moved._remember(self._is_current())
-        return moved
+        twin = copy.copy(self)
+        vars(twin).update(tables, _follows_inputs=False)
+        twin._remember(self._is_current())
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}

@@ -8,7 +8,7 @@ from torch import Tensor
 from attn.bias import _checks as checks
 from attn.bias._base import AttentionBias
 from attn.bias._checks import MaskError
-from attn.bias._seqinfo import Device
+from attn.bias._moving import Device
 from attn.core.mask import MaskSpec
 
 _CAUSAL_FROM_TOP_LEFT = MaskSpec(right=0, bottom_right=False)
@@ -34,6 +34,7 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
     def __init__(self, bias: Tensor) -> None:
         if not isinstance(bias, Tensor) or not bias.is_floating_point():
             raise MaskError(f"bias must be a float tensor, got {getattr(bias, 'dtype', type(bias).__name__)}")
+        checks.refuse_causal_bias(bias)
         self._bias = bias
 
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":

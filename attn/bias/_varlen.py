@@ -8,7 +8,8 @@ from torch import Tensor
 
 from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
-from attn.bias._seqinfo import Device, _SeqLenInfo, _SpacedSeqInfo
+from attn.bias._moving import Device
+from attn.bias._seqinfo import _SeqLenInfo, _SpacedSeqInfo
 from attn.bias._tracing import is_exporting
 from attn.core.mask import UNBOUNDED, MaskSpec
 

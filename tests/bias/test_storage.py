@@ -64,6 +64,15 @@ def test_to_moves_every_tensor_and_leaves_the_original():
         assert all(tensor.is_cpu for tensor in pytree.tree_leaves(mask)), name
 
 
+@pytest.mark.parametrize("destination", [torch.float64, torch.ones(1).double()], ids=["dtype", "tensor"])
+def test_to_a_dtype_casts_the_floats_alone(destination):
+    for name, mask in stored_biases().items():
+        for before, after in zip(*map(pytree.tree_leaves, (mask, mask.to(destination))), strict=True):
+            assert after.dtype == (torch.float64 if before.is_floating_point() else before.dtype), name
+    with pytest.raises(ValueError, match=r"device or a float dtype, got torch\.bool"):
+        bias.ALiBi(torch.ones(2)).to(torch.bool)
+
+
 def test_shared_seqinfo_stays_shared():
     mask = bias.BlockDiagonalMask.from_seqlens([1, 2])
     for carried in (mask.to("meta"), copy.deepcopy(mask), pytree.tree_map(torch.clone, mask)):
