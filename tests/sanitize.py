@@ -19,6 +19,7 @@ import attn
 from attn import QuantizedKV, dispatch
 from attn.backends.cuda_tiled import decode_pass
 from attn.cache import PagedKVCache, Rope, _job, rope_padded
+from attn.core.dropout import SEED_OFFSET
 from tests.harness import DEVICE, GPU, Case, arguments, assert_accurate, make_inputs, oracle
 from tests.harness.catalogue import CACHED, CAUSAL, GROUPED, PACKED, PAGED, SMALL
 
@@ -47,7 +48,7 @@ def passes(case, op):
         gradients = attn.attention_backward(there.dout, out, lse, **keywords, grad_lse=there.dlse)
         names = ("dquery", "dkey", "dvalue", "dbias", "dsinks")
         results |= {name: each for name, each in zip(names, gradients, strict=True) if each is not None}
-    assert_accurate({name: each.cpu() for name, each in results.items()}, case, inputs, 12345)
+    assert_accurate({name: each.cpu() for name, each in results.items()}, case, inputs, 12345 + SEED_OFFSET)
 
 
 def near(out, expected, limit):

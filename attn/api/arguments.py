@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn import dispatch
-from attn.api import checks
+from attn.api import autocast, checks
 from attn.bias import AttentionBias
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
@@ -49,20 +49,20 @@ def make_call(
     checks.check_dense("value", parts_of(value)[0])
     if isinstance(key, Tensor) and isinstance(value, Tensor) and _are_int4_words(query, key, value):
         key, value = _from_int4_words(query, key, value, op)
-    cast_to = autocast_dtype(query)
-    if cast_to is not None:
-        query = _cast(query, cast_to)
-        key = key if isinstance(key, QuantizedKV) else _cast(key, cast_to)
-        value = value if isinstance(value, QuantizedKV) else _cast(value, cast_to)
-    checks.check_qkv(query, key, value)
+    checks.check_qkv_layout(query, key, value)
+    mask = mask_of(attn_bias, query, parts_of(key)[0])
+    bias, usual_dtype = mask.bias, query.dtype
+    if (cast_to := autocast.autocast_dtype(query)) is not None:
+        usual_dtype = cast_to if autocast.is_eligible(query) else query.dtype
+        # 8-bit products copy all of K and V anyway.
+        dtype = cast_to if precision is not None else autocast.operand_dtype(query, key, value, mask, cast_to)
+        query, key, value = autocast.cast(query, dtype), autocast.cast_kv(key, dtype), autocast.cast_kv(value, dtype)
+        # Casting an expanded bias would fill it out to the size of the scores.
+        if bias is not None and 0 not in bias.stride():
+            mask = mask._replace(bias=autocast.cast(bias, cast_to))
+    checks.check_qkv_dtypes(query, key, value)
     value_dim = value.shape[-1]
     (key, key_scale, key_shift), (value, value_scale, value_shift) = parts_of(key), parts_of(value)
-
-    mask = mask_of(attn_bias, query, key)
-    bias = mask.bias
-    # Casting an expanded bias would fill it out to the size of the scores.
-    if cast_to is not None and bias is not None and 0 not in bias.stride():
-        mask = mask._replace(bias=_cast(bias, cast_to))
 
     p = checked_probability(p)
     if scale is not None:
@@ -77,7 +77,7 @@ def make_call(
     elif output_dtype is not None:
         checks.check_float_dtype("output_dtype", output_dtype)
     else:
-        output_dtype = query.dtype
+        output_dtype = usual_dtype
     if precision is not None:
         checks.check_precision(precision)
     forward_op, backward_op = (None, None) if op is None else _backend_names(op)
@@ -150,18 +150,6 @@ def _is_wrapped(tensor: Tensor) -> bool:
     return torch.compiler.is_dynamo_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def autocast_dtype(query: Tensor) -> torch.dtype | None:
-    device_type = "cuda" if query.is_cuda else "cpu" if query.is_cpu else query.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Autocast's own rule: float64 and non-floats stay as they are."""
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
-
-
 def mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
     query_shape, key_shape = query.shape, key.shape
     mask = lower(attn_bias, query_shape[0], query_shape[1], key_shape[1], query.device, query)
@@ -174,11 +162,11 @@ def mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
     return mask
 
 
-def checked_probability(p: Any) -> float:
+def checked_probability(p: Any, name: str = "p") -> float:
     if type(p) is not float:
-        p = checks.checked_number("p", p)
+        p = checks.checked_number(name, p)
     if not 0 <= p <= 1:
-        raise ValueError(f"p must be between 0 and 1, not {p}")
+        raise ValueError(f"{name} must be between 0 and 1, not {p}")
     return p
 
 

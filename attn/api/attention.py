@@ -13,6 +13,7 @@ from attn import ops
 from attn.api import checks, repeats
 from attn.api.arguments import KV, Bias, Op, checked_probability, make_call
 from attn.core.blockscaled import Precision
+from attn.core.dropout import SEED_OFFSET
 from attn.core.problem import Outputs
 from attn.ops import AttentionGradients, Call
 
@@ -108,7 +109,9 @@ def memory_efficient_attention(
         return plan.run(query, key, value, mask, sinks, out)
     if call.p > 0:
         # Drawn outside the op, so that checkpointing and CUDA graphs treat it like any other random tensor.
-        call = call._replace(seed=torch.randint(1 << 62, (1,), dtype=torch.int64, device=query.device))
+        # The range makes it what `_with_seed` would of `randint(1 << 62)`, with no second kernel.
+        seed = torch.randint(SEED_OFFSET, SEED_OFFSET + (1 << 62), (1,), dtype=torch.int64, device=query.device)
+        call = call._replace(seed=seed)
     outputs = ops.forward(call, out)
     return _with_lse(outputs) if return_lse else outputs.out
 
@@ -286,7 +289,7 @@ def _with_seed(call: Call, seed: Tensor | None) -> Call:
             "memory_efficient_attention_forward_requires_grad and attention_backward"
         )
     checks.check_seed(seed, call.query.device)
-    return call._replace(seed=seed.reshape(1))
+    return call._replace(seed=seed.reshape(1) + SEED_OFFSET)
 
 
 def _with_lse(outputs: Outputs) -> tuple[Tensor, Tensor]:

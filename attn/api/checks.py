@@ -56,15 +56,19 @@ def check_precision(precision: Any) -> None:
         raise ValueError(f"precision must be one of {list(SCORE_CODES)}, not {precision!r}")
 
 
-def check_qkv(query: Tensor, key: Tensor | QuantizedKV, value: Tensor | QuantizedKV) -> None:
-    """All but the batch size, which depends on the mask."""
-    dtype, device = query.dtype, query.device
+def check_qkv_dtypes(query: Tensor, key: Tensor | QuantizedKV, value: Tensor | QuantizedKV) -> None:
+    dtype = query.dtype
     key_dtype = dtype if isinstance(key, QuantizedKV) else key.dtype
     value_dtype = dtype if isinstance(value, QuantizedKV) else value.dtype
     if key_dtype is not dtype or value_dtype is not dtype:
         raise ValueError(f"query, key and value must have one dtype, not {dtype}, {key_dtype} and {value_dtype}")
     if dtype not in FLOAT_DTYPES:
         raise ValueError(f"query, key and value must be {_FLOAT_NAMES}, not {dtype}")
+
+
+def check_qkv_layout(query: Tensor, key: Tensor | QuantizedKV, value: Tensor | QuantizedKV) -> None:
+    """Devices and shapes, but for the batch size, which depends on the mask."""
+    device = query.device
     if key.device != device or value.device != device:
         raise ValueError(f"query, key and value must be on one device, not {device}, {key.device} and {value.device}")
     if fault := _shape_fault(tuple(query.shape), tuple(key.shape), tuple(value.shape)):
@@ -119,7 +123,9 @@ def check_score_terms(mask: MaskSpec, query: Tensor, key: Tensor) -> None:
 
 
 def _check_slopes(slopes: Tensor, sequences: int, heads: int) -> None:
-    if tuple(slopes.shape) not in ((heads,), (1, heads), (sequences, heads)):
+    # Size by size: the compiler cannot look for one tuple of symbolic sizes among others.
+    rows = slopes.shape[0] if slopes.ndim == 2 else 1
+    if not 1 <= slopes.ndim <= 2 or slopes.shape[-1] != heads or (rows != 1 and rows != sequences):
         raise ValueError(f"ALiBi slopes must have shape [{heads}] or [{sequences}, {heads}], not {list(slopes.shape)}")
     if slopes.requires_grad and torch.is_grad_enabled():
         raise ValueError("ALiBi slopes have requires_grad=True, but get no gradient: detach them or use a tensor bias")

@@ -8,17 +8,19 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.api import checks
-from attn.api.arguments import Bias, Op, autocast_dtype, make_call
+from attn.api.arguments import Bias, Op, make_call
+from attn.api.autocast import autocast_dtype
 from attn.backends.eight_bit import EightBitKernels
 from attn.core import blockscaled
 from attn.core.blockscaled import KeyBlocks, Precision, QueryRows
 from attn.core.problem import Problem
+from attn.core.storage import Unstorable
 from attn.core.target import target_of
 from attn.ops import Call, layout, passes, routes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class QuantizedOperands:
+class QuantizedOperands(Unstorable):
     """Q, K and V in 8 bits, with the mask whose sequences they were scaled by. `quantize` makes one.
 
     It keeps no reference to the tensors that it was made from. A mask's tables must not change afterwards.
@@ -30,6 +32,8 @@ class QuantizedOperands:
     _op: Op = dataclasses.field(repr=False)
     _blocks: KeyBlocks = dataclasses.field(repr=False)
     _rows: QueryRows = dataclasses.field(repr=False)
+
+    _WHY_UNSTORABLE = "its layout is private to this release's kernels. Store query, key and value, and quantize again"
 
     @classmethod
     def quantize(
@@ -70,7 +74,7 @@ class QuantizedOperands:
         call = self._call(self._outlines[0], scale, output_dtype, softcap, sinks, bool(return_lse), out)
         kernels, problem = _prepare(call, out)
         if out is not None:
-            passes.claim(out, *self._outlines)
+            passes.claim(out, *self._outlines, passes.side_inputs(call.mask, sinks))
         outputs = passes.empty_outputs(call, out)
         _launch(kernels.attend, call, problem, self._rows, self._blocks, layout.as_outputs(outputs))
         return outputs.out if outputs.lse is None else (outputs.out, outputs.lse)
@@ -78,15 +82,6 @@ class QuantizedOperands:
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (*self._rows, *self._blocks))
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Codes go as bytes, since `pickle` cannot load torch's 8-bit floats; and `torch.load` takes plain tuples."""
-        parts = {name: getattr(self, name) for name in ("_blocks", "_rows")}
-        return vars(self) | {name: [(x.view(torch.uint8), x.dtype) for x in part] for name, part in parts.items()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        blocks, rows = ([x.view(dtype) for x, dtype in state[name]] for name in ("_blocks", "_rows"))
-        vars(self).update(state, _blocks=KeyBlocks(*blocks), _rows=QueryRows(*rows))
 
     def _call(
         self,
@@ -103,9 +98,6 @@ class QuantizedOperands:
             raise ValueError(f"these operands were quantized from {key.dtype}, but autocast is set to {cast_to}")
         options = scale, self._op, output_dtype, softcap, sinks, needs_lse, out
         return make_call(query, key, value, self._bias, 0.0, *options, precision=self.precision)
-
-
-torch.serialization.add_safe_globals([QuantizedOperands])
 
 
 def _prepare(call: Call, out: Tensor | None = None) -> tuple[EightBitKernels, Problem]:

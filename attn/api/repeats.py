@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from attn import ops
-from attn.api.arguments import KV, autocast_dtype, parts_of
+from attn.api.arguments import KV, parts_of
+from attn.api.autocast import autocast_dtype
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
 from attn.core.memo import Memo

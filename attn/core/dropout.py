@@ -19,6 +19,9 @@ from torch import Tensor
 MIX_1 = 0x7FEB352D
 MIX_2 = 0x846CA68B
 RESOLUTION = 1 << 16
+# Added to a caller's seed before any backend sees it. A seed whose two words are equal, as in 0 and -1, would give
+# rows and columns the same keys, and so a symmetric mask.
+SEED_OFFSET = 0x1E3779B9_7F4A7C15
 
 
 class Dropout(NamedTuple):

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.api.arguments import checked_probability
 from attn.api.attention import memory_efficient_attention
-from attn.api.checks import check_dense
+from attn.api.checks import check_dense, check_device, check_float_dtype
 from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTriangularMask, SequenceMask
+from attn.bias._checks import is_causal_bias
 
 
 def scaled_dot_product_attention(
@@ -18,6 +20,7 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
+    *,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
@@ -43,6 +46,7 @@ def scaled_dot_product_attention(
         check_dense(name, tensor)
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be [..., length, head dim], not {list(tensor.shape)}")
+    given = query, key, value
     rank, contiguous = max(query.ndim, key.ndim, value.ndim), query.is_contiguous()
     batch = _batch_shape(query, key, value)
     query, key, value = _match_heads([_one_batch_dim(tensor, batch) for tensor in (query, key, value)], enable_gqa)
@@ -52,13 +56,47 @@ def scaled_dot_product_attention(
     operands = query, key, value
     # A DTensor may be sharded over its heads, which then cannot join its batch.
     heads_can_join = attn_mask is None and query.shape[1] == key.shape[1] and not hasattr(query, "to_local")
-    if heads_can_join and all(tensor.is_contiguous() for tensor in operands):
-        # With the heads counted as batch elements, the result is written straight into torch's layout.
-        query, key, value = (tensor.flatten(0, 1) for tensor in operands)
-        return memory_efficient_attention(query, key, value, bias, dropout_p, scale).view(shape)
-    query, key, value = (tensor.transpose(1, 2) for tensor in operands)
-    out = memory_efficient_attention(query, key, value, bias, dropout_p, scale).transpose(1, 2).view(shape)
+    try:
+        if heads_can_join and all(tensor.is_contiguous() for tensor in operands):
+            # With the heads counted as batch elements, the result is written straight into torch's layout.
+            query, key, value = (tensor.flatten(0, 1) for tensor in operands)
+            return memory_efficient_attention(query, key, value, bias, dropout_p, scale).view(shape)
+        query, key, value = (tensor.transpose(1, 2) for tensor in operands)
+        out = memory_efficient_attention(query, key, value, bias, dropout_p, scale).transpose(1, 2).view(shape)
+    except ValueError as error:
+        raise _in_torchs_terms(error, *given, attn_mask, dropout_p, (*shape[:-1], given[1].shape[-2])) from None
     return out.contiguous() if contiguous else out
+
+
+def _in_torchs_terms(
+    error: ValueError, query: Tensor, key: Tensor, value: Tensor, mask: Any, dropout_p: Any, scores: tuple[int, ...]
+) -> ValueError:
+    """The main call's error, with this function's names and shapes. Found afterwards, so a good call pays nothing."""
+    shapes = f"query is {list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"
+    if key.shape[-2] != value.shape[-2]:
+        return ValueError(f"key and value must have the same length: {shapes}")
+    if query.shape[-1] != key.shape[-1]:
+        return ValueError(f"query and key must have the same head dim: {shapes}")
+    if key.shape[-1] == 0 or value.shape[-1] == 0:
+        return ValueError(f"head dims must be at least 1: {shapes}")
+    if query.is_nested and query.shape[0] != key.shape[0]:
+        return ValueError(f"query and key must have the same number of sequences: {shapes}")
+    try:
+        checked_probability(dropout_p, "dropout_p")
+        if mask is not None and not is_causal_bias(mask):
+            _check_mask(mask, scores, query.device)
+    except ValueError as renamed:
+        return renamed
+    return error
+
+
+def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> None:
+    check_device("attn_mask", mask, device)
+    if mask.dtype is not torch.bool:
+        check_float_dtype("the dtype of attn_mask, unless bool,", mask.dtype)
+    sizes = zip(reversed(mask.shape), reversed((1, *scores)), strict=False)
+    if not all(size == 1 or size == full for size, full in sizes):
+        raise ValueError(f"attn_mask of shape {list(mask.shape)} does not broadcast to the scores, {list(scores)}")
 
 
 def _batch_shape(*tensors: Tensor) -> tuple[int, ...]:
@@ -88,7 +126,7 @@ def _match_heads(operands: list[Tensor], enable_gqa: bool) -> tuple[Tensor, Tens
     if counts[0] == counts[1] == counts[2]:
         return query, key, value
     heads = counts[0] if enable_gqa else max(counts)
-    if not all(count and heads % count == 0 if enable_gqa else count in (1, heads) for count in counts):
+    if not all(count and heads % count == 0 if enable_gqa else count == 1 or count == heads for count in counts):
         rule = "those of key and value must divide the query's" if enable_gqa else "that needs enable_gqa=True"
         raise ValueError(f"query, key and value have {counts[0]}, {counts[1]} and {counts[2]} heads: {rule}")
     if counts[1] != counts[2]:
@@ -102,8 +140,7 @@ def _bias_of(
 ) -> AttentionBias | Tensor | None:
     if mask is None:
         return LowerTriangularMask() if is_causal else None
-    # torch's CausalBias is a tensor with no values. Importing its module would load the compiler.
-    if type(mask) is not Tensor and isinstance(mask, Tensor) and hasattr(mask, "seq_len_kv"):
+    if is_causal_bias(mask):
         return _causal_bias(mask, is_causal, queries, keys)
     check_dense("attn_mask", mask)
     if mask.dtype is not torch.bool and not mask.is_floating_point():
@@ -143,5 +180,8 @@ def _jagged_attention(
     q, k, v = (
         rows.transpose(1, 2) for rows in _match_heads([x.values()[None] for x in (query, key, value)], enable_gqa)
     )
-    out = memory_efficient_attention(q, k, v, bias, p, scale)
+    try:
+        out = memory_efficient_attention(q, k, v, bias, p, scale)
+    except ValueError as error:
+        raise _in_torchs_terms(error, query, key, value, None, p, ()) from None
     return torch.nested.nested_tensor_from_jagged(out[0], query.offsets()).transpose(1, 2)

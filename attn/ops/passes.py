@@ -1,7 +1,7 @@
 """The two passes on real tensors: allocate the results, choose a backend, launch it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.backends.base import Replay
+from attn.core.mask import MaskSpec
 from attn.core.problem import Gradients, Outputs, Upstream
 from attn.core.target import Target, target_of
 from attn.ops import layout
@@ -36,7 +37,8 @@ def empty_gradient(tensor: Tensor) -> Tensor:
 
 def run_forward(call: Call, out: Tensor | None = None) -> Outputs:
     if out is not None:
-        claim(out, call.query, call.key, call.value)
+        coefficients = (call.key_scale, call.key_shift), (call.value_scale, call.value_shift)
+        claim(out, call.query, call.key, call.value, side_inputs(call.mask, call.sinks, *coefficients))
     outputs = empty_outputs(call, out)
     if layout.has_no_scores(call):
         fill_empty_rows(call, outputs)
@@ -108,10 +110,23 @@ def launch(run: Callable[..., Replay | None], device: torch.device, target: Targ
         torch.set_autocast_enabled(device_type, True)
 
 
-def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor) -> None:
+def side_inputs(
+    mask: MaskSpec,
+    sinks: Tensor | None,
+    key_coefficients: Iterable[Tensor | None] | None = None,
+    value_coefficients: Iterable[Tensor | None] | None = None,
+) -> tuple[tuple[str, Tensor], ...]:
+    """The numbers that a pass reads besides Q, K and V, each with the argument that it came in."""
+    named = [("attn_bias", mask.bias), ("attn_bias", mask.keep), ("attn_bias", mask.slopes), ("sinks", sinks)]
+    named += [("the coefficients of key", tensor) for tensor in key_coefficients or ()]
+    named += [("the coefficients of value", tensor) for tensor in value_coefficients or ()]
+    return tuple([(name, tensor) for name, tensor in named if tensor is not None])
+
+
+def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor, others: tuple[tuple[str, Tensor], ...]) -> None:
     address = out.data_ptr()
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        # One buffer may well hold all four, interleaved, so a shared storage is not yet a fault.
+    for name, tensor in (("query", query), ("key", key), ("value", value), *others):
+        # One buffer may well hold them all, interleaved, so a shared storage is not yet a fault.
         related = torch._C._is_alias_of(out, tensor) or address == tensor.data_ptr()  # type: ignore[attr-defined]
         if related and out.numel() and tensor.numel() and (_starts_in(out, tensor) or _starts_in(tensor, out)):
             raise ValueError(f"out must not share memory with {name}, but at {address:#x} it overlaps it")

@@ -59,7 +59,9 @@ class ForwardPlan:
         if isinstance(value, QuantizedKV):
             value_coefficients, value = _coefficients_of(value, self.value_coefficients), value.codes
         if out is not None:
-            passes.claim(out, query, key, value)
+            has_others = self.tables is None
+            sides = passes.side_inputs(mask, sinks, key_coefficients, value_coefficients) if has_others else ()
+            passes.claim(out, query, key, value, sides)
         elif self.out_dtype is None:
             out = query.new_empty(*self.out_shape)
         else:

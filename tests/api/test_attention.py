@@ -1,5 +1,6 @@
 """Layouts, siblings and extras of the public functions. The backends' numerics have their own tests."""
 
+import itertools
 import math
 
 import pytest
@@ -169,6 +170,26 @@ def test_native_backward_replays_dropout_from_the_seed():
     assert 16 < (weights == 0).sum() < 48
     gradients = attn.attention_backward(grad, weights, lse, query, key, identity, p=0.5, seed=seed)
     assert_close(gradients.dv[0, :, 0], weights[0, :, 0].T @ grad[0, :, 0])
+
+
+def kept_by(attend, **options):
+    zeros, identity = torch.zeros(1, 64, 1, 64), torch.eye(64).view(1, 64, 1, 64)
+    return attend(zeros, zeros, identity, p=0.5, **options)[0][0, :, 0] > 0
+
+
+def test_seeds_that_people_type_give_unrelated_masks_with_no_symmetry():
+    by_hand = attn.memory_efficient_attention_forward_requires_grad
+    masks = [kept_by(by_hand, seed=torch.tensor(seed)) for seed in (0, 1, -1, 42)]
+    for first, second in itertools.combinations([*masks, *(mask.T for mask in masks)], 2):
+        assert 0.45 < (first == second).float().mean() < 0.55
+
+
+def test_a_seed_drawn_by_hand_gives_the_main_calls_mask():
+    torch.manual_seed(1)
+    expected = kept_by(attention, return_lse=True)
+    torch.manual_seed(1)
+    seed = torch.randint(2**62, (1,))
+    assert torch.equal(kept_by(attn.memory_efficient_attention_forward_requires_grad, seed=seed), expected)
 
 
 def test_backward_over_shards_of_the_keys_adds_up():

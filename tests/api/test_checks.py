@@ -4,11 +4,13 @@ import math
 
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import attn
 from attn import dispatch
 
 QUERY, KEY, LSE = torch.zeros(2, 3, 4, 8), torch.zeros(2, 5, 2, 8), torch.zeros(2, 4, 3)
+ONE = torch.ones(())
 PAGED = attn.bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens(
     [3], [4], torch.zeros(1, 1, dtype=torch.int32), 4, device="cpu"
 )
@@ -77,6 +79,37 @@ def test_out_that_overlaps_the_query_by_some_rows_is_refused(own, written):
     with pytest.raises(ValueError, match="out must not share memory with query"):
         attn.memory_efficient_attention(buffer[:, own], KEY, KEY, out=buffer[:, written])
     assert (buffer == 1).all()
+
+
+SIDE_INPUTS = {
+    "bias": ("attn_bias", lambda flat: {"attn_bias": flat[:15].view(3, 5)}),
+    "keep": ("attn_bias", lambda flat: {"attn_bias": flat.view(torch.bool)[8:13]}),
+    "slopes": ("attn_bias", lambda flat: {"attn_bias": attn.bias.ALiBi(flat[4:8])}),
+    "sinks": ("sinks", lambda flat: {"sinks": flat[-4:]}),
+    "scale": ("the coefficients of key", lambda flat: {"key": attn.QuantizedKV(KEY.char(), "int8", flat[4])}),
+    "shift": ("the coefficients of value", lambda flat: {"value": attn.QuantizedKV(KEY.char(), "int8", ONE, flat[4])}),
+}
+
+
+@pytest.mark.parametrize("op", [None, ["reference", None]], ids=["planned", "the long way"])
+@pytest.mark.parametrize("kind", SIDE_INPUTS)
+def test_out_that_overlaps_any_other_input_is_refused(kind, op):
+    (name, make), out = SIDE_INPUTS[kind], torch.zeros_like(QUERY)
+    arguments = {"query": QUERY, **keys(KEY), "op": op} | make(out.flatten())
+    attn.memory_efficient_attention(**arguments, out=out.clone())
+    with pytest.raises(ValueError, match=f"out must not share memory with {name}"):
+        attn.memory_efficient_attention(**arguments, out=out)
+
+
+@pytest.mark.parametrize(
+    ("make", "ours"),
+    [(causal_upper_left, "LowerTriangularMask"), (causal_lower_right, "LowerTriangularFromBottomRightMask")],
+)
+def test_torchs_causal_bias_is_refused_wherever_a_tensor_goes(make, ours):
+    causal = attn.bias.LowerTriangularMask()
+    for use in (lambda bias: attn.memory_efficient_attention(QUERY, KEY, KEY, bias), causal.__add__, causal.add_bias):
+        with pytest.raises(ValueError, match=rf"{make.__name__}.* use attn\.bias\.{ours}"):
+            use(make(3, 5))
 
 
 @pytest.mark.parametrize("dim", range(5))

@@ -8,7 +8,7 @@ import torch
 from attn.core.dropout import Dropout
 from tests.harness.oracle import dropout_keeps
 
-# The two words of each differ, as a drawn seed's do. Equal words give rows and columns the same keys.
+# The two words of each differ, as they do once `SEED_OFFSET` is added. Equal words give a symmetric mask.
 SEEDS = [1, 2**32, -7, 0x1234_5678_9ABC_DEF0]
 SIGMAS = 5
 

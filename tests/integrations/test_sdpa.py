@@ -49,6 +49,7 @@ def test_the_parameters_are_torchs():
     parameters = inspect.signature(ours).parameters.values()
     assert [each.name for each in parameters] == [each.name for each in schema]
     assert [each.default for each in parameters][3:] == [each.default_value for each in schema][3:]
+    assert [each.kind is each.KEYWORD_ONLY for each in parameters] == [each.kwarg_only for each in schema]
 
 
 @pytest.mark.parametrize("masking", ["none", "causal", "bool", "float"])
@@ -99,6 +100,8 @@ def test_jagged_tensors(is_causal):
     )
     options = {"is_causal": is_causal, "enable_gqa": True}
     out = ours(q, k, k, **options).transpose(1, 2).values()
+    with pytest.raises(ValueError, match="dropout_p must be"):
+        ours(q, k, k, dropout_p=2, **options)
     parts = zip(query.transpose(0, 1).tensor_split([3], 1), key.transpose(0, 1).tensor_split([3], 1), strict=True)
     expected = torch.cat([theirs(q, k, k, **options) for q, k in parts], 1).transpose(0, 1)
     assert_close(*((x, *torch.autograd.grad(x.square().sum(), (query, key))) for x in (out, expected)))
@@ -118,11 +121,15 @@ def test_it_compiles_whole():
         ("shared query", {"enable_gqa": True}, "must divide"),
         ("usual", {"attn_mask": torch.ones(5, 7, dtype=torch.int64)}, "bool or float, not torch.int64"),
         ("usual", {"attn_mask": torch.ones(3, 3, 5, 7)}, r"\[3, 3, 5, 7\] does not broadcast"),
-        ("usual", {"attn_mask": torch.ones(5, 6)}, "does not broadcast"),
+        ("usual", {"attn_mask": torch.ones(5, 6)}, r"attn_mask of shape \[5, 6\] .* scores, \[2, 3, 5, 7\]"),
+        ("usual", {"attn_mask": torch.ones(5, 7, device="meta")}, "attn_mask is on meta"),
+        ("usual", {"value": torch.ones(2, 3, 6, 4)}, r"same length: .* key \[2, 3, 7, 8\], value \[2, 3, 6, 4\]"),
+        ("usual", {"key": torch.ones(2, 7, 3, 4).transpose(1, 2)}, r"head dim: query is \[2, 3, 5, 8\]"),
+        ("usual", {"scale": "1"}, "scale must be a finite number"),
         ("usual", {"attn_mask": causal_lower_right(5, 6)}, "5 by 6"),
-        ("usual", {"dropout_p": 2.0}, "between 0 and 1"),
+        ("usual", {"dropout_p": 2.0}, "dropout_p must be between 0 and 1"),
     ],
 )
 def test_bad_arguments_are_named(name, options, message):
     with pytest.raises(ValueError, match=message):
-        ours(*operands(name), **options)
+        ours(**dict(zip(("query", "key", "value"), operands(name), strict=True)) | options)

@@ -80,6 +80,17 @@ def test_one_tensor_as_query_key_and_value_under_autocast():
     assert_close(results[0], function(tokens))
 
 
+@pytest.mark.parametrize("shape", [(2,), (3, 2)], ids=["by head", "by sequence"])
+def test_slopes_of_a_fixed_size_meet_symbolic_heads(shape):
+    slopes = torch.nn.Parameter(torch.rand(shape), requires_grad=False)  # static, as a module's buffer is
+
+    def function(tokens):
+        return attention(tokens, tokens, tokens, biases.LowerTriangularMask() + biases.ALiBi(slopes))
+
+    tokens = normal(3, 6, 2, 8)
+    assert_close(compiled(function)(tokens), function(tokens))
+
+
 def test_siblings_and_out():
     def function(query, key, value, buffer):
         attn.memory_efficient_attention_forward(query, key, value, out=buffer)

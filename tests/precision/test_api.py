@@ -1,7 +1,6 @@
 """How `precision=` and `QuantizedOperands` meet the rest of the public interface."""
 
-import io
-import pickle
+import copy
 import weakref
 
 import pytest
@@ -123,20 +122,15 @@ def test_keys_and_values_serve_another_query(device, expanded):
         quantized.with_query(other[..., :64])
 
 
-def through_torch(quantized):
-    torch.save(quantized, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
 @each_device
 @pytest.mark.parametrize("precision", ["fp8", "int8_fp8"])
-@pytest.mark.parametrize("copy", [lambda x: pickle.loads(pickle.dumps(x)), through_torch], ids=["pickle", "torch"])
-def test_operands_can_be_saved(device, precision, copy):
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_operands_can_be_copied(device, precision, duplicate):
     inputs = *operands(device=device), BlockDiagonalCausalMask.from_seqlens([130, 30], device=device)
     quantized = QuantizedOperands.quantize(*inputs, precision=precision)
-    loaded = copy(quantized)
-    assert torch.equal(loaded.attend(), quantized.attend())
-    assert torch.equal(loaded.with_query(-inputs[0]).attend(), quantized.with_query(-inputs[0]).attend())
+    twin = duplicate(quantized)
+    assert torch.equal(twin.attend(), quantized.attend())
+    assert torch.equal(twin.with_query(-inputs[0]).attend(), quantized.with_query(-inputs[0]).attend())
 
 
 def test_operands_keep_the_dtype_that_autocast_gave_them():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn import attention_backward, memory_efficient_attention_forward_requires_grad
-from attn.api.arguments import autocast_dtype
+from attn.api.autocast import autocast_dtype, cast_kv
 from attn.integrations.transformers._pattern import Pattern
 
 # The tensors come first, and the differentiable ones first of all.
@@ -34,7 +34,7 @@ def deferred_attention(
     sinks: Tensor | None,
 ) -> Tensor:
     if (dtype := autocast_dtype(query)) is not None and query.dtype is not torch.float64:
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        query, key, value = query.to(dtype), cast_kv(key, dtype), cast_kv(value, dtype)
     left, right, offset, *tables = pattern
     seed = torch.randint(1 << 62, (1,), device=query.device) if p > 0 else None
     offsets = offset if isinstance(offset, Tensor) else None
