@@ -12,6 +12,7 @@ from attn.api.attention import (
 from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
 from attn.api.operands import QuantizedOperands
+from attn.core import storage as _storage
 from attn.core.quantized import QuantizedKV
 from attn.integrations._sdpa import scaled_dot_product_attention
 from attn.ops import AttentionGradients
@@ -36,3 +37,5 @@ __all__ = [
     "merge_attentions",
     "scaled_dot_product_attention",
 ]
+
+_storage.publish(__name__, AttentionGradients, Explanation, QuantizedKV)

@@ -1,7 +1,5 @@
 """Masks and biases for `attn_bias=`: xformers' classes, `SequenceMask` from device tensors, and `ALiBi`."""
 
-import torch as _torch
-
 from attn.bias import _pytree
 from attn.bias._base import ALiBi, AttentionBias, _CombinedBias
 from attn.bias._block_diagonal import (
@@ -34,6 +32,7 @@ from attn.bias._triangular import (
     LowerTriangularMask,
     LowerTriangularMaskWithTensorBias,
 )
+from attn.core import storage as _storage
 
 __all__ = [
     "VARLEN_BIASES",
@@ -72,12 +71,11 @@ VARLEN_BIASES = (
 )
 
 
-def _publish() -> None:
+def _register() -> None:
     public = [value for name in __all__ if isinstance(value := globals()[name], type)]
     for cls in (*public, _CombinedBias, _SeqLenInfo, _PaddedSeqLenInfo, _GappySeqInfo):
-        cls.__module__ = __name__  # Pickles name this module, so the private files are free to move.
-        _torch.serialization.add_safe_globals([cls])
+        _storage.publish(__name__, cls)
         _pytree.register(cls)
 
 
-_publish()
+_register()

@@ -13,6 +13,7 @@ from attn.cache._tables import Step
 from attn.cache._tree_attention import tree_attention
 from attn.cache._write import write_kv
 from attn.cache.tree import TreeAttnMetadata
+from attn.core import storage as _storage
 
 __all__ = [
     "OutOfPages",
@@ -25,3 +26,5 @@ __all__ = [
     "tree_attention",
     "write_kv",
 ]
+
+_storage.publish(__name__, OutOfPages, Quantization, Rope, TreeAttnMetadata)

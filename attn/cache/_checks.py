@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 from attn.api.checks import check_dense, check_device, checked_number
-from attn.bias._checks import integer
+from attn.bias import _checks as bias_checks
 
-__all__ = ["index_tensor", "integer", "integers", "listed", "positive", "writable"]
+
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
+    """The masks' check with a plain ValueError: only they need the other bases that xformers' callers catch."""
+    try:
+        return bias_checks.integer(name, value, least, most)
+    except bias_checks.MaskError as error:
+        raise ValueError(*error.args) from None
 
 
 def listed(name: str, values: Any) -> list[Any]:

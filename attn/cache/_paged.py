@@ -18,9 +18,10 @@ from attn.cache._write import Cache, write_kv
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
 from attn.core.quantized import Format, QuantizedKV
+from attn.core.storage import Unstorable
 
 
-class PagedKVCache:
+class PagedKVCache(Unstorable):
     """A KV cache for every layer of a model. One thread at a time may use it.
 
         step = cache.reserve({sequence: new_tokens, ...})           # once for each forward pass
@@ -35,6 +36,8 @@ class PagedKVCache:
         max_batch, max_length: The most sequences in a step, and tokens in a sequence (by default, all that fit).
             The page table has an int32 for each page of each.
     """
+
+    _WHY_UNSTORABLE = "store its state_dict(), which holds the formats and scales, and gather() any tokens to keep"
 
     def __init__(
         self,
@@ -81,10 +84,11 @@ class PagedKVCache:
 
     def __getitem__(self, layer: int) -> tuple[Cache, Cache]:
         """A layer's keys and values for attention, [pages, page_size, kv_heads, dim] each."""
-        layer = self._layer(layer)
+        if not 0 <= (layer := checks.integer("layer", layer)) < self.layers:
+            raise IndexError(f"layer must be from 0 to {self.layers - 1}, not {layer}")
         return self._stores["key"].layers[layer], self._values[layer]
 
-    __iter__ = None  # Python would otherwise iterate by `__getitem__`, and end in its ValueError
+    __iter__ = None  # Python would otherwise iterate by `__getitem__`, and a loop might be meant for the sequences
 
     def __repr__(self) -> str:
         return (
@@ -145,7 +149,7 @@ class PagedKVCache:
             sources, targets = (self._tables.upload(pages) for pages in zip(*copies, strict=True))
             for store in self._stores.values():
                 store.copy_pages(sources, targets)
-        return self._tables.step(counts, sequences, tokens)
+        return self._tables.step(counts, sequences, tokens, reusable=sequences is not None and pad_tokens is not None)
 
     def prefix_mask(self, queries: Mapping[int, int], *, pad_sequences: int | None = None) -> SequenceMask:
         """Lets so many queries of each sequence see all of it, for `tree_attention`. It ends the current step."""
@@ -163,9 +167,15 @@ class PagedKVCache:
         out: Tensor | None = None,
     ) -> Tensor | None:
         """`write_kv` for a step's tokens, [1, tokens, kv_heads, dim]. Returns the turned query, if one is given."""
-        keys, values = self[layer]
+        keys, values = self[self._layer(layer)]
         if not isinstance(step, Step):
             raise ValueError(f"step must be the Step that reserve() returned, not {type(step).__name__}")
+        # Compiled code would guard on the answer, and so compile again at every step.
+        if not torch.compiler.is_compiling() and step.slots is not self._tables.current_slots:
+            raise ValueError(
+                "step is not this cache's current one: it is another cache's, or a later reserve() or prefix_mask() "
+                "has rewritten its tables"
+            )
         for name, store in self._stores.items():
             if layer in store.uncalibrated:
                 raise RuntimeError(f"layer {layer} has no {name} scales yet: call calibrate() or load_state_dict()")
@@ -185,7 +195,7 @@ class PagedKVCache:
                 return cache.map_rows(lambda rows: rows[pages]).dequantize(self.dtype)
             return cache[pages]
 
-        keys, values = (read(cache).flatten(0, 1)[: holding.length] for cache in self[layer])
+        keys, values = (read(cache).flatten(0, 1)[: holding.length] for cache in self[self._layer(layer)])
         return keys, values
 
     def calibrate(self, layer: int, key: Tensor, value: Tensor | None, *, headroom: float = 1.0) -> None:

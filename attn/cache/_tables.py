@@ -2,22 +2,29 @@
 
 from array import array
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.bias import SequenceMask
 from attn.cache._pages import PagePool
+from attn.core.storage import Unstorable
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step(Unstorable):
     """One forward pass over new tokens. Its tensors are views of the cache's tables, which the next step rewrites."""
 
     mask: SequenceMask  # causal, over queries packed in the order of the reservation
     slots: Tensor  # [tokens], -1 for padding
     positions: Tensor  # [tokens], 0 for padding
+
+    _WHY_UNSTORABLE = "it is a view of its cache's tables, and lasts only until the next reserve()"
+
+
+torch.export.register_dataclass(Step, serialized_type_name="attn.cache.Step")
 
 
 class Tables:
@@ -29,8 +36,11 @@ class Tables:
         self.q_starts, self.lengths = table(max_batch + 1), table(max_batch)
         self.pages = table(max_batch, pool.pages_for(max_length))
         self.slots, self.positions = table(max_tokens), table(max_tokens)
+        # A step is known by its view of the slots. Padded steps of the same sizes stand for each other, so share one.
+        self.current_slots: Tensor | None = None
+        self._padded_slots: dict[tuple[int | None, int], Tensor] = {}
 
-    def step(self, counts: Mapping[int, int], sequences: int | None, tokens: int) -> Step:
+    def step(self, counts: Mapping[int, int], sequences: int | None, tokens: int, reusable: bool) -> Step:
         """For the last `counts` tokens of each sequence, padded to `sequences` and `tokens`."""
         slots, positions = array("i"), array("i")
         for sequence, count in counts.items():
@@ -39,10 +49,13 @@ class Tables:
             positions.extend(range(holding.length - count, holding.length))
         self._fill(self.slots[:tokens], slots, -1)
         self._fill(self.positions[:tokens], positions, 0)
-        return Step(self.mask(counts, sequences, causal=True), self.slots[:tokens], self.positions[:tokens])
+        mask, view = self.mask(counts, sequences, causal=True), self.slots[:tokens]
+        self.current_slots = self._padded_slots.setdefault((sequences, tokens), view) if reusable else view
+        return Step(mask=mask, slots=self.current_slots, positions=self.positions[:tokens])
 
     def mask(self, queries: Mapping[int, int], sequences: int | None, causal: bool) -> SequenceMask:
         holdings = [self.pool[sequence] for sequence in queries]
+        self.current_slots = None
         # Padding is for a graph, whose plan must last while the keys grow. Otherwise a rounded bound lets plans repeat.
         most_keys = None
         if sequences is None:

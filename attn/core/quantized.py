@@ -36,6 +36,7 @@ class QuantizedKV:
         format: "int8", "fp8_e4m3" or "int4".
         scale: Broadcasts to `[*codes.shape[:-1], groups]`, a group being a run of consecutive features. So it is
             `[]` for a whole layer, `[H, 1]` by head, `[B, M, H, 1]` by token and `[B, M, H, groups]` by group.
+            One dimension alone could mean heads or groups, so it must have size 1.
         shift: None, or shaped like `scale`.
     """
 
@@ -77,15 +78,16 @@ class QuantizedKV:
         tensor: Tensor,
         format: Format,
         *,
-        per: Granularity = "token",
-        groups: int = 1,
+        per: Granularity | None = None,
+        groups: int | None = None,
         scale: Tensor | None = None,
         shift: Tensor | None = None,
     ) -> "QuantizedKV":
         """Rounds `tensor`, `[..., H, K]`, to the nearest codes. Values past their range saturate.
 
-        Unless `scale` is given, coefficients are fitted to each of the `groups` of each layer, head or token: a
-        float32 scale to the largest magnitude for 8 bits, and a float16 scale and shift to the range for 4.
+        Unless `scale` is given, coefficients are fitted to each of the `groups` (by default 1) of each layer, head or
+        token (the default): a float32 scale to the largest magnitude for 8 bits, and a float16 scale and shift to
+        the range for 4.
         """
         encoding = encoding_of(format)
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.ndim < 2:
@@ -95,7 +97,10 @@ class QuantizedKV:
         if scale is None:
             if shift is not None:
                 raise ValueError("shift can be given only together with scale")
+            per, groups = "token" if per is None else per, 1 if groups is None else groups
             scale, shift = _fit(tensor.detach().float(), encoding, per, groups)
+        elif per is not None or groups is not None:
+            raise ValueError(f"per and groups say how to fit a scale, but scale is given with {per=} and {groups=}")
         codes = tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] // encoding.per_byte, dtype=encoding.dtype)
         quantized = cls(codes, format, scale, shift)
         codes.copy_(encode(tensor.detach(), encoding, scale, shift))
@@ -148,6 +153,10 @@ class QuantizedKV:
             raise ValueError(f"{name} must be a tensor of float32, float16 or bfloat16, not {_describe(tensor)}")
         if tensor.device != self.device:
             raise ValueError(f"{name} is on {tensor.device}, but the codes are on {self.device}")
+        if tensor.ndim == 1 and self.codes.ndim > 1 and tensor.shape[0] > 1:
+            raise ValueError(
+                f"{name} of shape {list(tensor.shape)} is ambiguous: give [H, 1] by head, or [1, groups] by group"
+            )
         *rows, width = self.codes.shape
         sizes = zip(reversed(tensor.shape[:-1]), reversed(rows), strict=False)
         broadcasts = tensor.ndim <= self.codes.ndim and all(size == 1 or size == full for size, full in sizes)
@@ -158,8 +167,6 @@ class QuantizedKV:
             )
 
 
-QuantizedKV.__module__ = "attn"  # Pickles name this module, so the file is free to move.
-torch.serialization.add_safe_globals([QuantizedKV])
 torch.utils._pytree.register_pytree_node(
     QuantizedKV,
     lambda kv: ([kv.codes, kv.scale, kv.shift], kv.format),
@@ -223,6 +230,8 @@ def _fit(tensor: Tensor, encoding: Encoding, per: str, groups: int) -> tuple[Ten
     grouped, over = tensor.unflatten(-1, (groups, -1)), (*range(leading), -1)
     if not tensor.numel() and leading:
         grouped = grouped.new_zeros(*[1] * leading, *grouped.shape[leading:])
+    if per == "layer" and groups > 1:
+        grouped = grouped.unsqueeze(-3)  # to give [1, groups]
     if encoding.lowest < 0:
         return grouped.abs().amax(over) / encoding.highest, None
     largest = torch.finfo(torch.float16).max

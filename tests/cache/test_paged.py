@@ -1,9 +1,12 @@
+import copy
+import dataclasses
 import pickle
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
 
 import attn
 from attn.cache import OutOfPages, PagedKVCache, Quantization, Rope
@@ -172,6 +175,72 @@ def test_padded_steps_are_the_same_tensors():
     assert cache.reserve({}).slots.shape == (0,)
 
 
+PADDED = {"pad_sequences": 2, "pad_tokens": 2}
+ROWS = torch.ones(1, 2, HEADS, FEATURES)
+
+
+@pytest.mark.parametrize("padding", [{}, {"pad_tokens": 2}, PADDED], ids=["plain", "tokens", "both"])
+def test_a_step_that_has_ended_or_is_another_caches_is_refused(padding):
+    cache, other = small(), small()
+    first, second = cache.allocate(), cache.allocate()
+    stale, foreign = cache.reserve({first: 2}, **padding), other.reserve({other.allocate(): 2}, **padding)
+    current = cache.reserve({second: 2}, pad_tokens=2)
+    for step in (stale, foreign):
+        with pytest.raises(ValueError, match="not this cache's current"):
+            cache.append(0, ROWS, ROWS, step)
+    cache.prefix_mask({second: 1})
+    with pytest.raises(ValueError, match="not this cache's current"):
+        cache.append(0, ROWS, ROWS, current)
+    assert not cache[0][0].any()
+
+
+def test_a_padded_step_stands_for_a_later_one_of_its_sizes():
+    cache = small()
+    first, second = cache.allocate(), cache.allocate()
+    early = cache.reserve({first: 1}, **PADDED)
+    cache.reserve({first: 1})
+    cache.reserve({second: 2}, **PADDED)
+    with pytest.raises(OutOfPages):
+        cache.reserve({first: 1000})
+    for step in (early, dataclasses.replace(early, mask=None), pytree.tree_map(lambda tensor: tensor, early)):
+        cache.append(0, ROWS, ROWS, step)
+    assert cache.gather(0, second)[0].all()
+    assert len(pytree.tree_leaves(early)) == 5 and not isinstance(early, tuple)
+
+
+def test_compiled_steps_share_a_graph():
+    cache = small(pages=8)
+    sequence = cache.allocate()
+
+    def layer(rows, step):
+        cache.append(0, rows, rows, step)
+        return attn.memory_efficient_attention(rows, *cache[0], step.mask)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for number in range(4):
+            compiled(ROWS * number, cache.reserve({sequence: 2}, **PADDED))
+    assert cache.gather(0, sequence)[0][::2, 0, 0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("formats", [{}, {"key_format": "int4", "value_format": "fp8_e4m3"}], ids=["numbers", "codes"])
+def test_a_deep_copy_goes_its_own_way(formats):
+    cache = small(**formats)
+    step = extend(cache, {cache.allocate(): [1, 2]})
+    twin, twin_step = copy.deepcopy((cache, step))
+    twin.append(0, *(rows[None] for rows in cache.gather(0, 0)), twin_step)
+    extend(twin, {0: [3]})
+    extend(twin, {twin.fork(0): [4]})
+    assert (contents(cache), contents(twin)) == ({0: [1, 2]}, {0: [1, 2, 3], 1: [1, 2, 3, 4]})
+
+
+@pytest.mark.parametrize("layer", [-1, 2])
+def test_indexing_outside_the_layers(layer):
+    with pytest.raises(IndexError, match=f"from 0 to 1, not {layer}"):
+        small()[layer]
+
+
 @pytest.mark.gpu
 def test_one_graph_serves_a_changing_batch_without_waiting():
     formats = {"key_format": "int8", "value_format": "fp8_e4m3"}
@@ -223,7 +292,9 @@ def test_one_graph_serves_a_changing_batch_without_waiting():
         (lambda cache: cache.free(1), "not in the cache"),
         (lambda cache: cache.fork(0, 4), "length must be at most 3"),
         (lambda cache: cache.truncate(0, -1), "length must be at least 0"),
-        (lambda cache: cache[2], "layer must be at most 1"),
+        (lambda cache: cache.gather(2, 0), "layer must be at most 1"),
+        (lambda cache: cache.append(-1, None, None, None), "layer must be at least 0"),
+        (lambda cache: cache["0"], "layer must be an int"),
         (lambda cache: cache.append(0, None, None, None), "step must be the Step"),
     ],
 )
@@ -231,8 +302,9 @@ def test_misuse_changes_nothing(misuse, message):
     cache = small(max_batch=2, max_length=10)
     extend(cache, {cache.allocate(): [4, 5, 6]})
     cache.free(cache.allocate())
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         misuse(cache)
+    assert caught.type is ValueError
     assert (contents(cache), cache.free_pages) == ({0: [4, 5, 6]}, 5)
 
 
@@ -252,5 +324,6 @@ def test_misuse_changes_nothing(misuse, message):
     ],
 )
 def test_bad_options(build, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=message) as caught:
         build()
+    assert caught.type is ValueError

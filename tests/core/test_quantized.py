@@ -17,7 +17,8 @@ def normal(*shape):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    ("per", "groups", "shape"), [("layer", 1, [1]), ("head", 1, [3, 1]), ("token", 1, [2, 5, 3, 1]), ("token", 4, None)]
+    ("per", "groups", "shape"),
+    [("layer", 1, [1]), ("layer", 4, [1, 4]), ("head", 1, [3, 1]), ("token", 1, [2, 5, 3, 1]), ("token", 4, None)],
 )
 def test_rounding_is_to_the_nearest_code(format, per, groups, shape):
     tensor = normal(2, 5, 3, 32)
@@ -104,7 +105,11 @@ CODES, ONE = torch.zeros(1, 4, 2, 8, dtype=torch.int8), torch.ones(())
         (lambda: QuantizedKV(CODES, "int8", 0.5), "scale must be a tensor .* float"),
         (lambda: QuantizedKV(CODES, "int8", ONE.to("meta")), "scale is on meta"),
         (lambda: QuantizedKV(CODES, "int8", torch.ones(4, 1)), r"scale must broadcast .* \[4, 1\]"),
-        (lambda: QuantizedKV(CODES, "int8", torch.ones(3)), r"groups that divides 8"),
+        (lambda: QuantizedKV(CODES, "int8", torch.ones(1, 3)), r"groups that divides 8"),
+        (lambda: QuantizedKV(CODES, "int8", torch.ones(2)), r"scale .* \[H, 1\] by head, or \[1, groups\] by group"),
+        (lambda: QuantizedKV(CODES, "int8", ONE, torch.ones(2)), r"shift of shape \[2\] is ambiguous"),
+        (lambda: QuantizedKV.quantize(torch.ones(2, 8), "int8", scale=ONE, per="head"), "scale is given .*'head'"),
+        (lambda: QuantizedKV.quantize(torch.ones(2, 8), "int8", scale=ONE, groups=2), "scale is given .*groups=2"),
         (lambda: QuantizedKV(CODES, "int8", ONE, torch.ones(2, 1)), "shift must have scale's shape"),
         (lambda: QuantizedKV.quantize(CODES, "int8"), "tensor must be a float"),
         (lambda: QuantizedKV.quantize(torch.ones(2, 7), "int4"), "even head dim, not 7"),
