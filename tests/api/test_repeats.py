@@ -1,6 +1,7 @@
 """A plan that is reused must never outlive a change in the call."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -29,6 +30,30 @@ def test_a_repeated_call_is_not_checked_again_and_reads_its_own_tensors(monkeypa
     monkeypatch.delattr(public, "make_call")
     *tensors, mask, bias, sinks = second = arguments([4, 2])
     assert_close(call(*second), plain_attention(*tensors, mask.materialize((6, 6)) + bias, sinks))
+
+
+@pytest.mark.parametrize(
+    ("mask", "budget"), [(None, 13), (attn.bias.LowerTriangularMask(), 18)], ids=["none", "causal"]
+)
+def test_a_repeated_small_call_costs_few_python_calls(monkeypatch, mask, budget):
+    """Host time, counted rather than timed. The backend offers a replay, as those for GPUs do."""
+    monkeypatch.setattr(reference, "forward", lambda problem, outputs: lambda: True)
+    monkeypatch.setattr("attn.ops.plan._replays", Memo())
+    query, key, out, calls = normal(1, 1, 4, 64), normal(1, 128, 4, 64), normal(1, 1, 4, 64), []
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("attn."):
+            calls.append(frame.f_code.co_name)
+
+    attention(query, key, key, mask, out=out)
+    profiler = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        attention(query, key, key, mask, out=out)
+    finally:
+        sys.setprofile(profiler)
+    assert not {"make_call", "backend_to_run", "launch"} & set(calls)
+    assert 0 < len(calls) <= budget, calls
 
 
 def test_each_change_to_a_call_is_seen():
