@@ -5,7 +5,7 @@ import torch
 
 import attn
 from attn import QuantizedKV
-from benchmarks.decode_calls import triton_only
+from benchmarks.decode_calls import software_fp8, triton_only
 from tests.harness import BACKENDS, DEVICE, GPU, Case
 from tests.harness.recipes import as_is, by, check_recipe
 
@@ -48,9 +48,10 @@ def test_recipe(name, backend):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize("as_on_other_gpus", [triton_only, software_fp8])
 @pytest.mark.parametrize("name", ["int8_fp8_by_layer", "int4_in_groups", "float16_fp8_int8"])
-def test_recipe_without_the_cuda_kernel(name):
-    with triton_only():
+def test_recipe_without_the_cuda_kernel(name, as_on_other_gpus):
+    with as_on_other_gpus():
         check_recipe(*RECIPES[name], "split_k")
 
 
@@ -72,3 +73,10 @@ def test_all_256_codes(format, code_dtype, dtype, backend):
     exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
     torch.testing.assert_close(lse.cpu().view(6, 64), values.masked_fill(spoilt, torch.nan), **exactly)
     torch.testing.assert_close(out.cpu().float()[0, 0], values.masked_fill(spoilt, torch.nan), **exactly)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_all_256_codes_without_fp8_hardware(dtype):
+    with software_fp8():
+        test_all_256_codes("fp8_e4m3", torch.float8_e4m3fn, dtype, "split_k")

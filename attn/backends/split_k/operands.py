@@ -22,7 +22,7 @@ import triton
 import triton.language as tl
 
 from attn.backends.split_k.plan import Plan, Reader
-from attn.backends.split_k.unpack import int4_origin, unpack
+from attn.backends.split_k.unpack import float16_unit, int4_origin, unpack
 from attn.backends.triton_parts.arguments import Call, Coding, View
 from attn.backends.triton_parts.codes import load_coefficients, load_features
 from attn.backends.triton_parts.keys import key_rows
@@ -114,7 +114,7 @@ def add_values(
     else:
         words = _load_words(call, view, sequence, head, keys, present, 0, plan.block_v, plan.value)
         scale, shift = _coefficients(call, call.value_coding, sequence, head, keys, present, plan.value)
-        if plan.value.method == "hardware":  # All keys have one scale, which `result_plane` applies.
+        if float16_unit(plan.value.method):  # All keys have one scale, which `result_plane` applies.
             scaled = narrow(weights * FLOAT16_LIFT, tl.float16)
         else:  # In bfloat16 whatever the query's dtype: a small weight times a small scale would underflow float16.
             scaled = narrow(_stacked(weights[None, :, :] * scale), tl.bfloat16)
@@ -134,8 +134,9 @@ def result_plane(
     """Some features, and [rows, features] of their weighted sums."""
     features = tl.arange(0, plan.block_v // plan.value.planes) * plan.value.planes + plane
     tile = result.tiles[plane]
-    if plan.value.method == "hardware":
-        tile = tile * (1 / FLOAT16_LIFT) * widen(tl.load(address(call.value_coding.scale, 0, 0, head.group, head.kv)))
+    if float16_unit(plan.value.method):
+        scale = widen(tl.load(address(call.value_coding.scale, 0, 0, head.group, head.kv)))
+        tile = tile * (float16_unit(plan.value.method) / FLOAT16_LIFT) * scale
     if plan.value.planes > 1:
         copies = (tile + tl.sum(result.sums, 1)[:, None]).reshape(plan.value.groups, plan.block_m, tile.shape[1])
         tile = tl.sum(tl.where(_in_group(call.value_coding, features, plan.value), copies, 0.0), 0)

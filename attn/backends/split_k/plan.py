@@ -153,19 +153,19 @@ def _plan(
     if paged:  # Triton shares the stages between the page table and the keys.
         stages = 2 * stages - 1
 
+    nvidia, early_launch = target.platform == "cuda", _capability(target) >= 90
     key_method = value_method = "software"
     if key.dtype is ENCODINGS["int4"].dtype and dtype is torch.bfloat16:
         key_method = "biased"  # Only for K, whose sums are short and whose other operand is not rounded.
     if fp8_hardware and key.dtype is ENCODINGS["fp8_e4m3"].dtype and dtype is torch.float16:
         key_method = "hardware"
-    if fp8_hardware and value.dtype is ENCODINGS["fp8_e4m3"].dtype and value.one_scale and value_planes > 1:
-        value_method = "hardware"
+    if nvidia and value.dtype is ENCODINGS["fp8_e4m3"].dtype and value.one_scale and value_planes > 1:
+        value_method = "hardware" if fp8_hardware else "shrunk"
 
     def reader(storage: Storage, planes: int, groups: int, method: str) -> Reader:
         lone_halves = storage.lone_halves and target.platform != "rocm"
         return Reader(*map(tl.constexpr, (planes, groups, method, storage.alignment, lone_halves)))
 
-    nvidia, early_launch = target.platform == "cuda", _capability(target) >= 90
     constants = heads, block_m, block_n, block_k, block_tail, block_v, value_in_key, precision, nvidia, early_launch
     plan = Plan(
         reader(key, key_planes, key_groups, key_method),

@@ -28,7 +28,7 @@ Table = dict[Kind, Tuning]
 # Two programs of 192 registers leave room for the merge's to start early. Three fit with 168.
 HOPPER: Table = {
     "plain": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),)),
-    "coded": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),)),
+    "coded": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),), least_rows=8),
     "int4": Tuning(16 * KB, 4, 3, 3, options=(("maxnreg", 168),), least_rows=8),
     "large": Tuning(36 * KB, 4, 3, 2),
     "latent": Tuning(72 * KB, 8, 3, 1),  # 4 warps would spill with pages

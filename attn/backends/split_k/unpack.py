@@ -1,10 +1,11 @@
 """From 16-bit words of codes to 16-bit floats, exactly. Plane p is the p-th code of every word.
 
 A GPU converts numbers at a fraction of the rate at which it reads codes. So on NVIDIA the bits are moved into place
-two words at a time, by one of three methods:
+two words at a time, by one of four methods:
 
     software   gives the codes' values, by instructions that every GPU from sm_80 on has
     hardware   does so by the FP8 conversion of sm_89 and later, which gives float16 alone
+    shrunk     saves an instruction by leaving an FP8 code 256 times too small, in float16
     biased     saves an instruction by leaving 128 added to an INT4 code in bfloat16
 """
 
@@ -19,6 +20,12 @@ from attn.backends.triton_parts.numerics import narrow
 def int4_origin(method: str) -> int:
     """The INT4 code that would unpack to 0. Values around 0 do not magnify the rounding of what they multiply."""
     return -128 if method == "biased" else 8
+
+
+@triton.constexpr_function
+def float16_unit(method: str) -> int:
+    """What 1 stands for, if the method gives float16 alone. Otherwise 0."""
+    return {"hardware": 1, "shrunk": 256}.get(method, 0)
 
 
 @triton.jit
@@ -64,11 +71,14 @@ def _ptx(format: str, method: str, plane: int, bfloat: bool) -> str:
             f"prmt.b32 x, $1, 0, {hex(0xA280 + 0x1111 * plane)}",  # each byte, extended by its sign
             f"shl.b32 x, x, {shift}",
             f"and.b32 x, x, {both(fields)}",
-            f"mov.b32 zero, {both(0x8000)}; mov.b32 c, {both(rebias)}; {fma} x, x, c, zero",
-            # NaN's code now reads 480, the one value that overflows when multiplied by the probe. inf * 0 is NaN.
-            f"mov.b32 c, {both(probe)}; {fma} y, x, c, zero",
-            f"{fma} $0, y, zero, x",
+            f"mov.b32 zero, {both(0x8000)}",
         ]
+        if method == "shrunk":
+            probe += 8 << 10
+        else:
+            lines += [f"mov.b32 c, {both(rebias)}; {fma} x, x, c, zero"]
+        # NaN's code reads as 480, the one value that overflows when multiplied by the probe. inf * 0 is NaN.
+        lines += [f"mov.b32 c, {both(probe)}; {fma} y, x, c, zero", f"{fma} $0, y, zero, x"]
     else:
         # Put in the mantissa of a float whose last place is 1 (128, or 1024), an integer is added to it.
         lines = [f"shr.b32 x, $1, {(4 if format == 'int4' else 8) * plane}"]

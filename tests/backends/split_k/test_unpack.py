@@ -66,7 +66,8 @@ def evaluate(ptx, argument):
 
 
 METHODS = [(format, "software", dtype) for format in ENCODINGS for dtype in (torch.bfloat16, torch.float16)]
-METHODS += [("fp8_e4m3", "hardware", torch.float16), ("int4", "biased", torch.bfloat16)]
+METHODS += [("fp8_e4m3", method, torch.float16) for method in ("hardware", "shrunk")]
+METHODS += [("int4", "biased", torch.bfloat16)]
 
 
 @pytest.mark.parametrize(("format", "method", "dtype"), METHODS, ids=str)
@@ -78,6 +79,7 @@ def test_every_word_is_decoded_exactly(format, method, dtype):
     expected = decode(codes, torch.ones(()), None, torch.float32).view(-1, planes)
     if format == "int4":
         expected -= unpack.int4_origin(method)
+    expected /= unpack.float16_unit(method) or 1
     for plane in range(planes):
         values = floats(evaluate(unpack._ptx(format, method, plane, dtype == torch.bfloat16), pairs), dtype)
         torch.testing.assert_close(values.float(), expected[:, plane], atol=0, rtol=0, equal_nan=True)
