@@ -7,13 +7,15 @@ from torch import Tensor
 
 from attn.backends.cuda_tiled import backward_tiles, driver, launching, records, timeline
 from attn.backends.cuda_tiled.backward_tiles import Backward
-from attn.backends.cuda_tiled.variants import GROUP_ROWS, ceil_div, function_of
+from attn.backends.cuda_tiled.variants import GROUP_ROWS, function_of
+from attn.core.arithmetic import ceil_div
+from attn.core.memo import Memo
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
 
 _ROW_THREADS = 128
 _WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that costs under 5%
 
-_launches: launching.Memo[list[driver.Launch]] = launching.Memo()
+_launches: Memo[list[driver.Launch]] = Memo()
 
 
 def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
@@ -95,7 +97,7 @@ def _prepare(
         *map(records.strided, (saved.out, upstream.dout, gradients.dq)),
         sums,
         records.pointers(upstream.dlse, gradients.delta),
-        *map(records.divisor, (batches * groups * heads, groups * heads, heads)),
+        *map(records.divisor, (ceil_div(rows, GROUP_ROWS), groups * heads, heads)),
         struct.pack("f", problem.scale),
     ]
     return [

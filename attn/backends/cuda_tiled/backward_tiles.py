@@ -11,9 +11,9 @@ from attn.backends.cuda_tiled.variants import (
     Bias,
     Features,
     Variant,
-    ceil_div,
     tile_bytes,
 )
+from attn.core.arithmetic import ceil_div
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,9 @@ from torch import Tensor
 from attn.backends.base import Replay
 from attn.backends.cuda_tiled import decode_tiles, driver, launching, records
 from attn.backends.cuda_tiled.decode_tiles import MOST_ROWS, PAGE_RUN, WIDTHS, Coding, Decode, Outline
-from attn.backends.cuda_tiled.variants import CHUNK, DTYPES, ceil_div, function_of
+from attn.backends.cuda_tiled.variants import CHUNK, DTYPES, function_of
+from attn.core.arithmetic import ceil_div
+from attn.core.memo import Memo
 from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import features_in
 
@@ -19,7 +21,7 @@ IDLE_KEYS = 128  # what starting a unit is taken to cost
 _MOST_STEPS = (1 << 30) - 1024  # safely under the kernel's MOST_STEPS
 _MAILBOX_KEY = os.urandom(8)
 
-_launches: launching.Memo[list[driver.Launch]] = launching.Memo()
+_launches: Memo[list[driver.Launch]] = Memo()
 
 
 def forward(problem: Problem, outputs: Outputs, most_queries: int) -> Replay | None:

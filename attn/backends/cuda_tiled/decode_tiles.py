@@ -5,13 +5,15 @@ from typing import NamedTuple
 
 import torch
 
-from attn.backends.cuda_tiled.variants import BOOKKEEPING_BYTES, SHARED_LIMIT, Features, Variant, ceil_div
+from attn.backends.cuda_tiled.variants import BOOKKEEPING_BYTES, SHARED_LIMIT, Features, Variant
+from attn.core.arithmetic import ceil_div
+from attn.core.quantized import ENCODINGS
 
 WIDTHS = (64, 128, 256)
 MOST_ROWS = 16
 PAGE_RUN = 16  # pages must be a multiple of this
 BYTES_IN_FLIGHT = 128 << 10  # for each block
-_PLANES = {torch.uint8: 4, torch.int8: 2, torch.float8_e4m3fn: 2}  # codes in 16 bits
+_PLANES = {encoding.dtype: 2 * encoding.per_byte for encoding in ENCODINGS.values()}  # codes in 16 bits
 
 
 class Coding(NamedTuple):
@@ -115,7 +117,9 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
 
 def with_stages(variant: Decode) -> Decode:
     wanted = ceil_div(BYTES_IN_FLIGHT, variant.warps * variant.step_bytes)
-    if variant.step_keys == 32 and max(variant.key.groups, variant.value.groups) > 1:
-        wanted = 3  # copies of coefficients pass through L1, which has only what shared memory leaves
+    if variant.step_keys == 32:
+        # Copies of coefficients pass through L1, which has only what shared memory leaves. But a stage has at most
+        # one loading warp, and pages need all four.
+        wanted = 4 if variant.paged else 3
     deeper = (dataclasses.replace(variant, stages=stages) for stages in range(max(wanted, 3), 2, -1))
     return next((each for each in deeper if each.shared_bytes <= SHARED_LIMIT), variant)

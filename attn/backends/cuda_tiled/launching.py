@@ -9,7 +9,6 @@ from torch import Tensor
 
 from attn.backends.cuda_tiled import driver, timeline
 from attn.backends.cuda_tiled.variants import Variant, function_of
-from attn.core.memo import Memo as Memo
 from attn.core.problem import Problem
 from attn.core.target import multiprocessors_of
 

@@ -11,7 +11,7 @@ import torch
 
 from attn.backends.cuda_tiled import compiler, driver, wgmma
 from attn.core import dropout
-from attn.core.arithmetic import ceil_div as ceil_div
+from attn.core.arithmetic import ceil_div
 
 SHARED_LIMIT = 227 * 1024
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough

@@ -61,7 +61,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, 
 
 // Calls `visit(head, query)` for each block of a tile, with the head counted from the tile's first.
 template <class Visit> DEV void for_each_block(const Params& p, const Tile& tile, u32& step, Visit visit) {
-  const int first = uniform(tile.column), end = first + uniform(tile.blocks) * BLOCK_QUERIES;
+  const int first = tile.column, end = first + tile.blocks * BLOCK_QUERIES;
   int head = 0, query = first;
 #pragma unroll 1
   do {
@@ -150,10 +150,25 @@ DEV void load_bias(const Params& p, Shared& shared) {
 
 // The warps that own keys
 
+// One fact for each of a thread's columns. A read of shared memory queues behind the products' own, so the first
+// AHEAD are read before the wait for a product rather than after it.
+template <int AHEAD> struct ColumnFacts {
+  const float* own;
+  float ahead[AHEAD + 1];
+
+  DEV explicit ColumnFacts(const float* all) : own(all + first_column()) {
+    UNROLL for (int n = 0; n < AHEAD; n++) ahead[n] = own[n / 2 * 8 + n % 2];
+  }
+  // For element i of the scores.
+  DEV float operator[](int i) const { return i / 4 * 2 < AHEAD ? ahead[i / 4 * 2 + i % 2] : own[i / 4 * 8 + i % 2]; }
+};
+
 template <bool FOR_V, bool FOR_K> struct KeyOwner {
   // dS = weights (dP - delta). The weights are P times the softcap's slope, and negative where dropout struck.
   // Without either they are P itself, and one copy serves both.
   static constexpr bool WEIGHTS_ARE_PROBS = !SOFTCAP && !DROPOUT;
+  using Scores = Accumulator<BLOCK_QUERIES>;
+  using PackedScores = Packed<BLOCK_QUERIES>;
 
   const Params& p;
   Shared& shared;
@@ -161,11 +176,15 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   const int warp, group_row = warp / 4 * GROUP_ROWS;  // among the warps that share a product
 
   u32 step = 0;
+  int2 interior;  // the first and the last query at which a block may start and need no masking
   Accumulator<VALUE_DIM> dv;
   Accumulator<HEAD_DIM> dk;
 
   DEV void run() {
     shared.queue.for_each([&](const Tile& tile, u32 round) {
+      const Band band = p.mask.band(tile.sequence).transposed();
+      const int2 seen = band.interior(first_key(tile));
+      interior = {seen.x, first_key(tile) + WARP_ROWS > band.rows ? -1 : seen.y - BLOCK_QUERIES};
       timeline.mark(WAIT);
       const Descriptor k(shared.k[FOR_V ? shared.k_ring.acquire(round) : 0], group_row);
       const Descriptor v(shared.v[FOR_K ? shared.v_ring.acquire(round) : 0], group_row);
@@ -176,17 +195,17 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       if constexpr (FOR_V) shared.k_ring.release(round);
       if constexpr (FOR_K) shared.v_ring.release(round);
       timeline.mark(STORE);
-      if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
       if constexpr (FOR_K) store(dk, p.scoring.scale, p.dk, tile);
+      if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
     });
   }
 
   DEV int first_key(const Tile& tile) const { return tile.row + warp * WARP_ROWS; }
 
   DEV void add_block(Descriptor<KTile> k, Descriptor<VTile> v, const Place<true>& place, bool has_sums) {
-    Accumulator<BLOCK_QUERIES> scores, dprobs;
-    Packed<BLOCK_QUERIES> weights, own_probs, dscores;
-    Packed<BLOCK_QUERIES>& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
+    Scores scores, dprobs;
+    PackedScores weights, own_probs, dscores;
+    PackedScores& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
     const auto& q = shared.q[shared.q_ring.stage(step)];
     const auto& dout = shared.dout[shared.dout_ring.stage(step)];
     auto& ds = shared.ds[shared.ds_ring.stage(step)];
@@ -195,7 +214,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     if constexpr (FOR_V) {
       timeline.mark(WAIT), shared.q_ring.acquire(step), timeline.mark(MULTIPLY);
       multiply_transposed(scores, k, Descriptor(q));
-      await(scores), timeline.mark(SOFTMAX);
+      if constexpr (!SPLIT) shared.dout_ring.acquire(step);  // early, as even an open barrier is a read
       recompute(scores, probs, weights, facts, place);
     }
     if constexpr (!FOR_K) {
@@ -204,47 +223,54 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     }
 
     // dV's product runs under the arithmetic of dS, unless a second copy of P leaves no registers for that.
-    constexpr bool OVERLAP = FOR_V && FOR_K && WEIGHTS_ARE_PROBS;
-    timeline.mark(WAIT), shared.dout_ring.acquire(step), timeline.mark(MULTIPLY);
+    constexpr bool OVERLAP = !SPLIT && WEIGHTS_ARE_PROBS;
+    if constexpr (SPLIT) timeline.mark(WAIT), shared.dout_ring.acquire(step);
+    timeline.mark(MULTIPLY);
     if constexpr (FOR_V && !OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums), await(dv), probs.pin();
-    if constexpr (FOR_K) multiply_transposed(dprobs, v, Descriptor(dout));
-    if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
-    if constexpr (FOR_K) await<OVERLAP>(dprobs);
-    if constexpr (!OVERLAP) shared.dout_ring.release(step);
+    if constexpr (!FOR_K) return shared.dout_ring.release(step);
 
-    if constexpr (FOR_K) {
-      if constexpr (!FOR_V) shared.q_ring.acquire(step), shared.weights_ring.acquire(step), weights.load(ds, warp * WARP_ROWS);
-      timeline.mark(GRADIENT);
-      differentiate(dscores, dprobs, weights, facts);
-      timeline.mark(MULTIPLY);
-      multiply_add(dk, dscores, Descriptor(q), has_sums);
-      if constexpr (OVERLAP) await<1>(dv), probs.pin(), shared.dout_ring.release(step);
-      if constexpr (FOR_V) shared.ds_ring.reserve(step);
-      dscores.store(ds, warp * WARP_ROWS), ptx::fence_async(), shared.ds_ring.publish(step);
-      await(dk), dscores.pin(), shared.q_ring.release(step);
-    }
+    multiply_transposed(dprobs, v, Descriptor(dout));
+    if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
+    if constexpr (SPLIT) shared.q_ring.acquire(step);
+    const ColumnFacts<SPLIT ? 0 : 16> delta(facts.delta);
+    await<OVERLAP>(dprobs);
+    if constexpr (!OVERLAP) shared.dout_ring.release(step);
+    if constexpr (SPLIT) shared.weights_ring.acquire(step), weights.load(ds, warp * WARP_ROWS);
+
+    timeline.mark(GRADIENT);
+    differentiate(dscores, dprobs, weights, delta);
+    timeline.mark(MULTIPLY);
+    multiply_add(dk, dscores, Descriptor(q), has_sums);
+    if constexpr (OVERLAP) await<1>(dv), probs.pin(), shared.dout_ring.release(step);
+    if constexpr (!SPLIT) shared.ds_ring.reserve(step);
+    dscores.store(ds, warp * WARP_ROWS), ptx::fence_async(), shared.ds_ring.publish(step);
+    await(dk), dscores.pin(), shared.q_ring.release_after_reads(step);
   }
 
-  DEV void recompute(Accumulator<BLOCK_QUERIES>& scores, Packed<BLOCK_QUERIES>& probs, Packed<BLOCK_QUERIES>& weights,
-                     const QueryFacts& facts, const Place<true>& place) {
-    Packed<BLOCK_QUERIES> slopes;  // of the softcap, in float16
-    scale_scores(scores, p.scoring, [&](int w, float a, float b) { slopes[w] = ptx::pack<FLOAT16>(a, b); });
+  // Waits for the scores, and takes them to P and the weights.
+  DEV void recompute(Scores& scores, PackedScores& probs, PackedScores& weights, const QueryFacts& facts,
+                     const Place<true>& place) {
+    const bool fusable = BIAS == NO_BIAS && facts.fusable;
+    const ColumnFacts<!SPLIT && BIAS == NO_BIAS && !KEEP ? 16 : 0> lse(facts.lse);
+    PackedScores bias, slopes;  // the second is the softcap's, in float16
     if constexpr (TILED) {
-      add_bias_tile<true>(scores, shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
+      bias.load_transposed(shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
       shared.bias_ring.release_to_tma(step);
     }
-    add_terms(scores, p.scoring, place);
-    const Band band = p.mask.band(place.tile.sequence).transposed();
-    const int2 interior = band.interior(place.row);
-    if (place.column < interior.x || place.column + BLOCK_QUERIES > interior.y || place.row + WARP_ROWS > band.rows)
-      band.hide<true, true>(scores, place.row, place.column);
+    await(scores), timeline.mark(SOFTMAX);
 
-    const float unit = p.scoring.unit(), *lse = facts.lse + first_column(), *residual = facts.residual + first_column();
-    if (BIAS == NO_BIAS && facts.fusable) {
-      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = ptx::exp2(scores[i] * (unit * LOG2_E) - lse[scores.column(i)]);
+    scale_scores(scores, p.scoring, [&](int w, float a, float b) { slopes[w] = ptx::pack<FLOAT16>(a, b); });
+    if constexpr (TILED) scores += bias;
+    add_terms(scores, p.scoring, place);
+    if (place.column < interior.x || place.column > interior.y)
+      p.mask.band(place.tile.sequence).transposed().hide<true, true>(scores, place.row, place.column);
+
+    const float unit = p.scoring.unit(), *residual = facts.residual + first_column();
+    if (fusable) {
+      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = ptx::exp2(scores[i] * (unit * LOG2_E) - lse[i]);
     } else {
       UNROLL for (int i = 0; i < scores.SIZE; i++) {
-        const float below = __fmul_rn(scores[i], unit) - lse[scores.column(i)];
+        const float below = __fmul_rn(scores[i], unit) - lse[i];
         // Another backend's LSE may lie a rounding below this score, which at this size would overflow.
         scores[i] = ptx::exp2(ptx::min_or_nan(BIAS == NO_BIAS ? below : below - residual[scores.column(i)], 0.f) * LOG2_E);
       }
@@ -267,10 +293,10 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     }
   }
 
-  DEV void differentiate(Packed<BLOCK_QUERIES>& dscores, const Accumulator<BLOCK_QUERIES>& dprobs,
-                         const Packed<BLOCK_QUERIES>& weights, const QueryFacts& facts) const {
+  template <class Deltas>
+  DEV void differentiate(PackedScores& dscores, const Scores& dprobs, const PackedScores& weights, const Deltas& deltas) const {
     const auto gradient = [&](int i) {
-      const float weight = weights.element(i), delta = facts.delta[first_column() + dprobs.column(i)];
+      const float weight = weights.element(i), delta = deltas[i];
       if constexpr (DROPOUT) return fabsf(weight) * (weight > 0.f ? dprobs[i] * p.scoring.keep_scale - delta : -delta);
       else return weight * (dprobs[i] - delta);
     };
@@ -286,18 +312,26 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
 // The warps that sum dQ
 
-// Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `done` when dS is no longer needed.
-template <int COLUMN = 0, class DsTile, class Done>
-DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, float* sums, int rows, Timeline& timeline, Done done) {
+// Where a warp adds: its first row, and how many of its rows exist.
+struct SummedRows {
+  float* first;
+  int count;
+};
+
+// Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `locate` under the first product, and `done` when
+// dS is no longer needed.
+template <int COLUMN = 0, class DsTile, class Locate, class Done>
+DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, Timeline& timeline, Locate locate, Done done) {
   constexpr int WIDTH = HEAD_DIM - COLUMN < QUERY_COLUMNS ? HEAD_DIM - COLUMN : QUERY_COLUMNS;
   constexpr bool LAST = COLUMN + WIDTH == HEAD_DIM;
   Accumulator<WIDTH> dq;
   timeline.mark(MULTIPLY);
   transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
+  const SummedRows rows = locate();
   await(dq), timeline.mark(STORE);
   if constexpr (LAST) done();
-  if (rows > 0) p.dq.add(dq, sums + p.dq.offset(COLUMN), rows);
-  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, sums, rows, timeline, done);
+  if (rows.count > 0) p.dq.add(dq, rows.first + p.dq.offset(COLUMN), rows.count);
+  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, timeline, [=] { return rows; }, done);
 }
 
 DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
@@ -311,9 +345,12 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
       for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
         const KTile& k = shared.k[uniform(shared.k_ring.stage(round))];
-        const int row = query + part + warp * WARP_ROWS;
-        float* sums = p.dq.at(p.scoring.flat_head(tile, head), tile.sequence.queries.start + row);
-        add_query_gradients(p, Descriptor(ds, 0, part), k, sums, uniform(tile.sequence.queries.length) - row, timeline, [&] {
+        const auto locate = [&] {
+          const Range queries = tile.sequence.queries;
+          const int row = query + part + warp * WARP_ROWS;
+          return SummedRows{p.dq.at(p.scoring.flat_head(tile, head), queries.start + row), queries.length - row};
+        };
+        add_query_gradients(p, Descriptor(ds, 0, part), k, timeline, locate, [&] {
           if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_ring.release(step);
         });
       }
@@ -327,9 +364,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
     shared.k_ring.init(1, WARPS_PER_PRODUCT + QUERY_WARPS), shared.v_ring.init(1, WARPS_PER_PRODUCT);
-    shared.q_ring.init(2, KEY_WARPS), shared.dout_ring.init(1, KEY_WARPS);
-    shared.ds_ring.init(WARPS_PER_PRODUCT, QUERY_WARPS), shared.weights_ring.init(WARPS_PER_PRODUCT, 1);
-    shared.bias_ring.init(1, WARPS_PER_PRODUCT);
+    shared.q_ring.init(1 + LANES, LANES * KEY_WARPS), shared.dout_ring.init(1, KEY_WARPS);
+    shared.ds_ring.init(LANES * WARPS_PER_PRODUCT, QUERY_WARPS), shared.weights_ring.init(LANES * WARPS_PER_PRODUCT, 1);
+    shared.bias_ring.init(1, LANES * WARPS_PER_PRODUCT);
     shared.queue.init(KEY_WARPS + QUERY_WARPS + 3);
   }
   open_pipelines();

@@ -7,6 +7,7 @@
 #include "operand.cuh"
 
 constexpr u32 BOTH_HALVES = 0x10001;
+constexpr u32 LOWER_HALVES = 0x5410, UPPER_HALVES = 0x7632;  // of two words, for __byte_perm
 // INT4 values are made this much smaller, which keeps any `code * scale + shift` inside float16.
 constexpr float INT4_HEADROOM = 16.f;
 constexpr u32 SIXTEENTHS = 0x2c00 * BOTH_HALVES;
@@ -163,8 +164,6 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
     }
 
    private:
-    static constexpr u32 LOWER_HALVES = 0x5410, UPPER_HALVES = 0x7632;
-
     // 16 keys' rows, spread over a warp.
     template <bool TRANSPOSE> struct Words {
       u32 words[ROW_BYTES / 16][2];

@@ -3,14 +3,15 @@
 // Each block takes an equal share of all sequences' keys (shares.cuh). Its loading warps stream them through a ring,
 // and never pause between sequences. Its computing warps each take a step of every stage, and join their results at
 // the end of a piece. Where a unit was cut, the worker that has its last keys joins the pieces, so there is no second kernel.
-#include "codes.cuh"
 #include "partials.cuh"
+#include "queries.cuh"
 #include "scores.cuh"
 #include "shares.cuh"
 
 constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = 32 * WARPS;
 constexpr int LOADERS = STAGES < 4 ? STAGES : 4;  // more could get two laps ahead, which a barrier's parity cannot tell
-constexpr int LOADER_REGISTERS = WARPS == 8 ? 88 : 80, COMPUTE_REGISTERS = WARPS == 8 ? 208 : 144;
+constexpr int LOADER_REGISTERS = 88, COMPUTE_REGISTERS = 208;  // with 8 computing warps; with 4, all have plenty
+constexpr int BYTES_A_CYCLE = 24;  // about a block's share of memory's bandwidth
 
 struct Params {
   Stored k, v;
@@ -27,13 +28,12 @@ struct Params {
 
 using KStages = CodedStages<STAGE_KEYS, HEAD_DIM, KEY_FORMAT, KEY_GROUPS, KEY_COEFFICIENT>;
 using VStages = CodedStages<STAGE_KEYS, VALUE_DIM, VALUE_FORMAT, VALUE_GROUPS, VALUE_COEFFICIENT>;
+using Queries = EightQueries<KStages>;
 using Keys = Share<ROWS, STEP_KEYS, UNALIGNED ? RUN : 1>;
 
 // Codes are cheapest to unpack to float16. But a small weight times its key's small scale would underflow that.
-constexpr Dtype QUERY_TYPE = KStages::CODED ? FLOAT16 : ELEMENT;
 constexpr Dtype WEIGHT_TYPE = VStages::SCALED_BY_KEY ? BFLOAT16 : VStages::CODED ? FLOAT16 : ELEMENT;
-constexpr bool COEFFICIENTS = KEY_GROUPS + VALUE_GROUPS > 0, NIBBLE_KEYS = KEY_FORMAT == INT4;
-constexpr bool LEFT_EDGE = LEFT_BOUND || UNALIGNED;
+constexpr bool COEFFICIENTS = KEY_GROUPS + VALUE_GROUPS > 0, LEFT_EDGE = LEFT_BOUND || UNALIGNED;
 
 struct Shared {
   KStages k;
@@ -96,6 +96,8 @@ DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key
 }
 
 DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
+  // Asked for all at once, the first stages would also arrive together, and the arithmetic would start late.
+  ptx::idle(loader * STAGE_KEYS * (KStages::ROW_BYTES + VStages::ROW_BYTES) / BYTES_A_CYCLE);
   u32 step = 0;
   share.for_each_piece([&](const Piece& piece) {
     if (step > 0 && loader == 0) {
@@ -114,60 +116,6 @@ DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
 // Element i is in the thread's row `half(i)`. `key_of` gives its key, in a step that starts at `first`.
 using Scores = Accumulator<STEP_KEYS / 2>;
 DEV int key_of(int first, int i) { return first + i / 4 * 16 + row_in_warp(i % 2); }
-
-// Eight rows' queries, as a product's right operand: here a thread has some features of row `lane() / 4`.
-struct Queries {
-  static constexpr float SUMS_UNIT = 0x1p-8f;  // keeps a sum of 256 features inside float16
-
-  u32 pairs[KStages::OCTETS];  // in the order of K's octets
-  u32 sums[2];                 // of groups `first_column()` and the next, and what rounding left of them
-
-  DEV void load(const char* row) {
-    constexpr int PLANES = KStages::PLANES;
-    struct alignas(4 * PLANES) Run { u32 pairs[PLANES]; };
-    UNROLL for (int n = 0; n < KStages::OCTETS; n += PLANES) {
-      const Run run = ((const Run*)row)[4 * n / PLANES + lane() % 4];
-      UNROLL for (int plane = 0; plane < PLANES; plane++)
-        pairs[n + plane] = PLANES == 1 ? run.pairs[0]
-                                       : __byte_perm(run.pairs[plane / 2], run.pairs[(PLANES + plane) / 2], plane % 2 ? 0x7632 : 0x5410);
-    }
-    if constexpr (FITTED) fit_float16();
-  }
-
-  // From a row's products with K's codes to true ones.
-  DEV float scale_of(int row) const { return FITTED ? __shfl_sync(ALL_LANES, scale, 4 * row) : 1.f; }
-
- private:
-  static constexpr bool FITTED = QUERY_TYPE != ELEMENT || NIBBLE_KEYS;
-  float scale;
-
-  // Takes the row to the top of float16's range, where it is exact but for features 2^24 times smaller than its largest.
-  DEV void fit_float16() {
-    float largest = 0x1p-100f;
-    UNROLL for (u32 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(ptx::unpack(pair, 0)), fabsf(ptx::unpack(pair, 1))));
-    const int exponent = (int)(__float_as_uint(row_max(largest)) >> 23) - 127 - 14;
-    const float factor = __int_as_float(127 - exponent << 23);
-    scale = __int_as_float(127 + exponent << 23) / (NIBBLE_KEYS ? SUMS_UNIT : 1.f);
-    if constexpr (NIBBLE_KEYS) sum_groups(factor);
-    UNROLL for (int n = 0; n < KStages::OCTETS; n++) {
-      const float own = NIBBLE_KEYS ? factor * (nibble_unit(0) / nibble_unit(n)) : factor;
-      pairs[n] = ptx::pack<FLOAT16>(ptx::unpack(pairs[n], 0) * own, ptx::unpack(pairs[n], 1) * own);
-    }
-  }
-
-  DEV void sum_groups(float factor) {
-    float own[2] = {};
-    UNROLL for (int group = 0; group < KEY_GROUPS; group++) {
-      float sum = 0.f;
-      UNROLL for (int n = 0; n < KStages::OCTETS; n++)
-        if (KStages::group(n) == group) sum += ptx::unpack(pairs[n], 0) * factor + ptx::unpack(pairs[n], 1) * factor;
-      sum = row_sum(sum) * SUMS_UNIT;
-      if (group / 2 == lane() % 4) own[group % 2] = sum;
-    }
-    sums[0] = ptx::pack<FLOAT16>(own[0], own[1]);
-    sums[1] = ptx::pack<FLOAT16>(own[0] - ptx::unpack<FLOAT16>(sums[0], 0), own[1] - ptx::unpack<FLOAT16>(sums[0], 1));
-  }
-};
 
 // Eight rows' weighted sums of V. Element 2 * octet + i is feature `lane() / 4` of the octet, in the thread's row i.
 struct Weighted {
@@ -248,10 +196,10 @@ struct Attender {
     // Groups are summed apart. Without them there are still two sums, which need not wait for each other.
     constexpr int SUMS = KEY_GROUPS > 1 ? KEY_GROUPS : 2;
     float products[EIGHTS][SUMS][4] = {};
-    keys.by_keys<QUERY_TYPE>(stage, first, [&](int n, const u32 (&operand)[4]) {
+    keys.by_keys<Queries::TYPE>(stage, first, [&](int n, const u32 (&operand)[4]) {
       UNROLL for (int e = 0; e < EIGHTS; e++) {
         float* sum = products[e][KEY_GROUPS > 1 ? KStages::group(n) : n / 2 % 2];
-        ptx::warp_multiply_add<QUERY_TYPE>(sum, operand, eights[e].q.pairs[n], eights[e].q.pairs[n + 1]);
+        ptx::warp_multiply_add<Queries::TYPE>(sum, operand, eights[e].q.pairs[n], eights[e].q.pairs[n + 1]);
       }
     });
     UNROLL for (int e = 0; e < EIGHTS; e++) {
@@ -265,7 +213,7 @@ struct Attender {
         float product = KEY_GROUPS > 1 ? products[e][0][c] : products[e][0][c] + products[e][1][c];
         if constexpr (KEY_GROUPS > 0) product *= keys.scale(stage, key);
         UNROLL for (int group = 1; group < KEY_GROUPS; group++) product += products[e][group][c] * keys.scale(stage, key, group);
-        if constexpr (NIBBLE_KEYS) product = product * (Queries::SUMS_UNIT / nibble_unit(0)) + shifted[c];
+        if constexpr (NIBBLE_KEYS) product = product * (QUERY_SUMS_UNIT / nibble_unit(0)) + shifted[c];
         scores[e][at + c % 2 * 2 + c / 2] = product * eights[e].product_scale[c % 2];
       }
     }
@@ -367,7 +315,7 @@ DEV void compute(const Params& p, Shared& shared, const Keys& share, int warp) {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_decode(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  if (threadIdx.x == 0) shared.ring.init(COEFFICIENTS ? 1 + 32 : 1, WARPS), ptx::fence_async();
+  if (threadIdx.x == 0) shared.ring.init(COEFFICIENTS ? 1 + LANES : 1, LANES * WARPS), ptx::fence_async();
   if (threadIdx.x == 32) ptx::prefetch_map(p.k.rows.map), ptx::prefetch_map(p.v.rows.map);
 
   // With no tables to read, the share can be found while earlier kernels still run.

@@ -46,7 +46,7 @@ DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], ch
       UNROLL for (int i = 2 * half; i < values.SIZE; i += 4) {
         float* pair = (float*)row + first_column() + values.column(i);
         const float a = values[i] * factor[half], b = values[i + 1] * factor[half];
-        if constexpr (ADD) ptx::add_to(exists, pair, a, b);
+        if constexpr (ADD) ptx::add_to(pair, exists ? a : 0.f, exists ? b : 0.f);
         else ptx::store(exists, pair, a, b);
       }
     } else {

@@ -209,7 +209,8 @@ struct Attender {
     if (blocks_left == 0) shared.q_ring[group].release(round);
     scale_scores(scores, p.scoring, [](int, float, float) {});
     if constexpr (TILED) {
-      add_bias_tile<false>(scores, shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
+      Packed<BLOCK_KEYS> bias;
+      bias.load(shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS), scores += bias;
       shared.bias_ring.release_to_tma(step);
     }
     add_terms(scores, p.scoring, Place<false>{*tile, 0, first_row(*tile), key});
@@ -255,7 +256,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
   if (threadIdx.x == 0) {
     for (auto& ring : shared.q_ring) ring.init(1, 4);
     shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
-    shared.bias_ring.init(1, COMPUTE_WARPS), shared.dropout_ring.init(1, COMPUTE_WARPS);
+    shared.bias_ring.init(1, LANES * COMPUTE_WARPS), shared.dropout_ring.init(LANES, LANES * COMPUTE_WARPS);
     shared.queue.init(COMPUTE_WARPS + 3);
   }
   open_pipelines();

@@ -188,7 +188,7 @@ struct Attender {
 
   DEV Descriptor<KTile> await_keys() { return shared.k[shared.k_ring.acquire(step)]; }
   DEV Descriptor<VTile> await_values() { return shared.v[shared.v_ring.acquire(step - 1)]; }
-  DEV void release_values() { probs.pin(), shared.v_ring.release(step - 1); }
+  DEV void release_values() { probs.pin(), shared.v_ring.release_after_reads(step - 1); }
 
   DEV auto where() const {
     if constexpr (WIDE) return p.in_place;
@@ -331,8 +331,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward8(const __g
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
-    shared.q_ring.init(2, COMPUTE_WARPS);  // the codes and the row terms arrive apart
-    shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
+    shared.q_ring.init(1 + LANES, LANES * COMPUTE_WARPS);  // the codes and the row terms arrive apart
+    shared.k_ring.init(1, LANES * COMPUTE_WARPS), shared.v_ring.init(1, LANES * COMPUTE_WARPS);
     shared.queue.init(COMPUTE_WARPS + 2);
   }
   for (auto& tile : shared.v)

@@ -19,10 +19,12 @@ template <int STAGES> struct Ring {
   static DEV u32 stage(u32 step) { return step % STAGES; }
   static DEV u32 lap(u32 step) { return step / STAGES % 2; }
 
-  DEV void init(int filling_warps, int draining_warps) {
+  // Counts arrivals: one for each `expect` or `release`, and LANES for each `publish` or `release_after_reads`.
+  // One lane could arrive for the rest after a __syncwarp, but that is no faster, and racecheck cannot follow it.
+  DEV void init(int to_fill, int to_drain) {
     for (int s = 0; s < STAGES; s++) {
-      ptx::barrier_init(address(filled[s]), filling_warps);
-      ptx::barrier_init(address(drained[s]), draining_warps);
+      ptx::barrier_init(address(filled[s]), to_fill);
+      ptx::barrier_init(address(drained[s]), to_drain);
     }
   }
 
@@ -36,10 +38,7 @@ template <int STAGES> struct Ring {
     ptx::barrier_expect(barrier(step), bytes);
     return barrier(step);
   }
-  DEV void publish(u32 step) {
-    __syncwarp();
-    ptx::barrier_arrive(lane() == 0, barrier(step));
-  }
+  DEV void publish(u32 step) { ptx::barrier_arrive(true, barrier(step)); }
 
   // The draining side, a warp at a time.
   DEV u32 acquire(u32 step) {
@@ -48,7 +47,7 @@ template <int STAGES> struct Ring {
   }
   DEV void release(u32 step) { ptx::barrier_arrive(lane() == 0, address(drained[stage(step)])); }
   // For a buffer that lanes read themselves, rather than through a finished wgmma.
-  DEV void release_after_reads(u32 step) { __syncwarp(), release(step); }
+  DEV void release_after_reads(u32 step) { ptx::barrier_arrive(true, address(drained[stage(step)])); }
   // The same, if TMA fills it. Without the fence the next fill can overtake a read that is still queued.
   DEV void release_to_tma(u32 step) { ptx::fence_async(), release_after_reads(step); }
 };

@@ -4,6 +4,7 @@
 
 #define INF __int_as_float(0x7f800000)
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
+constexpr int LANES = 32;
 constexpr u32 ALL_LANES = ~0u;
 
 template <class T> DEV u32 address(const T& shared) { return (u32)__cvta_generic_to_shared(&shared); }
@@ -80,6 +81,8 @@ DEV u32 and_xor(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+
 
 // For a kernel that may start before those ahead of it end. Waits for them, and lets the next one start likewise.
 DEV void follow_earlier_kernels() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory"); }
+
+DEV void idle(int cycles) { for (const i64 start = clock64(); clock64() - start < cycles;) {} }
 
 DEV bool elect_one() {
   u32 elected;
@@ -200,13 +203,10 @@ DEV u64 load_acquire(const u64* from) {
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
-// ptxas would turn a predicate here into a branch, so an idle lane adds zero, and needs a valid address too.
-DEV void add_to(bool active, float* sum, float a, float b) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sum), "f"(active ? a : 0.f), "f"(active ? b : 0.f));
-}
-DEV void add_to(bool active, float* sum, float a, float b, float c, float d) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-               ::"l"(sum), "f"(active ? a : 0.f), "f"(active ? b : 0.f), "f"(active ? c : 0.f), "f"(active ? d : 0.f));
+// ptxas would turn a predicate here into a branch, so idle lanes must add zero to a valid address.
+DEV void add_to(float* sum, float a, float b) { asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sum), "f"(a), "f"(b)); }
+DEV void add_to(float* sum, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sum), "f"(a), "f"(b), "f"(c), "f"(d));
 }
 
 }  // namespace ptx

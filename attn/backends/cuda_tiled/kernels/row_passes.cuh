@@ -14,14 +14,14 @@ struct QuerySums {
   DEV float* at(i64 head, int row) const { return data + (head * STRIPS * rows + row) * 16; }
   DEV float4* own(float* row, int column) const { return (float4*)(row + offset(column)) + lane() % 4; }
 
-  // `to` is at the warp's first row, and `count` of its rows exist.
+  // `to` is at the warp's first row, and `count` of its rows exist. The others hold zeros, and add them to the last.
   template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count) const {
     UNROLL for (int column = 0; column < N; column += 16)
       UNROLL for (int half = 0; half < 2; half++) {
         const int i = column / 2 + 2 * half, row = row_in_warp(half);
         float* sum = (float*)own(to + min(row, count - 1) * 16, column);
-        if (column + 8 < N) ptx::add_to(row < count, sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
-        else ptx::add_to(row < count, sum, dq[i], dq[i + 1]);
+        if (column + 8 < N) ptx::add_to(sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
+        else ptx::add_to(sum, dq[i], dq[i + 1]);
       }
   }
 };
@@ -31,20 +31,21 @@ struct RowParams {
   QuerySums sums;
   const float* dlse;
   float* delta;
-  Divisor all_heads, heads, heads_per_group;
+  Divisor row_blocks, heads, heads_per_group;
   float scale;
 };
 
 constexpr int ROW_THREADS = 128;
 
-// A warp's 16 rows. Neighbouring blocks take neighbouring heads, which are neighbours in memory too.
+// A warp's 16 rows. Blocks go from the last head to the first: each kernel then starts on what the one before left in L2.
 struct WarpRows {
   int flat_head, first;
   Head head;
 
   DEV explicit WarpRows(const RowParams& p) {
-    flat_head = p.all_heads.remainder(blockIdx.x);
-    first = p.all_heads.quotient(blockIdx.x) * GROUP_ROWS + threadIdx.x / 32 * WARP_ROWS;
+    const int block = gridDim.x - 1 - blockIdx.x;
+    flat_head = p.row_blocks.quotient(block);
+    first = p.row_blocks.remainder(block) * GROUP_ROWS + threadIdx.x / 32 * WARP_ROWS;
     const int in_batch = p.heads.remainder(flat_head);
     head = {p.heads.quotient(flat_head), p.heads_per_group.quotient(in_batch), p.heads_per_group.remainder(in_batch)};
   }

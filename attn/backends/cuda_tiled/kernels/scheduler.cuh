@@ -113,12 +113,12 @@ struct TileQueue {
   Ring<DEPTH> ring;
   Tile tiles[DEPTH];
 
-  DEV void init(int reading_warps) { ring.init(1, reading_warps); }
+  DEV void init(int reading_warps) { ring.init(LANES, LANES * reading_warps); }
   DEV const Tile& post(u32 round, const Tile& tile) {
     Tile& slot = tiles[ring.reserve(round)];
     if (lane() == 0) slot = tile;
     ring.publish(round);
-    return slot;
+    return take(round);
   }
   DEV void close(u32 round) { post(round, Tile{}); }
   DEV const Tile& take(u32 round) { return tiles[ring.acquire(round)]; }
@@ -127,7 +127,7 @@ struct TileQueue {
   template <class Visit> DEV void for_each(Visit visit) {
     for (u32 round = 0;; done(round++)) {
       const Tile& tile = take(round);
-      if (uniform(tile.blocks) == 0) return;
+      if (tile.blocks == 0) return;
       visit(tile, round);
     }
   }

@@ -75,15 +75,7 @@ DEV void gather(const Dense& dense, const Accumulator<N>& scores, const Place<BY
   }
 }
 
-// Adds a bias that TMA brought: a tile of queries by keys, in which this warp's rows start at `row`.
-template <bool BY_KEYS, int N, class BiasTile> DEV void add_bias_tile(Accumulator<N>& scores, const BiasTile& tile, int row) {
-  Packed<N> bias;
-  if constexpr (BY_KEYS) bias.load_transposed(tile, row);
-  else bias.load(tile, row);
-  UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] += bias.element(i);
-}
-
-// Everything else that is added to scores.
+// All that is added to scores, but for a bias that TMA brings.
 template <bool BY_KEYS, int N> DEV void add_terms(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS>& place) {
   if constexpr (BIAS == GATHERED_BIAS)
     gather(s.bias, scores, place, [&](int i, const char* element) { scores[i] += ptx::element<BIAS_TYPE>(element); });

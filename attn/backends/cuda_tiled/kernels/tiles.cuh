@@ -86,6 +86,10 @@ template <int COLUMNS_> struct Packed {
   }
 };
 
+template <int N> DEV void operator+=(Accumulator<N>& sums, const Packed<N>& terms) {
+  UNROLL for (int i = 0; i < sums.SIZE; i++) sums[i] += terms.element(i);
+}
+
 // Each product below is asynchronous: it is one group, which `await` completes.
 
 // c = a b^T. The first HELD columns of `a` are taken from registers, which spares shared memory's bandwidth.
