@@ -55,6 +55,18 @@ def test_imports_point_down():
     assert {(module, name) for module, name in edges if height(name) > height(module)} == set()
 
 
+def test_cuda_sources_keep_to_120_columns():
+    sources = [path for suffix in ("cu", "cuh") for path in (ROOT / "attn").rglob(f"*.{suffix}")]
+    assert sources
+    too_long = [
+        f"{path.name}:{number}"
+        for path in sources
+        for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
+        if len(line) > 120
+    ]
+    assert too_long == []
+
+
 @pytest.mark.parametrize(
     ("name", "submodules"),
     [

@@ -98,7 +98,8 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
 DEV void load_keys_and_values(const Params& p, Shared& shared) {
   shared.queue.for_each([&](const Tile& tile, u32 round) {
     const Range keys = tile.sequence.keys;
-    const Slice k = p.k.slice(tile.kv_head, keys.start, keys.length), v = p.v.slice(tile.kv_head, keys.start, keys.length);
+    const Slice k = p.k.slice(tile.kv_head, keys.start, keys.length);
+    const Slice v = p.v.slice(tile.kv_head, keys.start, keys.length);
     // A single buffer comes free only when it is needed again: have the rows in L2 by then.
     if (round > 0 && ptx::elect_one()) k.prefetch<KTile>(tile.row), v.prefetch<VTile>(tile.row);
     if constexpr (K_STAGES > V_STAGES) fill(shared.k_ring, shared.k, round, k, tile.row);
@@ -112,7 +113,8 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
     for_each_block(p, tile, step, [&](int head, int query) {
-      const i64 first = p.scoring.flat_head(tile, head) * p.mask.query_rows + tile.sequence.queries.start + query + lane();
+      const i64 first =
+          p.scoring.flat_head(tile, head) * p.mask.query_rows + tile.sequence.queries.start + query + lane();
       float lse[EACH], residual[EACH], delta[EACH];
       bool fusable = BIAS == NO_BIAS;
       UNROLL for (int n = 0; n < EACH; n++) {
@@ -270,9 +272,10 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = ptx::exp2(scores[i] * (unit * LOG2_E) - lse[i]);
     } else {
       UNROLL for (int i = 0; i < scores.SIZE; i++) {
-        const float below = __fmul_rn(scores[i], unit) - lse[i];
+        float below = __fmul_rn(scores[i], unit) - lse[i];
+        if constexpr (BIAS != NO_BIAS) below -= residual[scores.column(i)];
         // Another backend's LSE may lie a rounding below this score, which at this size would overflow.
-        scores[i] = ptx::exp2(ptx::min_or_nan(BIAS == NO_BIAS ? below : below - residual[scores.column(i)], 0.f) * LOG2_E);
+        scores[i] = ptx::exp2(ptx::min_or_nan(below, 0.f) * LOG2_E);
       }
     }
 
@@ -283,8 +286,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     UNROLL for (int w = 0; w < probs.SIZE; w++) {
       float pair[2];
       UNROLL for (int n = 0; n < 2; n++) {
-        const int i = 2 * w + n;
-        const bool kept = !DROPOUT || Dropout::keeps(p.scoring, facts.dropout_words[first_column() + scores.column(i)], key_words[w % 2]);
+        const int i = 2 * w + n, query = first_column() + scores.column(i);
+        const bool kept = !DROPOUT || Dropout::keeps(p.scoring, facts.dropout_words[query], key_words[w % 2]);
         pair[n] = kept ? scores[i] : -scores[i];
       }
       probs[w] = DROPOUT ? ptx::pack_positive(pair[0], pair[1]) : ptx::pack(pair[0], pair[1]);
@@ -294,7 +297,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   }
 
   template <class Deltas>
-  DEV void differentiate(PackedScores& dscores, const Scores& dprobs, const PackedScores& weights, const Deltas& deltas) const {
+  DEV void differentiate(PackedScores& dscores, const Scores& dprobs, const PackedScores& weights,
+                         const Deltas& deltas) const {
     const auto gradient = [&](int i) {
       const float weight = weights.element(i), delta = deltas[i];
       if constexpr (DROPOUT) return fabsf(weight) * (weight > 0.f ? dprobs[i] * p.scoring.keep_scale - delta : -delta);
@@ -306,7 +310,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   template <int N> DEV void store(const Accumulator<N>& sums, float factor, const Strided& to, const Tile& tile) const {
     const Range keys = tile.sequence.keys;
     char* first = to.at(tile.kv_head, keys.start + first_key(tile));
-    store_direct<SHARED_KEYS ? FLOAT32 : ELEMENT, SHARED_KEYS>(sums, {factor, factor}, first, to.row_stride, keys.length - first_key(tile));
+    constexpr Dtype TYPE = SHARED_KEYS ? FLOAT32 : ELEMENT;
+    store_direct<TYPE, SHARED_KEYS>(sums, {factor, factor}, first, to.row_stride, keys.length - first_key(tile));
   }
 };
 
@@ -321,7 +326,8 @@ struct SummedRows {
 // Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `locate` under the first product, and `done` when
 // dS is no longer needed.
 template <int COLUMN = 0, class DsTile, class Locate, class Done>
-DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, Timeline& timeline, Locate locate, Done done) {
+DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, Timeline& timeline,
+                             Locate locate, Done done) {
   constexpr int WIDTH = HEAD_DIM - COLUMN < QUERY_COLUMNS ? HEAD_DIM - COLUMN : QUERY_COLUMNS;
   constexpr bool LAST = COLUMN + WIDTH == HEAD_DIM;
   Accumulator<WIDTH> dq;

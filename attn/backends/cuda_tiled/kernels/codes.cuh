@@ -12,7 +12,7 @@ constexpr u32 LOWER_HALVES = 0x5410, UPPER_HALVES = 0x7632;  // of two words, fo
 constexpr float INT4_HEADROOM = 16.f;
 constexpr u32 SIXTEENTHS = 0x2c00 * BOTH_HALVES;
 
-// INT4 codes with the bits of `base` around them. Alone they are subnormal float16s, which tensor cores take as they are.
+// INT4 codes with the bits of `base` around them. Alone they are subnormal float16s, which tensor cores do not flush.
 DEV u32 nibbles(u32 words, int plane, u32 base = 0) {
   return ptx::and_xor(words >> plane / 2 * 8, (plane % 2 ? 0xf0 : 0x0f) * BOTH_HALVES, base);
 }
@@ -29,7 +29,8 @@ template <Dtype FORMAT, Dtype TYPE> DEV u32 unpack_codes(u32 words, int plane) {
     return ptx::subtract<TYPE>(ptx::and_xor(words >> 8 * plane, 0xff * BOTH_HALVES, BASE), BASE);
   } else if constexpr (FORMAT == INT8) {  // Seven bits fit. The sign chooses between taking 128 and 256 away.
     const u32 bytes = words >> 8 * plane, BASE = 0x4300 * BOTH_HALVES;
-    return ptx::subtract<TYPE>(ptx::and_xor(bytes, 0x7f * BOTH_HALVES, BASE), ptx::and_xor(bytes, 0x80 * BOTH_HALVES, BASE));
+    const u32 low_bits = ptx::and_xor(bytes, 0x7f * BOTH_HALVES, BASE);
+    return ptx::subtract<TYPE>(low_bits, ptx::and_xor(bytes, 0x80 * BOTH_HALVES, BASE));
   } else if constexpr (FORMAT == E4M3 && TYPE == FLOAT16) {
     return ptx::e4m3_to_float16(__byte_perm(words, 0, 0x3120) >> 16 * plane);
   } else if constexpr (FORMAT == E4M3) {  // The fields go into bfloat16's own, and 2^120 corrects the exponent's bias.
@@ -37,7 +38,8 @@ template <Dtype FORMAT, Dtype TYPE> DEV u32 unpack_codes(u32 words, int plane) {
     const u32 fields = ptx::and_xor(bytes >> 4, 0x7f0 * BOTH_HALVES, bytes & MINUS_ZERO);
     const u32 values = ptx::multiply_add<TYPE>(fields, 0x7b80 * BOTH_HALVES, MINUS_ZERO);
     // That reads NaN as 480, the one value that overflows here. Infinity times zero is NaN.
-    return ptx::multiply_add<TYPE>(ptx::multiply_add<TYPE>(values, 0x7b10 * BOTH_HALVES, MINUS_ZERO), MINUS_ZERO, values);
+    const u32 probe = ptx::multiply_add<TYPE>(values, 0x7b10 * BOTH_HALVES, MINUS_ZERO);
+    return ptx::multiply_add<TYPE>(probe, MINUS_ZERO, values);
   } else {
     return words;
   }
@@ -98,7 +100,8 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
     DEV void fetch(CodedStages& to, int stage, int key, u32 page, u32 row) const {
       UNROLL for (int n = 0; n < ARRAYS; n++) {
         const Strided& array = from.coefficients[n];
-        const char* own = first[n] + (u64)row * (u32)array.row_stride + (PAGED ? (u64)page * (u32)array.batch_stride : 0);
+        const char* own =
+            first[n] + (u64)row * (u32)array.row_stride + (PAGED ? (u64)page * (u32)array.batch_stride : 0);
         ptx::copy<sizeof(Coefficients)>(address(n ? to.shifts[stage][key] : to.scales[stage][key]), own, bytes[n]);
       }
     }
@@ -156,7 +159,8 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
           if constexpr (FORMAT == INT4) {
             const u32 scales = of_two_keys(stages.scales[stage] + key, group(octet), lone_halves[0]);
             const u32 shifts = of_two_keys(stages.shifts[stage] + key, group(octet), lone_halves[1]);
-            operand[w] = ptx::multiply_add<FLOAT16>(operand[w], scales, ptx::multiply_add<FLOAT16>(shifts, SIXTEENTHS, 0));
+            const u32 shrunk_shifts = ptx::multiply_add<FLOAT16>(shifts, SIXTEENTHS, 0);
+            operand[w] = ptx::multiply_add<FLOAT16>(operand[w], scales, shrunk_shifts);
           }
         }
         use(n, operand);

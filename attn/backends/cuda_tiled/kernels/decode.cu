@@ -2,7 +2,7 @@
 //
 // Each block takes an equal share of all sequences' keys (shares.cuh). Its loading warps stream them through a ring,
 // and never pause between sequences. Its computing warps each take a step of every stage, and join their results at
-// the end of a piece. Where a unit was cut, the worker that has its last keys joins the pieces, so there is no second kernel.
+// the end of a piece. Where a unit was cut, the worker with its last keys joins its pieces: there is no second kernel.
 #include "partials.cuh"
 #include "queries.cuh"
 #include "scores.cuh"
@@ -102,7 +102,8 @@ DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
   share.for_each_piece([&](const Piece& piece) {
     if (step > 0 && loader == 0) {
       const Row row(p, piece, lane() % ROWS);
-      for (int byte = lane() / ROWS * 128; byte < 2 * HEAD_DIM; byte += 32 / ROWS * 128) ptx::prefetch(p.q.at(row.head, row.in_tensor) + byte);
+      for (int byte = lane() / ROWS * 128; byte < 2 * HEAD_DIM; byte += 32 / ROWS * 128)
+        ptx::prefetch(p.q.at(row.head, row.in_tensor) + byte);
     }
     for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++)
       if (step % LOADERS == loader) load_stage(p, shared, piece, key, step);
@@ -121,9 +122,12 @@ DEV int key_of(int first, int i) { return first + i / 4 * 16 + row_in_warp(i % 2
 struct Weighted {
   float sums[2 * VStages::OCTETS] = {};
 
-  DEV void scale_rows(const float (&factor)[2]) { UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++) sums[i] *= factor[i % 2]; }
+  DEV void scale_rows(const float (&factor)[2]) {
+    UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++) sums[i] *= factor[i % 2];
+  }
   DEV void store(PartialRow* own_rows, float scale) const {
-    UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++) own_rows[i % 2].weighted[VStages::feature(i / 2, lane() / 4)] = sums[i] * scale;
+    UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++)
+      own_rows[i % 2].weighted[VStages::feature(i / 2, lane() / 4)] = sums[i] * scale;
   }
 };
 
@@ -205,14 +209,17 @@ struct Attender {
     UNROLL for (int e = 0; e < EIGHTS; e++) {
       float shifted[4] = {};
       if constexpr (NIBBLE_KEYS) {
-        const u32 upper = keys.shifts(stage, first + row_in_warp(0)), lower = keys.shifts(stage, first + row_in_warp(1));
-        ptx::warp_multiply_add<FLOAT16>(shifted, {upper, lower, upper, lower}, eights[e].q.sums[0], eights[e].q.sums[1]);
+        const u32 upper = keys.shifts(stage, first + row_in_warp(0));
+        const u32 lower = keys.shifts(stage, first + row_in_warp(1));
+        const auto& sums = eights[e].q.sums;
+        ptx::warp_multiply_add<FLOAT16>(shifted, {upper, lower, upper, lower}, sums[0], sums[1]);
       }
       UNROLL for (int c = 0; c < 4; c++) {
         const int key = first + row_in_warp(c / 2);
         float product = KEY_GROUPS > 1 ? products[e][0][c] : products[e][0][c] + products[e][1][c];
         if constexpr (KEY_GROUPS > 0) product *= keys.scale(stage, key);
-        UNROLL for (int group = 1; group < KEY_GROUPS; group++) product += products[e][group][c] * keys.scale(stage, key, group);
+        UNROLL for (int group = 1; group < KEY_GROUPS; group++)
+          product += products[e][group][c] * keys.scale(stage, key, group);
         if constexpr (NIBBLE_KEYS) product = product * (QUERY_SUMS_UNIT / nibble_unit(0)) + shifted[c];
         scores[e][at + c % 2 * 2 + c / 2] = product * eights[e].product_scale[c % 2];
       }
@@ -223,9 +230,11 @@ struct Attender {
     u32 packed[EIGHTS][2], kept[2] = {~0u, ~0u};
     UNROLL for (int n = 0; n < 2; n++) {
       const float scale = VStages::SCALED_BY_KEY ? values.scale(stage, first + row_in_warp(n)) : 1.f;
-      UNROLL for (int e = 0; e < EIGHTS; e++)
-        packed[e][n] = ptx::transpose(ptx::pack<WEIGHT_TYPE>(weights[e][at + n] * scale, weights[e][at + 2 + n] * scale));
-      // A run that starts with its page may bring keys from before the piece, which may hold NaN.
+      UNROLL for (int e = 0; e < EIGHTS; e++) {
+        const u32 two_rows = ptx::pack<WEIGHT_TYPE>(weights[e][at + n] * scale, weights[e][at + 2 + n] * scale);
+        packed[e][n] = ptx::transpose(two_rows);
+      }
+      // A run that starts with its page may bring keys from before the piece. Unless integers, they may hold NaN.
       const int own = key + 8 * n + first_column();
       if constexpr (UNALIGNED && VALUE_FORMAT != INT8 && VALUE_FORMAT != INT4)
         kept[n] = own >= lowest_key ? ~0u : own + 1 == lowest_key ? 0xffff0000 : 0;
@@ -252,13 +261,16 @@ DEV void meet() { ptx::named_sync(1, COMPUTE_THREADS); }
 
 // Shares a piece's results among the computing threads: `visit(row, feature)` stands for four features.
 template <class Visit> DEV void for_each_result(const Piece& piece, Visit visit) {
-  for (int i = 4 * threadIdx.x; i < piece.rows * VALUE_DIM; i += 4 * COMPUTE_THREADS) visit(i / VALUE_DIM, i % VALUE_DIM);
+  for (int i = 4 * threadIdx.x; i < piece.rows * VALUE_DIM; i += 4 * COMPUTE_THREADS)
+    visit(i / VALUE_DIM, i % VALUE_DIM);
 }
 
 DEV void write(const Params& p, const Piece& piece, int row_number, int feature, const Partial& whole) {
   const Row row(p, piece, row_number);
-  const RowTotals totals = Softmax::totals(whole.top, whole.sum, p.scoring.unit(), SINKS ? p.sinks[row.flat_head] : -INF);
-  const float4 w = whole.weighted, values = {w.x * totals.inverse, w.y * totals.inverse, w.z * totals.inverse, w.w * totals.inverse};
+  const RowTotals totals =
+      Softmax::totals(whole.top, whole.sum, p.scoring.unit(), SINKS ? p.sinks[row.flat_head] : -INF);
+  const float4 w = whole.weighted;
+  const float4 values = {w.x * totals.inverse, w.y * totals.inverse, w.z * totals.inverse, w.w * totals.inverse};
   char* out = p.out.at(row.head, row.in_tensor);
   if constexpr (OUT_TYPE == FLOAT32) ((float4*)out)[feature / 4] = values;
   else ((uint2*)out)[feature / 4] = {ptx::pack<OUT_TYPE>(values.x, values.y), ptx::pack<OUT_TYPE>(values.z, values.w)};

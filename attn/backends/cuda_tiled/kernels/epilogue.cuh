@@ -8,7 +8,8 @@ template <Dtype TYPE, int N> DEV u32 scaled_word(const Accumulator<N>& values, c
 
 // Through the warp's own staging tile, a tile's width at a time. TMA drops the rows past the sequence.
 template <Dtype TYPE, int N, class Staging>
-DEV void store_staged(const Accumulator<N>& values, const float (&factor)[2], Staging& staging, const Slice& to, int row) {
+DEV void store_staged(const Accumulator<N>& values, const float (&factor)[2], Staging& staging,
+                      const Slice& to, int row) {
   UNROLL for (int column = 0; column < N; column += Staging::COLUMNS) {
     Packed<Staging::COLUMNS> words;
     UNROLL for (int w = 0; w < words.SIZE; w++) words[w] = scaled_word<TYPE>(values, factor, column / 4 + w);

@@ -48,7 +48,8 @@ DEV int first_key(const Tile& tile, int block) { return tile.column + block * BL
 
 // K or V for one tile. Pages are fetched in runs of PAGE_RUN rows, one run a lane.
 template <class KvRing, class KvTile>
-DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile* tiles, u32& step, const Tile& tile, Timeline& timeline) {
+DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile* tiles, u32& step, const Tile& tile,
+                     Timeline& timeline) {
   const Range keys = tile.sequence.keys;
   const Slice slice = from.slice(tile.kv_head, keys.start, keys.length);
   for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
@@ -57,7 +58,8 @@ DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile*
     } else {
       const int row = lane() * PAGE_RUN, key = first_key(tile, block) + row;
       const int rows = row < BLOCK_KEYS ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
-      const Head head = {rows > 0 ? p.pages.holding(tile.sequence.index, key) : 0, tile.kv_head.group, tile.kv_head.index};
+      const int page = rows > 0 ? p.pages.holding(tile.sequence.index, key) : 0;
+      const Head head = {page, tile.kv_head.group, tile.kv_head.index};
       KvTile& to = tiles[ring.reserve(step)];
       if (lane() == 0) ring.expect(step, KvTile::BYTES);
       if (row < BLOCK_KEYS) from.slice(head, p.pages.size.remainder(key), rows).load(to, ring.barrier(step), 0, 0, row);
@@ -68,15 +70,18 @@ DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile*
 
 // K runs furthest ahead, so its warp claims the tiles: as late as it can, which balances the blocks best.
 DEV void schedule_and_load_keys(const Params& p, Shared& shared, Timeline timeline) {
+  constexpr int ALIGNMENT = PAGE_RUN > 8 ? PAGE_RUN : 8;
   u32 step = 0;
-  queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, (PAGE_RUN > 8 ? PAGE_RUN : 8)>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
+  queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, ALIGNMENT>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
     load_blocks(p, p.k, shared.k_ring, shared.k, step, tile, timeline);
   });
 }
 
 DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
   u32 step = 0;
-  shared.queue.for_each([&](const Tile& tile, u32) { load_blocks(p, p.v, shared.v_ring, shared.v, step, tile, timeline); });
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    load_blocks(p, p.v, shared.v_ring, shared.v, step, tile, timeline);
+  });
 }
 
 DEV void load_queries(const Params& p, Shared& shared) {
@@ -101,7 +106,8 @@ DEV void load_bias_and_dropout(const Params& p, Shared& shared) {
         }
         if constexpr (DROPOUT) {
           u32* words = shared.key_words[shared.dropout_ring.reserve(step)];
-          for (int j = lane(); j < BLOCK_KEYS; j += 32) words[j] = Dropout::key_word(p.scoring, tile, 0, first_key(tile, block) + j);
+          for (int j = lane(); j < BLOCK_KEYS; j += 32)
+            words[j] = Dropout::key_word(p.scoring, tile, 0, first_key(tile, block) + j);
           shared.dropout_ring.publish(step);
         }
       }
@@ -223,7 +229,8 @@ struct Attender {
     timeline.mark(SOFTMAX);
     const u32* words = DROPOUT ? shared.key_words[shared.dropout_ring.acquire(step)] + first_column() : nullptr;
     exponentiate(p.scoring.unit() * LOG2_E, [&](int i, float probability) {
-      return !DROPOUT || Dropout::keeps(p.scoring, query_words[scores.half(i)], words[scores.column(i)]) ? probability : 0.f;
+      const bool kept = !DROPOUT || Dropout::keeps(p.scoring, query_words[scores.half(i)], words[scores.column(i)]);
+      return kept ? probability : 0.f;
     });
     if constexpr (DROPOUT) shared.dropout_ring.release_after_reads(step);
   }
@@ -245,7 +252,8 @@ struct Attender {
 
     // After the output, whose fence would otherwise wait for these stores.
     store_by_row(p.lse, total[0].lse, total[1].lse, p.scoring, p.mask, finished, queries, row);
-    if constexpr (BIAS != NO_BIAS) store_by_row(p.lse_residual, total[0].residual, total[1].residual, p.scoring, p.mask, finished, queries, row);
+    if constexpr (BIAS != NO_BIAS)
+      store_by_row(p.lse_residual, total[0].residual, total[1].residual, p.scoring, p.mask, finished, queries, row);
     shared.queue.done(round - 1);
   }
 };

@@ -70,7 +70,8 @@ template <class Codes>
 DEV void load_blocks(const Blocks& from, Ring<STAGES>& ring, Codes* tiles, float* scales, u32& step, const Tile& tile) {
   const Range keys = tile.sequence.keys;
   const int slot = PACKED ? keys.start / BLOCK_KEYS + tile.sequence.index : 0, first = tile.column / BLOCK_KEYS;
-  const Slice slice = from.codes.slice(tile.kv_head, slot * Codes::ROWS, ceil_div(keys.length, BLOCK_KEYS) * Codes::ROWS);
+  const Slice slice =
+      from.codes.slice(tile.kv_head, slot * Codes::ROWS, ceil_div(keys.length, BLOCK_KEYS) * Codes::ROWS);
   const float* scale_of = (const float*)from.scales.at(tile.kv_head, slot);
   for (int block = first + uniform(tile.blocks) - 1; block >= first; block--, step++) {
     const float scale = keys.length > 0 ? __ldg(scale_of + block) : 0.f;
@@ -89,7 +90,9 @@ DEV void schedule_and_load_keys(const Params& p, Shared& shared) {
 
 DEV void load_values(const Params& p, Shared& shared) {
   u32 step = 0;
-  shared.queue.for_each([&](const Tile& tile, u32) { load_blocks(p.v, shared.v_ring, shared.v, shared.v_scales, step, tile); });
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    load_blocks(p.v, shared.v_ring, shared.v, shared.v_scales, step, tile);
+  });
 }
 
 DEV void load_queries(const Params& p, Shared& shared) {
@@ -103,7 +106,8 @@ DEV void load_queries(const Params& p, Shared& shared) {
       const Slice codes = p.q.slice(tile.query_head, queries.start, queries.length);
       codes.load(shared.q[shared.q_ring.stage(round)], shared.q_ring.expect(round, QTile::BYTES), tile.row);
     }
-    UNROLL for (int i = 0; i < BLOCK_QUERIES; i += 32) to[i + lane()] = i + lane() < rows ? from[i + lane()] : RowTerms{};
+    UNROLL for (int i = 0; i < BLOCK_QUERIES; i += 32)
+      to[i + lane()] = i + lane() < rows ? from[i + lane()] : RowTerms{};
     shared.q_ring.publish(round);
   });
 }
@@ -228,7 +232,8 @@ struct Attender {
       }
     if constexpr (TRUE_SCORES) {
       const float shift[2] = {terms(round, 0).shift, terms(round, 1).shift};
-      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = scores[i] * of_row(scales, scores.half(i)) + shift[scores.half(i)];
+      UNROLL for (int i = 0; i < scores.SIZE; i++)
+        scores[i] = scores[i] * of_row(scales, scores.half(i)) + shift[scores.half(i)];
       scale_scores(scores, p.scoring, [](int, float, float) {});
     }
     if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
@@ -245,8 +250,10 @@ struct Attender {
       coding.offset[half] = TOP_CODE * BYTE_UNIT - highest[half] * coding.scale[half];
     }
     // A larger offset is rounded by over 1/64 of a code. Rows that see nothing here come this way too.
-    if (__builtin_expect(__any_sync(ALL_LANES, fmaxf(fabsf(coding.offset[0]), fabsf(coding.offset[1])) > 0x1p19f * BYTE_UNIT), false)) {
-      UNROLL for (int half = 0; half < 2; half++) highest[half] = fmaxf(highest[half], LOWEST), coding.offset[half] = TOP_CODE * BYTE_UNIT;
+    const float largest_offset = fmaxf(fabsf(coding.offset[0]), fabsf(coding.offset[1]));
+    if (__builtin_expect(__any_sync(ALL_LANES, largest_offset > 0x1p19f * BYTE_UNIT), false)) {
+      UNROLL for (int half = 0; half < 2; half++)
+        highest[half] = fmaxf(highest[half], LOWEST), coding.offset[half] = TOP_CODE * BYTE_UNIT;
       UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] -= highest[scores.half(i)];
     }
     return coding;
@@ -262,7 +269,9 @@ struct Attender {
   }
 
   DEV void encode(const Coding& coding) {
-    pack_bytes<BLOCK_KEYS>(probs, [&](int i) { return scores[i] * coding.scale[scores.half(i)] + coding.offset[scores.half(i)]; });
+    pack_bytes<BLOCK_KEYS>(probs, [&](int i) {
+      return scores[i] * coding.scale[scores.half(i)] + coding.offset[scores.half(i)];
+    });
   }
 
   // What the last block's sums, and its P V, count for in each row's totals.
@@ -291,7 +300,8 @@ struct Attender {
   }
   DEV void add_product(const Weights& weights) {
     add_columns<WIDE ? 0 : VALUE_DIM>(product, 0, weights);
-    totals.sum[0] += product[product.SIZE - 4] * weights.sums.x, totals.sum[1] += product[product.SIZE - 2] * weights.sums.y;
+    totals.sum[0] += product[product.SIZE - 4] * weights.sums.x;
+    totals.sum[1] += product[product.SIZE - 2] * weights.sums.y;
   }
 
   // P V with no other product beside it.

@@ -71,5 +71,7 @@ struct Mask {
     const int index = clamp(s, 0, sequences - 1), own = offsets ? clamp(offsets[index], -MAX_LENGTH, MAX_LENGTH) : 0;
     return {index, q, k, (bottom_right ? k.length - q.length : 0) + offset + own};
   }
-  DEV Band band(const Sequence& s) const { return {s.queries.length, s.keys.length, s.offset - left, s.offset + right}; }
+  DEV Band band(const Sequence& s) const {
+    return {s.queries.length, s.keys.length, s.offset - left, s.offset + right};
+  }
 };

@@ -12,7 +12,9 @@ struct Partial {
   float4 weighted = {};
   float top = -INF, sum = 0.f;
 
-  static DEV Partial of(const PartialRow& row, int feature) { return {(const float4&)row.weighted[feature], row.top, row.sum}; }
+  static DEV Partial of(const PartialRow& row, int feature) {
+    return {(const float4&)row.weighted[feature], row.top, row.sum};
+  }
   DEV void store(PartialRow& row, int feature) const {
     (float4&)row.weighted[feature] = weighted;
     if (feature == 0) row.top = top, row.sum = sum;
@@ -42,8 +44,8 @@ struct Partial {
   }
 };
 
-// Where a block leaves the pieces of its share: the one that closes an earlier worker's unit, and the one that it leaves
-// open. The memory starts as garbage. So `ready` is raised by writing a random 64-bit key, which its reader then erases.
+// Where a block leaves the pieces of its share: the one that closes an earlier worker's unit, and the one left open.
+// The memory starts as garbage. So `ready` is raised by writing a random 64-bit key, which its reader then erases.
 template <int ROWS> struct Mailbox {
   PartialRow closing[ROWS], open[ROWS];
   u64 ready;

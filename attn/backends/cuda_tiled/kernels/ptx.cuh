@@ -73,14 +73,20 @@ template <Dtype TYPE> DEV u32 multiply_add(u32 a, u32 b, u32 c) {
   else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
-DEV u32 e4m3_to_float16(u16 codes) { u32 pair; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes)); return pair; }
+DEV u32 e4m3_to_float16(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
 // a & b ^ c. Left to itself, the compiler takes an instruction for each constant.
 DEV u32 and_xor(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 
 // Warps and kernels
 
 // For a kernel that may start before those ahead of it end. Waits for them, and lets the next one start likewise.
-DEV void follow_earlier_kernels() { asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory"); }
+DEV void follow_earlier_kernels() {
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
 
 DEV void idle(int cycles) { for (const i64 start = clock64(); clock64() - start < cycles;) {} }
 
@@ -140,7 +146,8 @@ DEV void tma_wait_until_read() { asm volatile("cp.async.bulk.wait_group.read 0;"
 
 // Copies `present` bytes, and makes up the rest with zeros.
 template <int BYTES> DEV void copy(u32 to, const void* from, int present = BYTES) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(present) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+               ::"r"(to), "l"(from), "n"(BYTES), "r"(present) : "memory");
 }
 DEV void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
@@ -151,12 +158,15 @@ DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEV void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEV void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEV void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+template <int PENDING> DEV void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 // One warp's c += a b, for 16 x 16 by 16 x 8.
 template <Dtype TYPE> DEV void warp_multiply_add(float* c, const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(type) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
                       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-                      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+                      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (TYPE == BFLOAT16) MMA("bf16");
   else MMA("f16");
 #undef MMA
@@ -168,10 +178,11 @@ DEV void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 // Four 8 x 8 matrices between shared memory and a warp's registers
 
 template <bool TRANSPOSE = false> DEV void load_matrices(u32* to, u32 row) {
-#define OPERANDS : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory"
-  if constexpr (TRANSPOSE) asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];" OPERANDS);
-  else asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" OPERANDS);
-#undef OPERANDS
+#define LOAD_MATRICES(how) asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                                        : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory")
+  if constexpr (TRANSPOSE) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
+#undef LOAD_MATRICES
 }
 DEV void store_matrices(u32 row, const u32* from) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -197,14 +208,18 @@ DEV void store(bool active, float* to, float a) {
   asm volatile(IF_ACTIVE("st.global.f32 [%1], %2;") ::"r"((int)active), "l"(to), "f"(a));
 }
 DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
-DEV void store_release(u64* to, u64 value) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory"); }
+DEV void store_release(u64* to, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
 DEV u64 load_acquire(const u64* from) {
   u64 value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
   return value;
 }
 // ptxas would turn a predicate here into a branch, so idle lanes must add zero to a valid address.
-DEV void add_to(float* sum, float a, float b) { asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sum), "f"(a), "f"(b)); }
+DEV void add_to(float* sum, float a, float b) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sum), "f"(a), "f"(b));
+}
 DEV void add_to(float* sum, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sum), "f"(a), "f"(b), "f"(c), "f"(d));
 }

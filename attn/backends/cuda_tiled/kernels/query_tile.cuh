@@ -10,10 +10,14 @@ using StagingTile = SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>;
 using Staging = Buffers<StagingTile, STAGED ? COMPUTE_WARPS : 0>;
 
 // The warp's rows start at `row` of `queries`, which the caller has read from the tile once for all its stores.
-DEV void store_output(const Accumulator<VALUE_DIM>& out, const float (&factor)[2], StagingTile& staging, const Operand& to,
-                      const Tile& tile, Range queries, int row) {
-  if constexpr (STAGED) store_staged<OUT_TYPE>(out, factor, staging, to.slice(tile.query_head, queries.start, queries.length), row);
-  else store_direct<OUT_TYPE>(out, factor, to.tensor.at(tile.query_head, queries.start + row), to.tensor.row_stride, queries.length - row);
+DEV void store_output(const Accumulator<VALUE_DIM>& out, const float (&factor)[2], StagingTile& staging,
+                      const Operand& to, const Tile& tile, Range queries, int row) {
+  if constexpr (STAGED) {
+    store_staged<OUT_TYPE>(out, factor, staging, to.slice(tile.query_head, queries.start, queries.length), row);
+  } else {
+    char* first = to.tensor.at(tile.query_head, queries.start + row);
+    store_direct<OUT_TYPE>(out, factor, first, to.tensor.row_stride, queries.length - row);
+  }
 }
 
 // A number for each of a thread's two rows, into a tensor laid out as the LSE is, unless that is null.

@@ -37,7 +37,7 @@ struct RowParams {
 
 constexpr int ROW_THREADS = 128;
 
-// A warp's 16 rows. Blocks go from the last head to the first: each kernel then starts on what the one before left in L2.
+// A warp's 16 rows. Blocks go from the last head to the first, so each kernel starts on what the one before left in L2.
 struct WarpRows {
   int flat_head, first;
   Head head;
@@ -81,7 +81,8 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(co
     const float total = row_sum(delta[half]);
     if (row >= p.sums.rows) continue;
     if (first_column() == 0) p.delta[index] = p.dlse ? total - p.dlse[index] : total;
-    UNROLL for (int column = 0; column < HEAD_DIM; column += 16) *p.sums.own(p.sums.at(rows.flat_head, row), column) = {};
+    UNROLL for (int column = 0; column < HEAD_DIM; column += 16)
+      *p.sums.own(p.sums.at(rows.flat_head, row), column) = {};
   }
 }
 
@@ -98,5 +99,6 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_finish(c
       if (column + 8 < HEAD_DIM) dq[i + 4] = sum.z, dq[i + 5] = sum.w;
     }
   }
-  store_direct<ELEMENT>(dq, {p.scale, p.scale}, p.dq.at(rows.head, rows.first), p.dq.row_stride, p.sums.rows - rows.first);
+  store_direct<ELEMENT>(dq, {p.scale, p.scale}, p.dq.at(rows.head, rows.first), p.dq.row_stride,
+                        p.sums.rows - rows.first);
 }

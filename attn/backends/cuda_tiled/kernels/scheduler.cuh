@@ -16,7 +16,9 @@ struct Pages {
   Divisor size;
   int count;
 
-  DEV int holding(int sequence, int column) const { return clamp(table[sequence * stride + size.quotient(column)], 0, count - 1); }
+  DEV int holding(int sequence, int column) const {
+    return clamp(table[sequence * stride + size.quotient(column)], 0, count - 1);
+  }
 };
 
 // A run of rows (queries in the forward pass, keys in the backward) of one head of one sequence.
@@ -59,7 +61,8 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
     const int before_tail = max(heads - (int)((schedule.tail + row_blocks - 1u) / row_blocks), 0);
     const bool in_tail = id >= before_tail * row_blocks;
     const int first = in_tail ? before_tail : (u32)id / (u32)(schedule.section * row_blocks) * schedule.section;
-    const u32 rest = id - first * row_blocks, width = in_tail ? heads - first : min(schedule.section, before_tail - first);
+    const u32 rest = id - first * row_blocks;
+    const u32 width = in_tail ? heads - first : min(schedule.section, before_tail - first);
     const int rank = rest / width;
     tile.row = (BY_KEYS ? rank : row_blocks - 1 - rank) * ROWS;
     name_heads(tile, first + rest - rank * width);
@@ -118,7 +121,7 @@ struct TileQueue {
     Tile& slot = tiles[ring.reserve(round)];
     if (lane() == 0) slot = tile;
     ring.publish(round);
-    return take(round);
+    return take(round);  // the other lanes must wait for lane 0's write too
   }
   DEV void close(u32 round) { post(round, Tile{}); }
   DEV const Tile& take(u32 round) { return tiles[ring.acquire(round)]; }

@@ -96,8 +96,9 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
         const int round = unit < sharing.heads_per_column ? unit : unit % sharing.heads_per_column;
         const int row = unit < sharing.heads_per_column ? 0 : unit / sharing.heads_per_column * ROWS;
         const int head = round * sharing.columns.value + sharing.columns.remainder(blockIdx.x);
+        const Divisor& per_group = sharing.kv_heads_per_group;
         visit(Piece{work.sequence,
-                    {PACKED ? 0 : s, sharing.kv_heads_per_group.quotient(head), sharing.kv_heads_per_group.remainder(head)},
+                    {PACKED ? 0 : s, per_group.quotient(head), per_group.remainder(head)},
                     row, min(work.rows - row, ROWS),
                     work.keys.start + from * KEYS, work.keys.start + min(to * KEYS, work.keys.length), work.lowest_key,
                     from > 0 ? origin / size : worker, to == work.steps});
@@ -123,6 +124,7 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
     const Range keys = {reach.start - lead, reach.length + lead};
     const int rows = queries <= sharing.most_queries ? queries * sharing.heads_per_kv_head.value : 0;
     const int steps = max(ceil_div(keys.length, KEYS), 1);
-    return {sequence, keys, reach.start, rows, ceil_div(rows, ROWS) * sharing.heads_per_column, steps, steps + sharing.idle_steps};
+    const int units = ceil_div(rows, ROWS) * sharing.heads_per_column;
+    return {sequence, keys, reach.start, rows, units, steps, steps + sharing.idle_steps};
   }
 };

@@ -14,15 +14,16 @@ struct RowTotals {
   float inverse, lse, residual;
 };
 
+// With TRANSPOSED, a row is spread over every fourth lane rather than over four neighbours.
 template <bool TRANSPOSED> struct RunningSoftmax {
   static constexpr float HEADROOM = 8192.f;  // for a thread's share of a block: well inside float16
   float top[2], sum[2];
 
-  // `scale` takes scores to powers of two. `kept(i, p)` gives what becomes of probability i on its way to V.
   template <int N> DEV void start(const Accumulator<N>& scores) {
     UNROLL for (int half = 0; half < 2; half++) top[half] = maximum(scores, half, -INF), sum[half] = 0.f;
   }
 
+  // `scale` takes scores to powers of two. `kept(i, p)` gives what becomes of probability i on its way to V.
   template <int N, class Kept>
   DEV void add_carefully(Accumulator<N>& scores, Packed<N>& probs, float scale, Kept kept) {
     const float base[2] = {top[0] == -INF ? 0.f : top[0], top[1] == -INF ? 0.f : top[1]};
@@ -53,7 +54,9 @@ template <bool TRANSPOSED> struct RunningSoftmax {
   }
 
   // `unit` takes scores to natural units. A sink of -inf is no sink.
-  DEV RowTotals finish(int half, float unit, float sink) const { return totals(top[half], whole_sum(half), unit, sink); }
+  DEV RowTotals finish(int half, float unit, float sink) const {
+    return totals(top[half], whole_sum(half), unit, sink);
+  }
   DEV float whole_sum(int half) const { return row_sum<TRANSPOSED>(sum[half]); }
   static DEV RowTotals totals(float top, float sum, float unit, float sink) {
     const float own = __fmul_rn(top, unit), peak = fmaxf(own, sink), weight = shrinkage(own, peak, LOG2_E);
@@ -64,11 +67,14 @@ template <bool TRANSPOSED> struct RunningSoftmax {
   }
 
   // What becomes of a weight when the top rises. Both may be -inf.
-  static DEV float shrinkage(float top, float higher, float scale) { return top == higher ? 1.f : ptx::exp2((top - higher) * scale); }
+  static DEV float shrinkage(float top, float higher, float scale) {
+    return top == higher ? 1.f : ptx::exp2((top - higher) * scale);
+  }
 
   template <int N> static DEV float maximum(const Accumulator<N>& scores, int half, float floor) {
     float even = floor, odd = -INF;
-    UNROLL for (int i = 2 * half; i < scores.SIZE; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+    UNROLL for (int i = 2 * half; i < scores.SIZE; i += 4)
+      even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
     return row_max<TRANSPOSED>(fmaxf(even, odd));
   }
 

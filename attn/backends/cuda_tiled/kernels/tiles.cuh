@@ -21,7 +21,7 @@ template <int ROWS_, int COLUMNS_> struct alignas(1024) SharedTile {
   DEV u32 swizzled(int row, int column) const { return address(*this) + (offset(row, column) ^ row % 8 * 16); }
 };
 
-// What wgmma knows of an operand in shared memory. `first` and `step` are (row, column) offsets into the tile.
+// What wgmma knows of an operand in shared memory. `at` counts from the `row` and `column` it was made with.
 template <class Tile> struct Descriptor {
   u32 low;
   DEV Descriptor(const Tile& tile, int row = 0, int column = 0) {
@@ -124,7 +124,8 @@ template <int N, int K, class B> DEV void multiply_add(Accumulator<N>& c, Packed
   constexpr int FIRST = N > WIDEST_PRODUCT ? 2 * CHUNK : N;
   UNROLL for (int k = 0; k < K; k += 16) {
     Wgmma<FIRST>::template add<1>(c.x, a.x + k / 4, b.at(k, 0), keep || k > 0);
-    if constexpr (FIRST < N) Wgmma<N - FIRST>::template add<1>(c.x + FIRST / 2, a.x + k / 4, b.at(k, FIRST), keep || k > 0);
+    if constexpr (FIRST < N)
+      Wgmma<N - FIRST>::template add<1>(c.x + FIRST / 2, a.x + k / 4, b.at(k, FIRST), keep || k > 0);
   }
   ptx::mma_commit();
 }

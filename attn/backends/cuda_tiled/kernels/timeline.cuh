@@ -1,4 +1,4 @@
-// With TIMELINE, warps of the first block note the clock whenever they turn to something else. Without, this is nothing.
+// With TIMELINE, the first block's warps note the clock whenever they turn to something else. Without, this is nothing.
 #pragma once
 #include "ptx.cuh"
 
@@ -13,7 +13,8 @@ struct Timeline {
     if constexpr (TIMELINE > 0) {
       u32 clock;
       asm volatile("mov.u32 %0, %%clock;" : "=r"(clock)::"memory");
-      if (blockIdx.x == 0 && lane() == 0 && count < TIMELINE) marks[threadIdx.x / 32 * TIMELINE + count] = clock << 3 | activity;
+      if (blockIdx.x == 0 && lane() == 0 && count < TIMELINE)
+        marks[threadIdx.x / 32 * TIMELINE + count] = clock << 3 | activity;
       count++;
     }
   }
