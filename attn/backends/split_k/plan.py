@@ -137,7 +137,7 @@ def _plan(
     heads = max(count for count in range(1, most_rows + 1) if heads_per_kv_head % count == 0)
     block_m = min(max(least_rows, 1 << (heads * queries - 1).bit_length()), most_rows)
 
-    if block_m * groups * width > LEAST_TILE * 256:
+    if max(block_m * groups, LEAST_TILE) * width > LEAST_TILE * 256:
         kind = "latent" if kind == "plain" and value_in_key and "latent" in table else "large"
     tuning = table[kind]
     key_bytes = _bytes_held(key_planes, block_k + block_tail, dtype)

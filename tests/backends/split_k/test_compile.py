@@ -22,6 +22,7 @@ ALL = [
     Variant(64, heads_per_kv_head=8, paged=True),
     Variant(256, queries=16, paged=True),
     Variant(512),
+    Variant(512, formats=("int8", "fp8_e4m3")),
     Variant(256, dtype=torch.float32),
     LATENT._replace(heads_per_kv_head=128, paged=True),
 ]
