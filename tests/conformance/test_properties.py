@@ -1,5 +1,7 @@
 """Every backend on random cases. `pytest --campaign=5000 tests/conformance/test_properties.py` searches harder."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -38,13 +40,17 @@ def test_any_lengths(case, backend):
 def test_any_case(backend):
     dtypes = (torch.bfloat16, torch.float16, torch.float32, *([torch.float64] if backend == "reference" else []))
 
+    @functools.cache  # Hypothesis often draws a size again
+    def check_once(example):
+        if route(example, backend):
+            poison_freed_memory()
+            check(example, backend)
+
     @settings(max_examples=settings.default.max_examples // (8 if interpreted(backend) else 1) + 1)
     @given(cases(longest(backend), dtypes), st.data())
     def holds(kind, data):
         for example in (kind, *(data.draw(resized(kind, longest(backend))) for _ in range(SIZES - 1))):
-            if route(example, backend):
-                poison_freed_memory()
-                check(example, backend)
+            check_once(example)
 
     holds()
 
@@ -63,12 +69,15 @@ def test_any_decode(name):
 
 @pytest.mark.skipif("split_k" not in BACKENDS, reason="needs Triton")
 def test_any_quantized_decode():
+    @functools.cache
+    def check_once(example, key, value):
+        poison_freed_memory()
+        check_recipe(example, by(*key), by(*value), "split_k")
+
     @settings(max_examples=settings.default.max_examples // 20 + 1)
     @given(served(), storages(), storages(), st.data())
     def holds(kind, key, value, data):
         for _ in range(SIZES):
-            example = data.draw(as_decode(kind, 3000 if GPU else 40))
-            poison_freed_memory()
-            check_recipe(example, by(*key), by(*value), "split_k")
+            check_once(data.draw(as_decode(kind, 3000 if GPU else 40)), key, value)
 
     holds()

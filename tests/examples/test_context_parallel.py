@@ -26,4 +26,4 @@ def test_the_model_trains_under_torchrun_as_on_one_process():
     steps, sharded, alone = ([float(cell) for cell in column] for column in zip(*rows, strict=True))
     assert steps == list(range(1, 11))
     assert sharded == pytest.approx(alone, abs=1e-3)
-    assert alone[-1] < alone[0] - 1
+    assert alone[-1] < alone[0] - 0.3  # by how much depends on the text, which is this Python's own sources

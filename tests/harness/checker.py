@@ -8,6 +8,8 @@ from tests.harness.call import arguments, in_layout, restrided
 from tests.harness.case import make_inputs
 from tests.harness.tolerance import assert_accurate
 
+SMALL_REQUEST = 1 << 20  # the most bytes that the allocator serves from its pool of small blocks
+
 
 class Results(dict):
     """Maps "out", "lse" and the gradients ("dquery" and so on) to tensors in the layout of `Inputs`."""
@@ -25,11 +27,16 @@ def check(case, backend, inputs=None):
 
 def poison_freed_memory():
     """Fills with NaN what the GPU's allocator will hand out next, scratch space included."""
-    if torch.cuda.is_initialized():
-        blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
-        sizes = sorted((block["size"] for block in blocks if block["state"] == "inactive"), reverse=True)
-        held = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sizes]
-        held.clear()
+    if not torch.cuda.is_initialized():
+        return
+    sizes = []
+    for segment in torch.cuda.memory_snapshot():
+        if segment["stream"] == torch.cuda.current_stream().cuda_stream and not any(segment["segment_pool_id"]):
+            for size in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
+                piece = SMALL_REQUEST if segment["segment_type"] == "small" else size
+                sizes += [min(piece, size - start) for start in range(0, size, piece)]
+    held = [torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda") for size in sorted(sizes, reverse=True)]
+    held.clear()
 
 
 def run(case, backend, inputs=None, attend=attn.memory_efficient_attention):

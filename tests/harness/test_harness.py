@@ -9,6 +9,7 @@ import attn
 from attn.backends import reference
 from tests.harness import Case, assert_accurate, check, make_inputs, oracle, run
 from tests.harness.catalogue import CAUSAL
+from tests.harness.checker import poison_freed_memory
 
 
 def test_oracle_agrees_with_sdpa():
@@ -43,3 +44,17 @@ def test_backend_that_did_not_run_fails():
     results = attn.memory_efficient_attention(*[make_inputs(case).query] * 3, op="reference", return_lse=True)
     with pytest.raises(AssertionError, match="reference"):
         run(case, "reference", attend=lambda **keywords: results)
+
+
+@pytest.mark.gpu
+def test_poison_reaches_small_and_large_blocks_and_reserves_no_more():
+    torch.cuda.empty_cache()
+    sizes = [1000, 300_000, 1 << 20, 1 << 20, 1 << 20, 5 << 20, 40 << 20]
+    freed = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    freed.clear()
+    reserved = torch.cuda.memory_reserved()
+    for _ in range(20):
+        poison_freed_memory()
+    assert torch.cuda.memory_reserved() <= reserved + (4 << 20)
+    fresh = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    assert all((block.cpu() == 0xFF).all() for block in fresh)
