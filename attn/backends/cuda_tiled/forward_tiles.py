@@ -75,7 +75,7 @@ def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool,
         groups=_groups(features, shape),
         block_keys=block_keys,
         overlap=_overlaps(features),
-        held_columns=160 if features.head_dim > 4 * CHUNK and _is_light(features) else 0,
+        held_columns=_held_columns(features, out_type),
     )
     return with_staging(variant)
 
@@ -95,6 +95,13 @@ def _block_keys(features: Features) -> int:
 def _is_light(features: Features) -> bool:
     """Whether the work on scores leaves registers to spare."""
     return not (features.gathers or features.dropout or features.softcap or features.bias is Bias.TILED_BIAS)
+
+
+def _held_columns(features: Features, out_type: torch.dtype) -> int:
+    """The widest heads are bound by reading Q from shared memory, so they hold all that registers allow."""
+    if features.head_dim <= 4 * CHUNK or not _is_light(features):
+        return 0
+    return 160 if features.alibi or out_type is torch.float32 else 176
 
 
 def _overlaps(features: Features) -> bool:

@@ -53,6 +53,9 @@ def bundles(problem: Problem) -> Iterator[Bundle]:
             budget.scores // (merged_rows * keys_per_tile),
             budget.operands // ((merged_rows + keys) * (head_dim + value_dim)),
         )
+        if not problem.batch_invariant:  # too few heads to keep every thread busy make up for it with keys
+            scores = len(places.sequences) * groups * kv_heads * merged_rows * keys_per_tile
+            keys_per_tile *= max(1, budget.scores // scores)
         for some_sequences, some_groups, some_kv_heads in itertools.product(
             _slices(len(places.sequences), 1 if problem.batch_invariant else room // (groups * kv_heads)),
             _slices(groups, room // kv_heads),
