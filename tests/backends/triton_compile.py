@@ -54,6 +54,7 @@ class Compiled(NamedTuple):
     spilled: int  # bytes of scratch memory for each thread
     ttgir: str
     assembly: str  # PTX or AMDGCN
+    cubin: bytes
 
     def __str__(self):
         return f"{self.label} {self.name}: {self.shared} B shared, {self.registers} registers, {self.spilled} B spilled"
@@ -106,7 +107,8 @@ def describe(label, kernel):
         report, fields = _resource_usage(kernel.asm["cubin"]), (r"REG:(\d+)", r"STACK:(\d+)")
     registers, spilled = (int(re.search(field, report)[1]) for field in fields)
     memory = kernel.metadata.shared, getattr(kernel.metadata, "tmem_size", 0) or 0
-    return Compiled(label, kernel.name, kernel.hash, *memory, registers, spilled, kernel.asm["ttgir"], assembly)
+    code = kernel.asm["ttgir"], assembly, kernel.asm.get("cubin", b"")
+    return Compiled(label, kernel.name, kernel.hash, *memory, registers, spilled, *code)
 
 
 def _resource_usage(cubin):

@@ -27,7 +27,7 @@ def _entries(thing):
     if hasattr(type(thing), "cache_info"):
         info = thing.cache_info()
         return info.currsize if info.maxsize is None else None  # functools keeps the others within their bounds
-    if type(thing).__name__ == "JITFunction":
+    if any(kind.__name__ == "JITFunction" for kind in type(thing).__mro__):
         return sum(len(kernels) for kernels, *_ in thing.device_caches.values())
     return None
 

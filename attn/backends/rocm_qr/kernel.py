@@ -14,6 +14,7 @@ import triton.language as tl
 from attn.backends.rocm_qr.plan import Plan, plan_for
 from attn.backends.rocm_qr.slices import add_weighted, load_slices, sliced_products, store_slices, zero_slices
 from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
+from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import clamp
@@ -32,7 +33,7 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
     launch(qr_kernel, programs, tiles, call_of(problem), view_of(outputs.out), *outputs[1:], plan)
 
 
-@triton.jit
+@entry_point
 def qr_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: Plan) -> None:
     sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
     if first_query >= sequence.queries:

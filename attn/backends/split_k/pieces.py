@@ -27,6 +27,7 @@ from attn.backends.split_k.schedule import (
     work_of,
 )
 from attn.backends.triton_parts.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import INTERPRETED
 from attn.backends.triton_parts.rows import Rows, lse_offsets, query_rows, store_tile
@@ -57,7 +58,7 @@ def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_L
     repeat.record(launches, split.workspace)
 
 
-@triton.jit
+@entry_point
 def pieces_kernel(call: Call, out: View, lse: tl.tensor, split: Split, plan: Plan) -> None:
     if not split.alike:  # Otherwise there is no table to read, and the wait comes later.
         _await_earlier_kernels(plan)

@@ -5,6 +5,7 @@ On the host:
     availability  whether Triton can serve a machine; the one module here that is cheap to import
     arguments     a Problem as the records that kernels receive
     launch        tile settings, and the launch itself
+    hopper        the decorator of kernels, which steers round a fault of ptxas
     amd           AMD's families of GPUs, and which calls get their larger tiles
 
 In kernels:

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton_parts.arguments import Call, View, dense_view_of, hide, reveal
+from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import narrow
@@ -57,7 +58,7 @@ def compute_dbias(problem: Problem, call: Call, backflow: Backflow, dbias: Tenso
         dbias.copy_(result.sum_to_size(dbias.shape))
 
 
-@triton.jit
+@entry_point
 def dbias_kernel(
     call: Call,
     backflow: Backflow,

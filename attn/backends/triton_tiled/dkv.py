@@ -12,6 +12,7 @@ from torch import Tensor
 
 from attn.backends.triton_parts.arguments import Call, View, hide, reveal, view_of
 from attn.backends.triton_parts.dropout import drop, keep_scale
+from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import dot
@@ -86,7 +87,7 @@ def compute_dkv(problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv
     dv.copy_(totals[1])
 
 
-@triton.jit
+@entry_point
 def dkv_kernel(call: Call, backflow: Backflow, results: Results, plan: Plan) -> None:
     kv_heads = head_count(call) // call.heads_per_kv_head
     lane, tile = take_tile(reveal(results.slabs) * kv_heads * plan.parts, last_first=False)

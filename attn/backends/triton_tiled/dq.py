@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton_parts.arguments import Call, View, view_of
+from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import dot, widen
@@ -34,7 +35,7 @@ def compute_dq(
     launch(dq_kernel, programs, tiles, call, backflow, *given, view_of(gradients.dq), gradients.delta, plan)
 
 
-@triton.jit
+@entry_point
 def dq_kernel(
     call: Call, backflow: Backflow, out: View, lse: tl.tensor, dlse: tl.tensor, dq: View, deltas: tl.tensor, plan: Plan
 ) -> None:

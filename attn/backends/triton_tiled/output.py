@@ -7,6 +7,7 @@ from attn.backends.triton_parts.amd import compiler_settings
 from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
 from attn.backends.triton_parts.codes import load_features
 from attn.backends.triton_parts.dropout import drop, keep_scale
+from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import dot, dot_rows
 from attn.backends.triton_parts.rows import Operand, load_operand, load_tile, lse_offsets, query_rows, store_tile
@@ -26,7 +27,7 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
         launch(output_kernel, programs, tiles, call_of(problem), view_of(outputs.out), *outputs[1:], plan)
 
 
-@triton.jit
+@entry_point
 def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: Plan) -> None:
     sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
     if first_query >= sequence.queries:

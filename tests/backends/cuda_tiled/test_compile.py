@@ -10,6 +10,7 @@ import torch
 
 from attn.backends.cuda_tiled import backward_tiles, compiler, forward_tiles
 from attn.backends.cuda_tiled.variants import SHARED_LIMIT, Bias, Features
+from tests.backends.descriptors import garbled_products
 
 PACKED = {"packed": True, "ragged": True}
 FEATURES = {
@@ -23,7 +24,8 @@ FEATURES = {
     "everything": {**PACKED, "softcap": True, "alibi": True, "dropout": True, "bias": Bias.GATHERED_BIAS, "keep": True},
 }
 WIDTHS = [(width, width) for width in (8, 40, 64, 72, 80, 96, 128, 160, 192, 256)] + [(192, 128), (32, 256)]
-if os.environ.get("ATTN_COMPILE_ALL") == "1":
+EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
+if EVERYTHING:
     CHOSEN = list(itertools.product(WIDTHS, FEATURES))
 else:
     CHOSEN = [(widths, "plain") for widths in WIDTHS[1:] if widths[0] not in (80, 192) or widths[1] == 128]
@@ -48,11 +50,12 @@ def assert_clean(variant):
     assert variant.shared_bytes <= SHARED_LIMIT
     # Beside a driver NVRTC has a cache of its own, whose hits come with no log.
     uncached = ["--no-cache"] if compiler.nvrtc().getVersion() >= (12, 9) else []
-    log = compiler.compile_source(variant.source(), *uncached).log
+    cubin, log = compiler.compile_source(variant.source(), *uncached)
     spills = re.findall(r"(\d+) bytes (?:spill|stack)", log)
     assert spills, log
     assert set(spills) == {"0"}, log
     assert "C75" not in log, log  # ptxas's notes of serialised wgmma and of ignored register counts
+    assert not (EVERYTHING and garbled_products(cubin))
 
 
 @each_choice

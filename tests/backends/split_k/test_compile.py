@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from tests.backends.descriptors import garbled_products
 from tests.backends.split_k.launches import Variant, decoding, forward_passes, with_and_without_fp8_hardware
 from tests.backends.triton_compile import SHARED_MEMORY, compile_for
 
@@ -19,6 +20,7 @@ ALL = [
     Variant(formats=("int4", "int4"), groups=1),
     Variant(formats=("int4", "int4"), groups=4, dtype=torch.float16),
     Variant(formats=("int8", "fp8_e4m3"), groups=1, queries=16),
+    Variant(formats=("int8", "int4"), groups=1, queries=16),
     Variant(64, heads_per_kv_head=8, paged=True),
     Variant(256, queries=16, paged=True),
     Variant(512),
@@ -33,6 +35,7 @@ EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
 def test_kernels_fit_the_target_and_fetch_ahead(target):
     for kernel in compile_for(target, forward_passes, ALL if EVERYTHING else QUICK[target]):
         assert kernel.shared <= SHARED_MEMORY[target], kernel
+        assert target != "sm_90" or not garbled_products(kernel.cubin), kernel
         if target in ("sm_80", "sm_86"):
             assert "e4m3" not in kernel.assembly, f"FP8 hardware in {kernel}"
         if kernel.name == "pieces_kernel" and "float32" not in kernel.label:

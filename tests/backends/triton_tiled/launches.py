@@ -18,9 +18,11 @@ class Variant(NamedTuple):
     batch: int = 2
     heads: int = 4
     band: dict | None = None  # fields of MaskSpec; causal if None
+    value_dim: int = 0  # if not `head_dim`
 
     def __str__(self):
-        return f"{self.head_dim} {str(self.dtype).removeprefix('torch.')} {self.features}".strip()
+        dims = f"{self.head_dim}/{self.value_dim}" if self.value_dim else self.head_dim
+        return f"{dims} {str(self.dtype).removeprefix('torch.')} {self.features}".strip()
 
 
 def passes(variant, device="cpu"):
@@ -57,12 +59,16 @@ def passes(variant, device="cpu"):
         extras["dropout"] = Dropout(0.1, new(dtype=torch.int64))
 
     value = key.new_empty_strided(key.shape, key.stride())
+    if variant.value_dim:
+        spare = 3 * ("unaligned" in features)
+        value = new(*key.shape[:-1], variant.value_dim + spare)[..., spare:]
+    out = new(*query.shape[:-1], value.shape[-1])
     problem = Problem(query, key, value, MaskSpec(**mask), variant.head_dim**-0.5, **extras)
     biased = "bias" in mask
-    outputs = Outputs(torch.empty_like(query), per_row(), per_row() if biased else None)
+    outputs = Outputs(out, per_row(), per_row() if biased else None)
     dbias = torch.empty_like(mask["bias"]) if biased else None
     gradients = Gradients(*map(torch.empty_like, problem[:3]), per_row(), dbias)
-    return problem, outputs, Upstream(torch.empty_like(query)), gradients
+    return problem, outputs, Upstream(torch.empty_like(out)), gradients
 
 
 def both_passes(target, variants):

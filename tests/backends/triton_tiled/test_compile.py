@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from tests.backends.descriptors import garbled_products
 from tests.backends.triton_compile import SHARED_MEMORY, TENSOR_MEMORY_COLUMNS, compile_for, has_tuned_compiler
 from tests.backends.triton_tiled.launches import Variant, both_passes
 
@@ -50,6 +51,7 @@ def test_kernels_fit_the_target_and_use_its_tensor_cores(target):
         roomy = kernel.label in plain and (target, kernel.label, kernel.name) not in CROWDED
         assert kernel.spilled <= (SPILL_LIMIT if roomy else SPILL_LIMIT_WITH_FEATURES), kernel
         assert {"sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma"}.get(target, "mma.sync") in kernel.assembly, kernel
+        assert target != "sm_90" or not garbled_products(kernel.cubin), kernel
         if kernel.label in plain:
             if has_tuned_compiler() or (target, kernel.label, kernel.name) != UNPIPELINED:
                 assert "cp.async.cg" in kernel.assembly, f"no pipelined 16-byte loads in {kernel}"
