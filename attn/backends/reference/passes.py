@@ -156,6 +156,7 @@ class _Operands:
         key = self._numbers(bundle.problem.key, bundle.problem.key_coefficients)
         value = self._numbers(bundle.problem.value, bundle.problem.value_coefficients)
         self.kv_heads = key.shape[:3]
+        self._tiles: dict[int, Tensor] = {}  # a CPU's allocator would fault every large tile's pages in anew
         self.key, self.value = (self._copy(tensor).flatten(0, 2) for tensor in (key, value))
 
     def rows(self, tensor: Tensor, rows: range) -> Tensor:
@@ -166,8 +167,11 @@ class _Operands:
         return self.rows(problem.query, rows).mul_(problem.scale)
 
     def dots(self, block: Tensor, per_key: Tensor, keys: range) -> Tensor:
-        """block @ per_key.T"""
-        tile = block.new_empty(*block.shape[:-1], len(keys))
+        """block @ per_key.T, which the next product with `per_key` overwrites."""
+        rows = math.prod(block.shape[:-1])
+        if id(per_key) not in self._tiles:  # the first block of rows is the tallest
+            self._tiles[id(per_key)] = block.new_empty(rows * min(self._bundle.keys_per_tile, per_key.shape[1]))
+        tile = self._tiles[id(per_key)][: rows * len(keys)].view(*block.shape[:-1], len(keys))
         torch.bmm(self._merged(block), self._cut(per_key, keys).mT, out=self._merged(tile))
         return tile
 
