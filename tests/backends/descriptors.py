@@ -98,7 +98,9 @@ def _results(known, name, operands):
     if not _key(target, 0) or name.startswith(("BAR", "WARPSYNC", "NANOSLEEP")):
         return []
     sources = [source for source in sources if not re.fullmatch(r"!?U?P\w", source)]
-    words = 4 if re.search(r"\.(128|4)\b", name) else 2 if re.search(r"\.64|WIDE|CS2R$", name) else 1
+    if "WIDE" in name:  # two words, from factors of one
+        return [(_key(target, step), _mixed([_value(known, x, 0) for x in sources])) for step in range(2)]
+    words = 4 if re.search(r"\.(128|4)\b", name) else 2 if re.search(r"\.64|CS2R$", name) else 1
     return [(_key(target, step), _result(name, [_value(known, x, step) for x in sources])) for step in range(words)]
 
 
