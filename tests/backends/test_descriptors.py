@@ -1,5 +1,6 @@
 """Tiles of two formats at one address of shared memory, which ptxas 12.8 miscompiles unless it is steered round."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -34,6 +35,17 @@ def test_no_descriptor_is_garbled():
 def test_left_alone_they_are():
     (kernel,) = compile_for("sm_90", forward_passes, [NARROW_VALUES], False)
     assert garbled_products(kernel.cubin)
+
+
+def with_debugging_settings(target, cache):
+    settings = {"TRITON_CACHE_DIR": cache, "TRITON_OVERRIDE_DIR": cache}
+    os.environ.update(settings, TRITON_STORE_BINARY_ONLY="1", TRITON_KERNEL_OVERRIDE="1")  # of this fork alone
+    yield from forward_passes(target, [NARROW_VALUES], True)
+
+
+def test_no_debugging_setting_defeats_the_mend(tmp_path):
+    (kernel,) = compile_for("sm_90", with_debugging_settings, str(tmp_path))
+    assert not garbled_products(kernel.cubin)
 
 
 def test_only_an_address_with_two_formats_is_touched():

@@ -6,6 +6,7 @@ the product reads other memory. Such a kernel is compiled again, with those desc
 """
 
 import collections
+import contextlib
 import hashlib
 import re
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from triton.runtime.cache import get_cache_manager
 
 from attn.backends.triton_parts.numerics import INTERPRETED
 
+# As Triton 3.6 and 3.7 write it. Later ones ship a later ptxas, and are left alone.
 _ADDRESS = re.compile(r"bfe\.u32\s+(%r\d+), %r\d+, 4, 14;")
 _WIDENED = re.compile(r"cvt\.u64\.u32\s+(%rd\d+), (%r\d+);")
 _DESCRIPTOR = re.compile(r"(add\.s|or\.b)64\s+(%rd\d+), (%rd\d+), (-?\d{11,});")
@@ -34,13 +36,23 @@ class _Kernel(triton.JITFunction):
 
 
 def _compile(source: Any, target: Any, options: dict[str, Any], **others: Any) -> Any:
-    kernel = triton.compile(source, target=target, options=options, **others)
-    ptx = kernel.asm.get("ptx", "") if target.arch == 90 else ""
-    mended = with_plain_descriptors(ptx)
-    if mended == ptx:
+    def compiled(changes: dict[str, str], **knobs: bool) -> Any:
+        with triton.knobs.compilation.scope() if knobs else contextlib.nullcontext():
+            for name, value in knobs.items():
+                setattr(triton.knobs.compilation, name, value)
+            return triton.compile(source, target=target, options=options | changes, **others)
+
+    kernel = compiled({})
+    if target.arch != 90:
+        return kernel
+    if "ptx" not in kernel.asm:  # TRITON_STORE_BINARY_ONLY is set, or was when it was cached
+        kernel = compiled({}, store_binary_only=False, always_compile=True)
+    mended = with_plain_descriptors(kernel.asm["ptx"])
+    if mended == kernel.asm["ptx"]:
         return kernel
     path = get_cache_manager(hashlib.sha256(mended.encode()).hexdigest()).put(mended, "mended.ptx")
-    return triton.compile(source, target=target, options=options | {"ir_override": path}, **others)
+    # TRITON_KERNEL_OVERRIDE would have the file ignored.
+    return compiled({"ir_override": path}, override=False, store_binary_only=False)
 
 
 def with_plain_descriptors(ptx: str) -> str:

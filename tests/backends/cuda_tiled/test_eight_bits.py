@@ -13,6 +13,7 @@ from attn.core import blockscaled
 from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs, Problem
 from tests.backends.cuda_tiled.test_compile import PACKED, assert_clean
+from tests.backends.descriptors import garbled_products
 from tests.backends.triton_compile import compile_for
 from tests.harness import DEVICE
 
@@ -124,4 +125,5 @@ def quantizer_launches(target):
 
 def test_the_quantizer_compiles_cleanly():
     pytest.importorskip("triton")
-    assert [kernel.spilled for kernel in compile_for("sm_90", quantizer_launches)] == [0] * 4
+    kernels = compile_for("sm_90", quantizer_launches)
+    assert [(kernel.spilled, garbled_products(kernel.cubin)) for kernel in kernels] == [(0, [])] * 4
