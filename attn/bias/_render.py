@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn.bias._checks import MaskError
+from attn.core.arithmetic import broadcasts_to
 from attn.core.mask import MAX_LENGTH, MaskSpec
 
 
@@ -75,8 +76,7 @@ def _fitted(dense: Tensor, shape: tuple[int, ...], paged: bool) -> Tensor:
         dense = dense[..., : shape[-1]]
     while dense.ndim > len(shape) and dense.shape[0] == 1:
         dense = dense[0]
-    sizes = zip(reversed(dense.shape), reversed(shape), strict=False)
-    if dense.ndim > len(shape) or any(size != 1 and size != full for size, full in sizes):
+    if not broadcasts_to(dense.shape, shape):
         raise MaskError(f"the tensor bias of shape {list(dense.shape)} does not broadcast to {list(shape)}")
     return dense
 

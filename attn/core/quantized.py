@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from attn.core.arithmetic import broadcasts_to
+
 Format = Literal["int8", "fp8_e4m3", "int4"]
 Granularity = Literal["layer", "head", "token"]
 
@@ -158,9 +160,7 @@ class QuantizedKV:
                 f"{name} of shape {list(tensor.shape)} is ambiguous: give [H, 1] by head, or [1, groups] by group"
             )
         *rows, width = self.codes.shape
-        sizes = zip(reversed(tensor.shape[:-1]), reversed(rows), strict=False)
-        broadcasts = tensor.ndim <= self.codes.ndim and all(size == 1 or size == full for size, full in sizes)
-        if not broadcasts or self.groups == 0 or width % self.groups:
+        if not broadcasts_to(tensor.shape[:-1], rows) or self.groups == 0 or width % self.groups:
             raise ValueError(
                 f"{name} must broadcast to {rows} followed by a number of groups that divides {width}, "
                 f"but its shape is {list(tensor.shape)}"

@@ -11,6 +11,7 @@ from attn.api.attention import memory_efficient_attention
 from attn.api.checks import check_dense, check_device, check_float_dtype
 from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTriangularMask, SequenceMask
 from attn.bias._checks import is_causal_bias
+from attn.core.arithmetic import broadcasts_to
 
 
 def scaled_dot_product_attention(
@@ -94,8 +95,7 @@ def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> 
     check_device("attn_mask", mask, device)
     if mask.dtype is not torch.bool:
         check_float_dtype("the dtype of attn_mask, unless bool,", mask.dtype)
-    sizes = zip(reversed(mask.shape), reversed((1, *scores)), strict=False)
-    if not all(size == 1 or size == full for size, full in sizes):
+    if not broadcasts_to(mask.shape[-1 - len(scores) :], (1, *scores)):
         raise ValueError(f"attn_mask of shape {list(mask.shape)} does not broadcast to the scores, {list(scores)}")
 
 
@@ -146,8 +146,7 @@ def _bias_of(
     if mask.dtype is not torch.bool and not mask.is_floating_point():
         raise ValueError(f"attn_mask must be bool or float, not {mask.dtype}")
     leading = tuple(mask.shape[:-3])
-    sizes = zip(reversed(leading), reversed(batch), strict=False)
-    if len(leading) > len(batch) or not all(size == 1 or size == full for size, full in sizes):
+    if not broadcasts_to(leading, batch):
         raise ValueError(f"attn_mask of shape {list(mask.shape)} does not broadcast to the batch, {list(batch)}")
     mask = _one_batch_dim(mask, leading if math.prod(leading) == 1 else batch)
     if not is_causal:
