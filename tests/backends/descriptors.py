@@ -5,8 +5,8 @@ nothing else shows that short of running that very kernel. A sound descriptor's 
 """
 
 import re
-import subprocess
-import tempfile
+
+from tests.backends.triton_compile import inspected
 
 UNSET, VARYING = "unset", "varying"
 WORD = 0xFFFFFFFF
@@ -16,19 +16,9 @@ _COPY = re.compile(r"U?MOV|R2UR|CS2R|STL|LDL|IMAD\.(U32|MOV|X)")
 _STRIDES = {1 << power for power in range(3, 9)}  # of eight rows, in units of 16 bytes
 
 
-def disassembled(cubin):
-    import triton
-
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
-        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-
-
 def garbled_products(cubin):
     found = []
-    for function in disassembled(cubin).split(".text.")[1:]:
+    for function in inspected(cubin, "nvdisasm", "-c").split(".text.")[1:]:
         for name, operands, known in _products(_LINE.findall(function)):
             first = int(re.search(r"gdesc\[UR(\d+)", operands)[1])
             left_in_registers = _PLACE.match(operands.split(",")[1].strip())

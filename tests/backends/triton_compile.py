@@ -111,13 +111,18 @@ def describe(label, kernel):
     return Compiled(label, kernel.name, kernel.hash, *memory, registers, spilled, *code)
 
 
-def _resource_usage(cubin):
+def inspected(cubin, tool, flag):
+    """What one of the NVIDIA tools that come with Triton prints."""
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        return subprocess.check_output([getattr(triton.knobs.nvidia, tool).path, flag, file.name], text=True)
+
+
+def _resource_usage(cubin):
+    return inspected(cubin, "cuobjdump", "-res-usage")
 
 
 @functools.cache
