@@ -74,7 +74,7 @@ def _ptx(format: str, method: str, plane: int, bfloat: bool) -> str:
             f"mov.b32 zero, {both(0x8000)}",
         ]
         if method == "shrunk":
-            probe += 8 << 10
+            probe += 8 << 10  # 256 times larger: 8 more in a float16's exponent
         else:
             lines += [f"mov.b32 c, {both(rebias)}; {fma} x, x, c, zero"]
         # NaN's code reads as 480, the one value that overflows when multiplied by the probe. inf * 0 is NaN.
