@@ -13,7 +13,7 @@ from attn.core.mask import MaskSpec
 from attn.core.problem import Gradients, Outputs, Upstream
 from attn.core.target import Target, target_of
 from attn.ops import layout
-from attn.ops.call import AttentionGradients, Call
+from attn.ops.call import MASK_TENSOR_POSITIONS, AttentionGradients, Call
 
 
 def keeps_residual(call: Call) -> bool:
@@ -116,14 +116,15 @@ def side_inputs(
     key_coefficients: Iterable[Tensor | None] | None = None,
     value_coefficients: Iterable[Tensor | None] | None = None,
 ) -> tuple[tuple[str, Tensor], ...]:
-    """The numbers that a pass reads besides Q, K and V, each with the argument that it came in."""
-    named = [("attn_bias", mask.bias), ("attn_bias", mask.keep), ("attn_bias", mask.slopes), ("sinks", sinks)]
+    """The tensors that a pass reads besides Q, K and V, each with the argument that it came in."""
+    named: list[tuple[str, Any]] = [("attn_bias", mask[position]) for position in MASK_TENSOR_POSITIONS]
+    named.append(("sinks", sinks))
     named += [("the coefficients of key", tensor) for tensor in key_coefficients or ()]
     named += [("the coefficients of value", tensor) for tensor in value_coefficients or ()]
     return tuple([(name, tensor) for name, tensor in named if tensor is not None])
 
 
-def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor, others: tuple[tuple[str, Tensor], ...]) -> None:
+def claim(out: Tensor, query: Tensor, key: Tensor, value: Tensor, others: Iterable[tuple[str, Tensor]]) -> None:
     address = out.data_ptr()
     for name, tensor in (("query", query), ("key", key), ("value", value), *others):
         # One buffer may well hold them all, interleaved, so a shared storage is not yet a fault.

@@ -59,8 +59,11 @@ class ForwardPlan:
         if isinstance(value, QuantizedKV):
             value_coefficients, value = _coefficients_of(value, self.value_coefficients), value.codes
         if out is not None:
-            has_others = self.tables is None
-            sides = passes.side_inputs(mask, sinks, key_coefficients, value_coefficients) if has_others else ()
+            sides: Any = ()
+            if self.tables is None:
+                sides = passes.side_inputs(mask, sinks, key_coefficients, value_coefficients)
+            elif self.tables:  # all that `side_inputs` would find, and decoding cannot spare its search
+                sides = [("attn_bias", mask[position]) for position in self.tables]
             passes.claim(out, query, key, value, sides)
         elif self.out_dtype is None:
             out = query.new_empty(*self.out_shape)

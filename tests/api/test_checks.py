@@ -85,6 +85,17 @@ SIDE_INPUTS = {
     "bias": ("attn_bias", lambda flat: {"attn_bias": flat[:15].view(3, 5)}),
     "keep": ("attn_bias", lambda flat: {"attn_bias": flat.view(torch.bool)[8:13]}),
     "slopes": ("attn_bias", lambda flat: {"attn_bias": attn.bias.ALiBi(flat[4:8])}),
+    "lengths": (
+        "attn_bias",
+        lambda flat: {"attn_bias": attn.bias.SequenceMask(key_lengths=flat.view(torch.int32)[8:10])},
+    ),
+    "lengths beside sinks": (
+        "attn_bias",
+        lambda flat: {
+            "attn_bias": attn.bias.SequenceMask(key_lengths=flat.view(torch.int32)[-2:]),
+            "sinks": torch.ones(4),
+        },
+    ),
     "sinks": ("sinks", lambda flat: {"sinks": flat[-4:]}),
     "scale": ("the coefficients of key", lambda flat: {"key": attn.QuantizedKV(KEY.char(), "int8", flat[4])}),
     "shift": ("the coefficients of value", lambda flat: {"value": attn.QuantizedKV(KEY.char(), "int8", ONE, flat[4])}),
