@@ -105,7 +105,7 @@ def memory_efficient_attention(
 
     extras = softcap, sinks, bool(return_lse), out, batch_invariant, precision
     call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, *extras)
-    if signature is not None and (plan := repeats.learn(signature, (query, key, value, mask), call, out)):
+    if signature and (plan := repeats.learn(signature, (query, key, value, mask), call, out, bool(return_lse))):
         return plan.run(query, key, value, mask, sinks, out)
     if call.p > 0:
         # Drawn outside the op, so that checkpointing and CUDA graphs treat it like any other random tensor.

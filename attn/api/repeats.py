@@ -1,4 +1,4 @@
-"""A short way through for eager calls with no gradient or dropout, which reuse the plan of an earlier one.
+"""A short way through for eager calls with no dropout, which reuse the plan of an earlier one.
 
 Checking and planning a small call take longer than its kernel, and a model makes the same call in every layer.
 A signature holds all that they read, and no tensor: whatever passed once passes again, with the same plan.
@@ -13,16 +13,17 @@ from torch import Tensor
 from attn import ops
 from attn.api.arguments import KV, parts_of
 from attn.api.autocast import autocast_dtype
+from attn.bias._base import ALiBi, _CombinedBias, is_user_defined
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
 from attn.core.memo import Memo
 from attn.core.quantized import QuantizedKV
 from attn.ops.call import MASK_TENSOR_POSITIONS
-from attn.ops.plan import ForwardPlan, plan_forward
+from attn.ops.plan import Plan, plan_call
 
 Signature = tuple[Any, ...]
 
-_plans: Memo[ForwardPlan] = Memo(512)
+_plans: Memo[Plan] = Memo(512)
 _mask_tensors = operator.itemgetter(*MASK_TENSOR_POSITIONS)
 _mask_options = operator.itemgetter(*(i for i in range(len(MaskSpec._fields)) if i not in MASK_TENSOR_POSITIONS))
 _UNMASKED = MaskSpec()
@@ -37,13 +38,15 @@ def recognise(
     sinks: Tensor | None,
     out: Tensor | None,
     options: tuple[Any, ...],
-) -> tuple[Signature | None, MaskSpec, ForwardPlan | None]:
+) -> tuple[Signature | None, MaskSpec, Plan | None]:
     """The call's signature and lowered mask, and its plan if it has one. No signature if it cannot go this way."""
     if ops.is_watched():
         return _UNRECOGNISED
     try:
         grad_mode = torch.is_grad_enabled()
-        if (grad_mode and query.requires_grad) or type(query) is not Tensor:
+        if type(query) is not Tensor:
+            return _UNRECOGNISED
+        if grad_mode and query.requires_grad and _has_no_training_plan(attn_bias, sinks, p=options[0]):
             return _UNRECOGNISED
         mask, mask_signature = _UNMASKED, None
         if attn_bias is not None:
@@ -68,16 +71,25 @@ def recognise(
 
 
 def learn(
-    signature: Signature, given: tuple[Tensor, KV, KV, MaskSpec], call: ops.Call, out: Tensor | None
-) -> ForwardPlan | None:
+    signature: Signature, given: tuple[Tensor, KV, KV, MaskSpec], call: ops.Call, out: Tensor | None, returns_lse: bool
+) -> Plan | None:
     """Plans a call that has passed its checks, unless autocast had to change one of the `given` tensors."""
     query, key, value, mask = given
     if call.query is not query or call.key is not parts_of(key)[0] or call.value is not parts_of(value)[0]:
         return None
     if mask.bias is not None and call.mask.bias is not None and call.mask.bias.dtype is not mask.bias.dtype:
         return None
-    plan = plan_forward(call, out)
+    plan = plan_call(call, out, returns_lse)
     return None if plan is None else _plans.remember(signature, plan)
+
+
+def _has_no_training_plan(attn_bias: Any, sinks: Tensor | None, p: float) -> bool:
+    """Known before lowering, which may compute a dense bias, and which the long way would do again."""
+    if sinks is not None or p > 0:
+        return True
+    if attn_bias is None:
+        return False
+    return isinstance(attn_bias, (Tensor, ALiBi, _CombinedBias)) or is_user_defined(attn_bias)
 
 
 def _describe(tensor: Tensor) -> Signature:

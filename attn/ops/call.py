@@ -4,6 +4,7 @@ The ops' schemas, what autograd saves and what vmap slices all follow from the f
 so a new tensor or option needs only a new field.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_type_hints
 
@@ -85,6 +86,10 @@ FLAT_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in _FLAT_
 TENSOR_POSITIONS = tuple(i for i, kind in enumerate(_FLAT_TYPES.values()) if kind in (Tensor, Tensor | None))
 MASK_TENSOR_POSITIONS = tuple(i - _OWN_FIELDS for i in TENSOR_POSITIONS if i >= _OWN_FIELDS)
 DIFFERENTIABLE_POSITIONS = tuple(FLAT_FIELDS.index(name) for name in ("query", "key", "value", "bias", "sinks"))
+
+# Each takes a flat call.
+tensors_of = operator.itemgetter(*TENSOR_POSITIONS)
+options_of = operator.itemgetter(*(i for i in range(len(FLAT_FIELDS)) if i not in TENSOR_POSITIONS))
 
 
 def flatten(call: Call) -> tuple[Any, ...]:

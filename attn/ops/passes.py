@@ -1,7 +1,7 @@
 """The two passes on real tensors: allocate the results, choose a backend, launch it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor
 from attn import dispatch
 from attn.backends.base import Replay
 from attn.core.mask import MaskSpec
+from attn.core.memo import Memo
 from attn.core.problem import Gradients, Outputs, Upstream
 from attn.core.target import Target, target_of
 from attn.ops import layout
-from attn.ops.call import MASK_TENSOR_POSITIONS, AttentionGradients, Call
+from attn.ops.call import MASK_TENSOR_POSITIONS, AttentionGradients, Call, flatten, options_of, tensors_of
+
+_backward_replays: Memo[Replay] = Memo()
 
 
 def keeps_residual(call: Call) -> bool:
@@ -48,13 +51,15 @@ def run_forward(call: Call, out: Tensor | None = None) -> Outputs:
     target = target_of(device)
     problem, views = layout.forward_problem(call), layout.as_outputs(outputs)
     backend = dispatch.backend_to_run("forward", layout.facts_of(call, problem, views.out, target), call.forward_op)
-    if call.needs_gradient and call.backward_op is not None:
-        # An unfit choice should fail now, not after the rest of the model has run.
-        dispatch.choose(
-            "backward", layout.facts_of(call, layout.backward_problem(call), views.out, target), call.backward_op
-        )
+    check_backward_op(call, views.out, target)
     launch(backend.forward, device, target, problem, views)
     return outputs
+
+
+def check_backward_op(call: Call, out: Tensor, target: Target) -> None:
+    """An unfit choice should fail in the forward pass, not after the rest of the model has run."""
+    if call.needs_gradient and call.backward_op is not None:
+        dispatch.choose("backward", layout.facts_of(call, layout.backward_problem(call), out, target), call.backward_op)
 
 
 def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
@@ -62,11 +67,20 @@ def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) 
     dq, dk, dv = empty_gradient(query), empty_gradient(call.key), empty_gradient(call.value)
     dbias = empty_gradient(mask.bias) if mask.bias is not None and call.needs_bias_gradient else None
     assert saved.lse is not None
-    lse = layout.as_bghm(saved.lse.contiguous())
-    residual = None if saved.lse_residual is None else layout.as_bghm(saved.lse_residual.contiguous())
-    dlse = None if dlse is None else layout.as_bghm(dlse.contiguous())
+    lse = saved.lse.contiguous()
+    residual = None if saved.lse_residual is None else saved.lse_residual.contiguous()
+    dout = dout if dout.dtype is query.dtype else dout.to(query.dtype)
+    dlse = None if dlse is None else dlse.contiguous()
     delta = torch.empty_like(lse)
 
+    read, fresh = (saved.out, lse, residual, dout, dlse), (dq, dk, dv, dbias, delta)
+    # Where no backend offers replays, no call pays for a signature.
+    if _backward_replays and (replay := _backward_replays.get(_backward_signature(call, read, fresh))) and replay():
+        return AttentionGradients(dq, dk, dv, dbias)
+
+    lse, delta = layout.as_bghm(lse), layout.as_bghm(delta)
+    residual = None if residual is None else layout.as_bghm(residual)
+    dlse = None if dlse is None else layout.as_bghm(dlse)
     if layout.has_no_scores(call):
         for gradient in (dq, dk, dv, dbias, delta):
             if gradient is not None:
@@ -78,7 +92,7 @@ def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) 
         target = target_of(device)
         problem = layout.backward_problem(call)
         saved = Outputs(layout.as_bmghk(saved.out), lse, residual)
-        upstream = Upstream(layout.as_bmghk(dout if dout.dtype is query.dtype else dout.to(query.dtype)), dlse)
+        upstream = Upstream(layout.as_bmghk(dout), dlse)
         gradients = Gradients(
             layout.as_bmghk(dq),
             layout.as_keys(dk, mask),
@@ -88,10 +102,35 @@ def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) 
         )
         facts = layout.facts_of(call, problem, saved.out, target)
         backend = dispatch.backend_to_run("backward", facts, call.backward_op)
-        launch(backend.backward, device, target, problem, saved, upstream, gradients)
+        replay = launch(backend.backward, device, target, problem, saved, upstream, gradients)
+        if replay and (signature := _backward_signature(call, read, fresh)):
+            _backward_replays.remember(signature, replay)
 
     dsinks = None if call.sinks is None else sinks_gradient(call.sinks, lse, residual, delta)
     return AttentionGradients(dq, dk, dv, dbias, dsinks)
+
+
+def _backward_signature(call: Call, read: tuple[Tensor | None, ...], fresh: tuple[Tensor | None, ...]) -> Hashable:
+    """All that decides the backend and its launches, and no tensor. None if the pass must not be replayed.
+
+    The forward pass's plan cannot stand for the layouts: a hook may hand saved tensors back in others.
+    """
+    # A backend may get sinks and slopes as copies, which are gone by the next call.
+    if call.sinks is not None or call.mask.slopes is not None or dispatch.is_recording():
+        return None
+    flat = flatten(call)
+    try:
+        described = [t if t is None else (t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors_of(flat) + read]
+    except RuntimeError:  # a tensor that has outlived a torch.func transform has no address, though its views do
+        return None
+    return (
+        call.query.device,
+        options_of(flat),
+        layout.SPARE_SMS.get(),
+        torch.are_deterministic_algorithms_enabled(),
+        *described,
+        *[t if t is None else t.data_ptr() for t in fresh],
+    )
 
 
 def launch(run: Callable[..., Replay | None], device: torch.device, target: Target, *records: Any) -> Replay | None:

@@ -104,12 +104,45 @@ class ForwardPlan:
         return result
 
 
-def plan_forward(call: Call, out: Tensor | None) -> ForwardPlan | None:
-    """None unless the call can go straight to a backend, with no dropout."""
-    if call.needs_gradient or call.p > 0 or routes.needs_op(call, out) or layout.has_no_scores(call):
+@dataclasses.dataclass(slots=True, eq=False)
+class TrainingPlan:
+    """A `ForwardPlan` under autograd, which saves and differentiates the call as it does any other."""
+
+    forward: ForwardPlan
+    options: tuple[Any, ...]  # the fields of the `Call` between `value` and `mask`, of which none is a tensor
+    returns_lse: bool
+
+    def run(
+        self, query: Tensor, key: Any, value: Any, mask: MaskSpec, sinks: Tensor | None, out: Tensor | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        call = Call._make((query, key, value, *self.options, mask))
+        results = routes.EagerAttention.apply(self._outputs, call, query, key, value, None, None)
+        return results if self.returns_lse else results[0]
+
+    def _outputs(self, call: Call) -> Outputs:
+        return Outputs(*self.forward.run(call.query, call.key, call.value, call.mask, None, None))
+
+
+Plan = ForwardPlan | TrainingPlan
+
+
+def plan_call(call: Call, out: Tensor | None, returns_lse: bool) -> Plan | None:
+    """None unless the call can go straight to a backend, with no dropout. Training rules out sinks and biases too."""
+    if call.p > 0 or routes.needs_op(call, out) or layout.has_no_scores(call):
+        return None
+    if call.needs_gradient and (call.sinks is not None or layout.has_score_terms(call.mask)):
         return None
     if out is None:
         out = call.query.new_empty(*call.out_shape, dtype=call.out_dtype)
+    plan = _plan_forward(call, out)
+    if not call.needs_gradient:
+        return plan
+    dispatch.choose("forward", plan.facts, plan.op)  # if both passes are refused, the error is about this one
+    passes.check_backward_op(call, layout.as_bmghk(out), plan.facts.target)
+    return TrainingPlan(plan, call[3:-1], returns_lse)
+
+
+def _plan_forward(call: Call, out: Tensor) -> ForwardPlan:
     problem, out_view, device = layout.forward_problem(call), layout.as_bmghk(out), out.device
     facts, has_score_terms = (
         layout.facts_of(call, problem, out_view, target_of(device)),

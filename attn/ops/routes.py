@@ -1,13 +1,12 @@
 """Takes each pass by the cheapest route that is right, and gives it its gradient.
 
 plain tensors, no gradient    straight to the pass
-plain tensors, gradient       `_EagerAttention` around the pass
+plain tensors, gradient       `EagerAttention` around the pass
 something is watching         the torch op, which has its own autograd rule
 torch.func                    `TransformedAttention` around the op, since transforms reject that rule
 DTensors                      one of those, with this rank's share
 """
 
-import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -24,6 +23,7 @@ from attn.ops.call import (
     AttentionGradients,
     Call,
     flatten,
+    tensors_of,
     unflatten,
 )
 
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from attn.ops.sharded import Share
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
-_tensors_of = operator.itemgetter(*TENSOR_POSITIONS)
 
 
 def forward(call: Call, out: Tensor | None = None) -> Outputs:
@@ -42,12 +41,12 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
             return outputs if out is None else outputs._replace(out=out)
         return _forward_through_op(call, out)
     if call.needs_gradient and torch.is_grad_enabled():
-        return Outputs(*_EagerAttention.apply(call, *call.differentiable))
+        return Outputs(*EagerAttention.apply(passes.run_forward, call, *call.differentiable))
     return passes.run_forward(call, out)
 
 
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
-    if not (torch.is_grad_enabled() or needs_op(call, dout) or _is_legacy_batched(dout, dlse)):
+    if not (torch.is_grad_enabled() or needs_op(call, dout) or _only_look_plain(saved.out, dout, dlse)):
         return passes.run_backward(call, saved, dout, dlse)
     if share := _share_of(call):
         saved = Outputs(share.local_out("output", saved.out), share.local_lse("lse", saved.lse))
@@ -87,8 +86,10 @@ def _share_of(call: Call) -> "Share | None":
     return Share(call)
 
 
-def _is_legacy_batched(dout: Tensor, dlse: Tensor | None) -> bool:
-    """`is_grads_batched=True` uses an older vmap, whose tensors look plain but have no memory."""
+def _only_look_plain(out: Tensor, dout: Tensor, dlse: Tensor | None) -> bool:
+    """Neither has memory: what a finished `torch.func.vjp` saved, nor the batches of `is_grads_batched=True`."""
+    if torch._C._functorch.is_functorch_wrapped_tensor(out):
+        return True
     is_batched = torch._C._functorch.is_legacy_batchedtensor
     return is_batched(dout) or (dlse is not None and is_batched(dlse))
 
@@ -118,7 +119,7 @@ def save_call(ctx: Any, call: Call, outputs: Outputs) -> None:
     """Every tensor goes through `save_for_backward`, so that checkpointing frees it and a change to it is caught."""
     flat = flatten(call)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*outputs, *_tensors_of(flat))
+    ctx.save_for_backward(*outputs, *tensors_of(flat))
     ctx.options = options = list(flat)
     for position in TENSOR_POSITIONS:
         options[position] = None
@@ -145,12 +146,14 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Attent
     return backward(call, saved, dout, dlse)
 
 
-class _EagerAttention(torch.autograd.Function):
+class EagerAttention(torch.autograd.Function):
     """Has no `setup_context`, with which `apply` would bind its arguments by inspection on every call."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        outputs = passes.run_forward(call)
+    def forward(
+        ctx: Any, run: Callable[[Call], Outputs], call: Call, *differentiable: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        outputs = run(call)
         save_call(ctx, call, outputs)
         ctx.spare_sms = layout.SPARE_SMS.get()  # the backward pass runs later, and on another thread
         return outputs.out, outputs.lse
@@ -158,9 +161,9 @@ class _EagerAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if not ctx.spare_sms:
-            return None, *_differentiate(ctx, dout, dlse)
+            return None, None, *_differentiate(ctx, dout, dlse)
         with layout.sparing_sms(ctx.spare_sms):
-            return None, *_differentiate(ctx, dout, dlse)
+            return None, None, *_differentiate(ctx, dout, dlse)
 
 
 class TransformedAttention(torch.autograd.Function):

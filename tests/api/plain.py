@@ -1,5 +1,7 @@
 """What the API's tests compare with: attention in a few lines that transforms can see through."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -38,6 +40,15 @@ def loss_of(results):
 def with_gradients(function, *inputs):
     results = function(*inputs)
     return results, torch.autograd.grad(loss_of(results), inputs)
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def assert_close(actual, expected):

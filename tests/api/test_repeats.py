@@ -13,8 +13,9 @@ from attn import memory_efficient_attention as attention
 from attn.api import attention as public
 from attn.api import repeats
 from attn.backends import reference
+from attn.backends.base import Refusal
 from attn.core.memo import Memo
-from tests.api.plain import assert_close, normal, plain_attention, qkv
+from tests.api.plain import assert_close, deterministic, normal, plain_attention, qkv, with_gradients
 
 
 def test_a_repeated_call_is_not_checked_again_and_reads_its_own_tensors(monkeypatch):
@@ -76,8 +77,11 @@ def test_each_change_to_a_call_is_seen():
     ]
     for variant in variants * 2:
         arguments = {"query": query, "key": key, "value": value} | variant
-        trained = arguments | {"query": arguments["query"].detach().requires_grad_()}  # takes the long way
-        torch.testing.assert_close(attention(**arguments), attention(**trained))
+        planned, unplanned = arguments["query"].detach().requires_grad_(), torch.nn.Parameter(arguments["query"])
+        expected = with_gradients(lambda query, given=arguments: attention(**given | {"query": query}), unplanned)
+        trained = with_gradients(lambda query, given=arguments: attention(**given | {"query": query}), planned)
+        torch.testing.assert_close(attention(**arguments), expected[0])
+        torch.testing.assert_close(trained, expected)
 
 
 def test_a_planned_call_may_later_need_a_gradient_or_a_cast():
@@ -91,6 +95,44 @@ def test_a_planned_call_may_later_need_a_gradient_or_a_cast():
         assert attention(query, key, value, bias).requires_grad
 
 
+@pytest.mark.parametrize("trained", range(3), ids=["query", "key", "value"])
+def test_a_repeated_training_call_is_not_checked_again_and_saves_its_own_tensors(monkeypatch, trained):
+    def check(lengths):
+        tensors, mask = qkv(1, 6, 2, 8), attn.bias.BlockDiagonalMask.from_seqlens(lengths, device="cpu")
+        leaf = tensors[trained].requires_grad_()
+        expected = with_gradients(lambda _: plain_attention(*tensors, mask.materialize((6, 6))), leaf)
+        assert_close(with_gradients(lambda _: attention(*tensors, mask, return_lse=True), leaf), expected)
+
+    check([2, 4])
+    monkeypatch.delattr(public, "make_call")
+    check([4, 2])
+
+
+def test_training_evaluates_a_users_bias_once():
+    shapes = []
+
+    class Own(attn.bias.AttentionBias):
+        def materialize(self, shape, dtype, device):
+            shapes.append(shape)
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+    for mask in (Own(), attn.bias.LowerTriangularMask() + Own()):
+        attention(*qkv(grad=True), mask)
+    assert len(shapes) == 2
+
+
+def test_a_training_plan_does_not_hide_an_unfit_backward_op(monkeypatch):
+    monkeypatch.setattr(reference, "backward_refusals", lambda facts: [Refusal("no")] * facts.deterministic)
+    monkeypatch.setattr(dispatch, "choose", dispatch.choose.__wrapped__)
+    monkeypatch.setattr(repeats, "_plans", Memo())
+    inputs = qkv(grad=True)
+    attention(*inputs, op="reference")
+    with deterministic():
+        for _ in range(2):
+            with pytest.raises(ValueError, match="cannot run this backward pass"):
+                attention(*inputs, op="reference")
+
+
 def test_a_planned_call_still_checks_what_its_signature_leaves_out():
     query, key, value = qkv()
     attention(query, key, value, out=torch.empty_like(query))
@@ -98,11 +140,13 @@ def test_a_planned_call_still_checks_what_its_signature_leaves_out():
         attention(query, key, value, out=query)
 
 
-def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch):
+@pytest.mark.parametrize("grad", [False, True])
+def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch, grad):
     monkeypatch.setattr(repeats._plans, "capacity", 3)
     for length in range(1, 9):
-        tensors = [*qkv(1, length, 1, 3), normal(length)]
-        attention(*tensors)
+        tensors = [*qkv(1, length, 1, 3, grad=grad), normal(length), torch.tensor([length], dtype=torch.int32)]
+        attention(*tensors[:4])
+        attention(*tensors[:3], attn.bias.SequenceMask(key_lengths=tensors[4]))
     references = [weakref.ref(tensor) for tensor in tensors]
     del tensors
     gc.collect()

@@ -105,6 +105,14 @@ def test_jacobians(jacobian):
     assert_close(jacobian(ours, inputs), jacobian(plain_attention, inputs))
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 2, 8), (1, 4, 1, 2, 8)])
+def test_vjp_pulls_back_with_grad_mode_off(shape):
+    out, pull_back = torch.func.vjp(attention, *qkv(*shape))
+    expected = pull_back(out)
+    with torch.no_grad():
+        assert_close(pull_back(out), expected)
+
+
 def test_forward_mode_raises():
     query, key, value = qkv()
     with pytest.raises(NotImplementedError, match="forward-mode"):
