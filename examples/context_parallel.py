@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 -m examples.context_parallel
 import argparse
 import os
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -50,30 +51,34 @@ def print_curves(sharded: list[float], alone: list[float], title: str) -> None:
     print(f"Largest difference: {max(abs(a - b) for a, b in zip(sharded, alone, strict=True)):.1e}")
 
 
-def parse(recipe: Recipe) -> tuple[Recipe, str]:
+def parse(recipe: Recipe) -> tuple[Recipe, str, Corpus]:
     parser = argparse.ArgumentParser(prog="torchrun -m examples.context_parallel", description=__doc__)
+    parser.add_argument("paths", nargs="*", type=Path, help="text files or folders (default: Python's own library)")
     parser.add_argument("--strategy", choices=["ring", "ulysses"], default="ring")
     sizes = {"steps": 30, "rows": recipe.rows, "context": recipe.context, "heads": recipe.heads}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="(default: %(default)s)")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     for name in sizes:
         if getattr(arguments, name) < 1:
             parser.error(f"--{name} must be at least 1, not {getattr(arguments, name)}")
     if "RANK" not in os.environ:
         parser.error("start this with torchrun")
-    return recipe._replace(**{name: getattr(arguments, name) for name in sizes}), arguments.strategy
+    try:
+        corpus = Corpus(read_text(arguments.paths or standard_library()).documents, arguments.context)
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    return recipe._replace(**{name: getattr(arguments, name) for name in sizes}), arguments.strategy, corpus
 
 
 def main() -> None:
     gpu_for_each = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    recipe, strategy = parse(ON_GPU if gpu_for_each else ON_CPU)
+    recipe, strategy, corpus = parse(ON_GPU if gpu_for_each else ON_CPU)
     if gpu_for_each:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if gpu_for_each else "gloo")
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
-    corpus = Corpus(read_text(standard_library()).documents, recipe.context)
     sharded = losses_of(ShardedTrainer(recipe, partial(with_context_parallelism, strategy)), corpus)
     dist.destroy_process_group()
     if rank == 0:
