@@ -21,7 +21,10 @@ class Step(Unstorable):
     slots: Tensor  # [tokens], -1 for padding
     positions: Tensor  # [tokens], 0 for padding
 
-    _WHY_UNSTORABLE = "it is a view of its cache's tables, and lasts only until the next reserve()"
+    _WHY_UNSTORABLE = (
+        "it is a view of its cache's tables, and lasts only until the next reserve(). "
+        "To save an exported program that takes one, first set program.example_inputs = None"
+    )
 
 
 torch.export.register_dataclass(Step, serialized_type_name="attn.cache.Step")

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import io
 import pickle
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import attn
-from attn.cache import OutOfPages, PagedKVCache, Quantization, Rope
+from attn.cache import OutOfPages, PagedKVCache, Quantization, Rope, write_kv
 from tests.cache import plain
 from tests.cache.plain import assert_near, random, turned
 from tests.harness.case import DEVICE
@@ -222,6 +223,29 @@ def test_compiled_steps_share_a_graph():
         for number in range(4):
             compiled(ROWS * number, cache.reserve({sequence: 2}, **PADDED))
     assert cache.gather(0, sequence)[0][::2, 0, 0].tolist() == [0, 1, 2, 3]
+
+
+def test_an_exported_program_is_saved_without_its_example_step():
+    class Layer(torch.nn.Module):
+        def forward(self, rows, keys, values, step):
+            write_kv(rows, -rows, keys, values, step.slots)
+            return attn.memory_efficient_attention(rows, keys, values, step.mask)
+
+    def inputs(cache, counts):
+        step = cache.reserve({cache.allocate(): count for count in counts})
+        rows = torch.arange(3.0, device=cache.device).view(1, 3, 1, 1).repeat(1, 1, HEADS, FEATURES)
+        return rows, *cache[0], step
+
+    program = torch.export.export(Layer(), inputs(small(), [2, 1]))
+    with pytest.raises(TypeError, match=r"Step cannot be pickled.*program\.example_inputs = None"):
+        torch.export.save(program, io.BytesIO())
+    program.example_inputs = None
+    torch.export.save(program, stored := io.BytesIO())
+
+    cache = small(layers=1)
+    out = torch.export.load(stored).module()(*inputs(cache, [1, 2]))
+    assert contents(cache) == {0: [0], 1: [1, 2]}
+    torch.testing.assert_close(out, Layer()(*inputs(small(), [1, 2])))
 
 
 @pytest.mark.parametrize("formats", [{}, {"key_format": "int4", "value_format": "fp8_e4m3"}], ids=["numbers", "codes"])
