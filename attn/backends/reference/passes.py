@@ -1,6 +1,7 @@
 """The forward and backward passes. Blocks are [sequence, group, head, token, feature] in float32 or float64."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ def _forward_bundle(bundle: Bundle, outputs: Outputs) -> None:
             total = (sinks - maximum).exp_()
 
         for keys in bundle.key_blocks(rows):
-            scores = operands.dots(query, operands.key, keys)
+            scores = operands.dots(query, "key", keys)
             if problem.softcap is not None:
                 cap_(scores, problem.softcap)
             bias_and_mask_(scores, bundle, rows, keys)
@@ -115,14 +116,14 @@ def _backward_bundle(bundle: Bundle, saved: Outputs, upstream: Upstream, gradien
         residual = None if saved.lse_residual is None else bundle.read_rows(_as_rows(saved.lse_residual), rows)
 
         for keys in bundle.key_blocks(rows):
-            scores, cap_slope = operands.dots(query, operands.key, keys), None
+            scores, cap_slope = operands.dots(query, "key", keys), None
             if problem.softcap is not None:
                 cap_slope = 1 - (cap_(scores, problem.softcap) / problem.softcap).square_()
             bias_and_mask_(scores, bundle, rows, keys).sub_(lse)
             # Another backend's LSE may lie a rounding below a huge score, by more than the exponential can bear.
             weights = _exp_((scores if residual is None else scores.sub_(residual)).clamp_(max=0))
 
-            dweights, kept_weights = operands.dots(dout, operands.value, keys), weights
+            dweights, kept_weights = operands.dots(dout, "value", keys), weights
             if dropout_tiles:
                 kept = dropout_tiles.kept(rows, keys).to(weights.dtype)
                 dweights, kept_weights = dweights.mul_(kept), kept.mul_(weights)
@@ -156,7 +157,7 @@ class _Operands:
         key = self._numbers(bundle.problem.key, bundle.problem.key_coefficients)
         value = self._numbers(bundle.problem.value, bundle.problem.value_coefficients)
         self.kv_heads = key.shape[:3]
-        self._tiles: dict[int, Tensor] = {}  # a CPU's allocator would fault every large tile's pages in anew
+        self._tiles: dict[str, Tensor] = {}  # a CPU's allocator would fault every large tile's pages in anew
         self.key, self.value = (self._copy(tensor).flatten(0, 2) for tensor in (key, value))
 
     def rows(self, tensor: Tensor, rows: range) -> Tensor:
@@ -166,12 +167,12 @@ class _Operands:
         problem = self._bundle.problem
         return self.rows(problem.query, rows).mul_(problem.scale)
 
-    def dots(self, block: Tensor, per_key: Tensor, keys: range) -> Tensor:
-        """block @ per_key.T, which the next product with `per_key` overwrites."""
-        rows = math.prod(block.shape[:-1])
-        if id(per_key) not in self._tiles:  # the first block of rows is the tallest
-            self._tiles[id(per_key)] = block.new_empty(rows * min(self._bundle.keys_per_tile, per_key.shape[1]))
-        tile = self._tiles[id(per_key)][: rows * len(keys)].view(*block.shape[:-1], len(keys))
+    def dots(self, block: Tensor, name: Literal["key", "value"], keys: range) -> Tensor:
+        """block @ K.T or block @ V.T, which the next product with the same one overwrites."""
+        rows, per_key = math.prod(block.shape[:-1]), self.key if name == "key" else self.value
+        if name not in self._tiles:  # the first block of rows is the tallest
+            self._tiles[name] = block.new_empty(rows * min(self._bundle.keys_per_tile, per_key.shape[1]))
+        tile = self._tiles[name][: rows * len(keys)].view(*block.shape[:-1], len(keys))
         torch.bmm(self._merged(block), self._cut(per_key, keys).mT, out=self._merged(tile))
         return tile
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.reference.bundle import Band, Bundle, Index
+from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
@@ -31,7 +32,8 @@ class Places(NamedTuple):
 
 def budget_for(device: torch.device) -> Budget:
     if device.type == "cpu":
-        return Budget(rows=256, keys=512, scores=torch.get_num_threads() << 18)
+        threads = torch.get_num_threads()
+        return Budget(rows=256, keys=512, scores=threads << 18, operands=max(threads, 4) << 20)
     return Budget(rows=1024, keys=1024, scores=1 << 22)  # an accelerator pays by the launch
 
 
@@ -66,7 +68,8 @@ def bundles(problem: Problem) -> Iterator[Bundle]:
 
 
 def _slices(count: int, step: int) -> list[slice]:
-    step = max(1, step)
+    """Of about equal length: a short last one would leave threads idle."""
+    step = ceil_div(count, ceil_div(count, max(1, step)))
     return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
 
