@@ -34,9 +34,9 @@ class Tuning(NamedTuple):
 
 
 # By head dim. The rotation's registers leave room for few programs at once, so those must overlap their own loads.
-# Triton asks for a tile at the end of a step, so that takes three stages.
-PLAIN = {64: Tuning(4), 128: Tuning(8), 256: Tuning(8)}
-ROTATING = {64: Tuning(4, 3, 4), 128: Tuning(8, 3, 16), 256: Tuning(8, 3, 8)}
+# Triton asks for a tile at the end of a step, so a program that is alone on its multiprocessor needs three stages.
+PLAIN = {64: Tuning(8), 128: Tuning(16), 256: Tuning(8)}
+ROTATING = {64: Tuning(4, 2, 4), 128: Tuning(4, 2, 8), 256: Tuning(8, 3, 8)}
 START_COST = 0.5  # of a program, in heads
 
 
