@@ -82,6 +82,7 @@ def changed_variant(variant: Any, changes: Changes) -> Any:
         variant = forward_tiles.with_staging(dataclasses.replace(variant, **{"staging_columns": 0} | changes))
     else:
         least = {name: getattr(backward_tiles.Backward, name) for name in vars(variant) if name.endswith("_stages")}
+        least["dout_stages"] -= changes.get("paired", variant.paired)
         variant = backward_tiles.with_stages(dataclasses.replace(variant, **least | changes))
     return dataclasses.replace(variant, **changes)
 

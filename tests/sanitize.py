@@ -154,8 +154,8 @@ FAMILIES = {
         everything_packed=SMALL["everything_packed"].but(gradients=QKV),
         grouped=GROUPED.but(queries=133),
         head_dim_72=CAUSAL.but(queries=131, head_dim=72),
-        head_dim_256=CAUSAL.but(queries=131, heads=1, head_dim=256),
-        **forward_only(paged=PAGED.but(keys=(70 * LONG, 5, 37)), head_dim_512=CAUSAL.but(heads=1, head_dim=512)),
+        head_dim_256=RAGGED.but(heads=1, head_dim=256),
+        **forward_only(paged=PAGED.but(keys=(70 * LONG, 5, 37)), head_dim_512=RAGGED.but(heads=1, head_dim=512)),
     ),
     "fp8": {
         "packed_fp8": (eight_bits, EIGHT, "fp8"),

@@ -1,13 +1,15 @@
 """Launches the backward kernel, between the pass that prepares its rows and the one that finishes dQ."""
 
 import struct
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from attn.backends.base import Replay
 from attn.backends.cuda_tiled import backward_tiles, driver, launching, records, timeline
 from attn.backends.cuda_tiled.backward_tiles import Backward
-from attn.backends.cuda_tiled.variants import GROUP_ROWS, function_of
+from attn.backends.cuda_tiled.variants import CHUNK, GROUP_ROWS, function_of
 from attn.core.arithmetic import ceil_div
 from attn.core.memo import Memo
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
@@ -18,11 +20,12 @@ _WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that cos
 _launches: Memo[list[driver.Launch]] = Memo()
 
 
-def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
-    query, mask = problem.query, problem.mask
-    if not records.fits_tma(upstream.dout):
-        upstream = upstream._replace(dout=upstream.dout.clone(memory_format=torch.contiguous_format))
-    dq_sums = query.new_empty(gradients.delta.numel() * ceil_div(query.shape[-1], 16) * 16, dtype=torch.float32)
+def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> Replay | None:
+    query, mask, dout = problem.query, problem.mask, upstream.dout
+    if not records.fits_tma(dout):
+        upstream = upstream._replace(dout=dout.clone(memory_format=torch.contiguous_format))
+    strip = 32 if query.shape[-1] > 2 * CHUNK else 16  # the two blocks of a pair make as many columns each
+    dq_sums = query.new_empty(gradients.delta.numel() * ceil_div(query.shape[-1], strip) * strip, dtype=torch.float32)
     head_step = _head_step(problem)
     written = gradients
     if mask.keys_overlap or head_step < query.shape[3] // problem.key.shape[3]:
@@ -32,7 +35,7 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
         torch._foreach_zero_([gradients.dk, gradients.dv])
 
     stream = driver.current_stream(query.get_device())
-    counters, _owner = launching.tile_counters(problem, stream)
+    counters, owner = launching.tile_counters(problem, stream)
     key = counters, launching.signature(problem, *saved, *upstream, *written, dq_sums, timeline.marks)
     launches = _launches.get(key) or _launches.remember(
         key, _prepare(problem, saved, upstream, written, dq_sums, head_step, counters)
@@ -42,6 +45,17 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
     if written is not gradients:
         gradients.dk.copy_(written.dk)
         gradients.dv.copy_(written.dv)
+    only_launches = upstream.dout is dout and written is gradients and not mask.ragged_keys
+    if not only_launches or owner is not None or timeline.marks is not None:
+        return None
+    start = partial(launching.replay, launches, query.get_device(), stream, counters != 0)
+    return partial(_replay, start, dq_sums.numel(), query.device, dq_sums.data_ptr())
+
+
+def _replay(start: Replay, sums: int, device: torch.device, address: int) -> bool:
+    """The launches hold the address of dQ's sums, so they serve only if the allocator hands it out again."""
+    dq_sums = torch.empty(sums, dtype=torch.float32, device=device)
+    return dq_sums.data_ptr() == address and start()
 
 
 def _head_step(problem: Problem) -> int:
@@ -92,7 +106,7 @@ def _prepare(
         sums,
         records.pointers(saved.lse, saved.lse_residual, gradients.delta, timeline.marks),
     ]
-    tiles = problem.sequences * groups * heads // head_step * ceil_div(key.shape[1], variant.block_keys)
+    tiles = problem.sequences * groups * heads // head_step * ceil_div(key.shape[1], variant.tile_keys)
     row_params = [
         *map(records.strided, (saved.out, upstream.dout, gradients.dq)),
         sums,

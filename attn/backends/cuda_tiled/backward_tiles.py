@@ -39,6 +39,15 @@ class Backward(Variant):
         return GROUP_ROWS if self.split else 2 * GROUP_ROWS
 
     @property
+    def tile_keys(self) -> int:
+        return (1 + self.paired) * self.block_keys
+
+    @property
+    def dq_columns(self) -> int:
+        """That one block makes."""
+        return ceil_div(self.features.head_dim, 32) * 16 if self.paired else self.features.head_dim
+
+    @property
     def threads(self) -> int:
         return 4 * 128
 
@@ -47,19 +56,19 @@ class Backward(Variant):
         head_dim, value_dim = self.features.head_dim, self.features.value_dim
         keys, queries = self.block_keys, self.block_queries
         bias_stages = 2 if self.features.bias is Bias.TILED_BIAS else 0
-        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + 640, 1024) * 1024
+        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + 800, 1024) * 1024
         return (
             tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
             + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
-            + tile_bytes((self.ds_stages + bias_stages) * keys, queries)
+            + tile_bytes(self.ds_stages * self.tile_keys + bias_stages * keys, queries)
+            + self.paired * tile_bytes(self.tile_keys, self.dq_columns)
             + facts_and_barriers
         )
 
     @property
     def product_widths(self) -> tuple[int, ...]:
-        head_dim = self.features.head_dim
-        dq_widths = min(self.query_columns, head_dim), (head_dim - 1) % self.query_columns + 1
-        sums = head_dim, self.features.value_dim
+        dq_widths = min(self.query_columns, self.dq_columns), (self.dq_columns - 1) % self.query_columns + 1
+        sums = self.features.head_dim, self.features.value_dim
         pieces = [piece for width in sums if width > 2 * CHUNK for piece in (2 * CHUNK, width - 2 * CHUNK)]
         return self.block_queries, *sums, *pieces, *dq_widths
 
@@ -83,13 +92,19 @@ def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Back
     crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
     if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
         variant = dataclasses.replace(variant, query_registers=64, loader_registers=32)
-    return with_stages(variant)
+    paired = dataclasses.replace(variant, paired=True, dout_stages=1)  # dO is the operand that is held most briefly
+    return with_stages(paired if features.head_dim > 2 * CHUNK and variant.split and _fits(paired) else variant)
+
+
+def _fits(variant: Backward) -> bool:
+    return variant.shared_bytes <= SHARED_LIMIT
 
 
 def with_stages(variant: Backward) -> Backward:
     """Spends the shared memory that is left on more buffers, the most useful first."""
-    for ring in ("q_stages", "k_stages", "dout_stages", "v_stages", "ds_stages"):
+    second = ("dout_stages",) if variant.dout_stages == 1 else ()
+    for ring in (*second, "q_stages", "k_stages", "dout_stages", "v_stages", "ds_stages"):
         deeper = dataclasses.replace(variant, **{ring: getattr(variant, ring) + 1})
-        if deeper.shared_bytes <= SHARED_LIMIT:
+        if _fits(deeper):
             variant = deeper
     return variant

@@ -14,6 +14,7 @@ _UINT16, _PROMOTE_128_BYTES = 1, 2
 _SWIZZLES = {16: 1, 32: 2, 64: 3}  # by a box's columns
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
 _EARLY = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute that allows programmatic stream serialization
+_PAIRED = (c_uint32 * 18)(4, 0, 2, 1, 1)  # and one for clusters of two blocks
 
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: torch.cuda.current_stream().cuda_stream)
@@ -88,7 +89,8 @@ def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], 
 class Launch:
     """A kernel with its one argument, ready to be started any number of times.
 
-    An `early` one may start before the kernels ahead of it end, and waits for them itself.
+    An `early` one may start before the kernels ahead of it end, and waits for them itself. A `paired` one
+    cannot be early.
     """
 
     def __init__(
@@ -100,10 +102,11 @@ class Launch:
         shared: int,
         params: bytes,
         early: bool = False,
+        paired: bool = False,
     ) -> None:
         self._device, self._function = device, function
         self._shape = struct.pack("7I4x", blocks, 1, 1, threads, 1, 1, shared)
-        self._attributes = struct.pack("QI4x", ctypes.addressof(_EARLY), early)
+        self._attributes = struct.pack("QI4x", ctypes.addressof(_PAIRED if paired else _EARLY), paired or early)
         self._arguments = (c_char_p * 1)(params)
         self._launch = _library().cuLaunchKernelEx
 

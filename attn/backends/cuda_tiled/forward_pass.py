@@ -3,14 +3,15 @@
 import struct
 from functools import partial
 
+from torch import Tensor
+
 from attn.backends.base import Replay
 from attn.backends.cuda_tiled import driver, forward_tiles, launching, records, timeline
+from attn.backends.cuda_tiled.forward_tiles import WIDEST, half_of
 from attn.backends.cuda_tiled.variants import GROUP_ROWS, WARP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.memo import Memo
 from attn.core.problem import Outputs, Problem
-
-WIDEST_VALUE = 256  # that a warpgroup's registers hold
 
 _launches: Memo[list[driver.Launch]] = Memo()
 
@@ -28,10 +29,10 @@ def forward(problem: Problem, outputs: Outputs) -> Replay | None:
 
 
 def _prepare(problem: Problem, outputs: Outputs, counters: int) -> list[driver.Launch]:
-    """Wider values go a slice at a time, each with the scores computed anew."""
+    """Wide values beside narrow keys go a half at a time, each with the scores computed anew."""
     driver.enter_context(problem.query.get_device())
     width = problem.value.shape[-1]
-    step = width if width <= WIDEST_VALUE else ceil_div(width, 16) * 8
+    step = half_of(width) if problem.query.shape[-1] <= WIDEST < width else width
     slices = zip(problem.value.split(step, -1), outputs.out.split(step, -1), strict=True)
     return [_launch(problem._replace(value=value), outputs._replace(out=out), counters) for value, out in slices]
 
@@ -50,11 +51,11 @@ def _launch(problem: Problem, outputs: Outputs, counters: int) -> driver.Launch:
 
     kv_rows = variant.page_run or variant.block_keys
     streamed_bytes = 2 * keys * (head_dim + value.shape[-1]) * key.shape[3] // heads
+    operands = query, key, value, outputs.out
+    box_rows = GROUP_ROWS, kv_rows, kv_rows, WARP_ROWS if variant.staging_columns else 0
+    sides = _halves(*operands) if variant.paired else [operands]
     params = [
-        records.operand(query, GROUP_ROWS),
-        records.operand(key, kv_rows),
-        records.operand(value, kv_rows),
-        records.operand(outputs.out, WARP_ROWS if variant.staging_columns else 0),
+        *(records.operand(tensor, rows) for side in sides for tensor, rows in zip(side, box_rows, strict=True)),
         records.bias_operand(problem, features, variant.block_queries),
         records.mask(problem),
         records.schedule(problem, counters, 1, streamed_bytes),
@@ -66,3 +67,12 @@ def _launch(problem: Problem, outputs: Outputs, counters: int) -> driver.Launch:
     row_blocks = ceil_div(rows, variant.block_queries) + (problem.sequences if mask.packed else 0)
     tiles = row_blocks * batches * groups * heads
     return launching.persistent_launch(variant, "attn_forward", problem, tiles, b"".join(params))
+
+
+def _halves(query: Tensor, key: Tensor, value: Tensor, out: Tensor) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """TMA makes up a narrower half of Q and K with zeros. The output's halves overlap instead, and agree there."""
+    dims, values = half_of(query.shape[-1]), half_of(value.shape[-1])
+    return [
+        (query[..., :dims], key[..., :dims], value[..., :values], out[..., :values]),
+        (query[..., dims:], key[..., dims:], value[..., -values:], out[..., -values:]),
+    ]

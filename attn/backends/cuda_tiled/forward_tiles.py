@@ -18,6 +18,9 @@ from attn.backends.cuda_tiled.variants import (
 )
 from attn.core.arithmetic import ceil_div
 
+WIDEST = 256  # of Q and K, or of V, that one block takes
+_SIDE_BYTES = 768  # of a block's four operands
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forward(Variant):
@@ -43,12 +46,17 @@ class Forward(Variant):
         return 128 * (self.groups + 1)
 
     @property
+    def params_bytes(self) -> int:
+        return self.PARAMS_BYTES + self.paired * _SIDE_BYTES
+
+    @property
     def shared_bytes(self) -> int:
         head_dim, value_dim = self.features.head_dim, self.features.value_dim
         own = tile_bytes(self.block_queries, head_dim) + tile_bytes(self.block_queries, self.staging_columns)
         streamed = self.stages * (tile_bytes(self.block_keys, head_dim) + tile_bytes(self.block_keys, value_dim))
         bias = 2 * tile_bytes(self.block_queries, self.block_keys) if self.features.bias is Bias.TILED_BIAS else 0
-        return own + streamed + bias + BOOKKEEPING_BYTES
+        mailboxes = self.paired * 4 * self.block_queries * self.block_keys
+        return own + streamed + bias + mailboxes + BOOKKEEPING_BYTES
 
     @property
     def product_widths(self) -> tuple[int, int]:
@@ -65,17 +73,27 @@ class Shape(NamedTuple):
     multiprocessors: int
 
 
+def half_of(width: int) -> int:
+    """Rounded up to the 16 bytes that TMA needs."""
+    return ceil_div(width, 16) * 8
+
+
 def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool, page_size: int) -> Forward:
-    block_keys = _block_keys(features)
+    paired = features.head_dim > WIDEST
+    if paired:
+        head_dim, value_dim = half_of(features.head_dim), half_of(features.value_dim)
+        features = dataclasses.replace(features, head_dim=head_dim, value_dim=value_dim)
+    groups, block_keys = _groups(features, shape), min(_block_keys(features), 64 if paired else 128)
     variant = Forward(
         features=features,
+        paired=paired,
         out_type=out_type,
         sinks=sinks,
         page_run=math.gcd(page_size, block_keys) if page_size else 0,
-        groups=_groups(features, shape),
+        groups=groups,
         block_keys=block_keys,
         overlap=_overlaps(features),
-        held_columns=_held_columns(features, out_type),
+        held_columns=_held_columns(features, groups),
     )
     return with_staging(variant)
 
@@ -83,8 +101,6 @@ def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool,
 def _block_keys(features: Features) -> int:
     width = max(features.head_dim, features.value_dim)
     tiled = features.bias is Bias.TILED_BIAS
-    if width > 256:
-        return 16 if tiled else 32
     if features.gathers and features.value_dim > 128:
         return 32
     if width > 192:
@@ -97,17 +113,15 @@ def _is_light(features: Features) -> bool:
     return not (features.gathers or features.dropout or features.softcap or features.bias is Bias.TILED_BIAS)
 
 
-def _held_columns(features: Features, out_type: torch.dtype) -> int:
-    """The widest heads are bound by reading Q from shared memory, so they hold all that registers allow."""
-    if features.head_dim <= 4 * CHUNK or not _is_light(features):
+def _held_columns(features: Features, groups: int) -> int:
+    """What registers are free go to Q, which spares shared memory. At head dim 128 the overlap has them."""
+    if features.alibi or not _is_light(features):
         return 0
-    return 160 if features.alibi or out_type is torch.float32 else 176
+    return 96 if min(features.head_dim, features.value_dim) > 2 * CHUNK else 16 if groups == 3 else 0
 
 
 def _overlaps(features: Features) -> bool:
     """Narrow heads do better with a third group, and at 256 the products hide the softmax anyway."""
-    if features.head_dim > 4 * CHUNK:
-        return _is_light(features)
     return CHUNK < features.value_dim <= 2 * CHUNK and _is_light(dataclasses.replace(features, dropout=False))
 
 

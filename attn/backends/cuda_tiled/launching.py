@@ -66,6 +66,8 @@ def _counters_of_stream(device: int, stream: int) -> int:
 
 def persistent_launch(variant: Variant, name: str, problem: Problem, tiles: int, params: bytes) -> driver.Launch:
     device, shared = problem.query.device.index, variant.shared_bytes
-    blocks = max(1, min(tiles, multiprocessors(problem)))
+    sides = 1 + variant.paired
+    blocks = sides * max(1, min(tiles, multiprocessors(problem) // sides))
     function = function_of(variant, device, name, shared)
-    return driver.Launch(function, device, blocks, variant.threads, shared, params.ljust(variant.PARAMS_BYTES, b"\0"))
+    params = params.ljust(variant.params_bytes, b"\0")
+    return driver.Launch(function, device, blocks, variant.threads, shared, params, paired=variant.paired)

@@ -56,6 +56,11 @@ class Variant:
 
     features: Features
     timeline: int = 0  # marks that each warp may leave
+    paired: bool = False  # two blocks share each tile
+
+    @property
+    def params_bytes(self) -> int:
+        return self.PARAMS_BYTES
 
     @property
     def threads(self) -> int:
@@ -70,7 +75,7 @@ class Variant:
         raise NotImplementedError
 
     def constants(self) -> dict[str, object]:
-        sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.PARAMS_BYTES}
+        sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.params_bytes}
         return {name: value for name, value in (vars(self.features) | vars(self) | sizes).items() if name != "features"}
 
     def source(self) -> compiler.Source:

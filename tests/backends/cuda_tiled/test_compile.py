@@ -23,14 +23,19 @@ FEATURES = {
     "gathered": {"bias": Bias.GATHERED_BIAS, "keep": True},
     "everything": {**PACKED, "softcap": True, "alibi": True, "dropout": True, "bias": Bias.GATHERED_BIAS, "keep": True},
 }
-WIDTHS = [(width, width) for width in (8, 40, 64, 72, 80, 96, 128, 160, 192, 256)] + [(192, 128), (32, 256)]
+WIDTHS = [(width, width) for width in (8, 40, 64, 72, 80, 96, 128, 160, 192, 256)] + [
+    (192, 128),
+    (32, 256),
+    (256, 24),
+    (200, 200),
+]
 EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
 if EVERYTHING:
     CHOSEN = list(itertools.product(WIDTHS, FEATURES))
 else:
-    CHOSEN = [(widths, "plain") for widths in WIDTHS[1:] if widths[0] not in (80, 192) or widths[1] == 128]
+    CHOSEN = [(widths, "plain") for widths in WIDTHS[1:] if widths not in ((80, 80), (192, 192), (256, 24), (200, 200))]
     CHOSEN += [((128, 128), name) for name in list(FEATURES)[1:]]
-    CHOSEN += [((64, 64), "packed_window"), ((256, 256), "packed_window"), ((256, 256), "softcap")]
+    CHOSEN += [((64, 64), "packed_window"), *(((256, 256), name) for name in ("packed_window", "softcap", "bias"))]
 
 LONG = forward_tiles.Shape(queries=8192, keys=8192, heads=64, banded=False, multiprocessors=132)
 SHORT = forward_tiles.Shape(queries=197, keys=197, heads=12, banded=True, multiprocessors=132)
@@ -75,8 +80,8 @@ def test_backward(nvrtc, widths, name):
     [
         forward_variant(Features(**PACKED), page_size=16, sinks=True),
         forward_variant(Features(), out_type=torch.float32),
-        forward_variant(Features(head_dim=512, value_dim=256)),
-        forward_variant(Features(head_dim=512, value_dim=256, left_bound=True, **PACKED), page_size=16),
+        forward_variant(Features(head_dim=512, value_dim=512)),
+        forward_variant(Features(head_dim=512, value_dim=512, left_bound=True, **PACKED), page_size=16),
         backward_tiles.choose(Features(), torch.float32, shared_keys=True),
     ],
     ids=["paged_sinks", "float32_output", "head_dim_512", "head_dim_512_paged", "shared_keys"],
@@ -86,7 +91,9 @@ def test_other_variants(nvrtc, variant):
 
 
 def test_every_choice_fits_shared_memory():
-    for head_dim, value_dim, name in itertools.product(range(8, 513, 8), range(8, 257, 8), FEATURES):
+    for head_dim, value_dim, name in itertools.product(range(8, 513, 8), range(8, 513, 8), FEATURES):
+        if head_dim <= 256 < value_dim:
+            continue  # goes a half at a time
         features = features_of((head_dim, value_dim), name)
         variants = [forward_variant(features, shape) for shape in (LONG, SHORT)]
         if head_dim <= 256:

@@ -16,15 +16,29 @@ PACKED = Case(queries=(300, 0, 1, 515, 129), keys=(300, 7, 260, 515, 0), heads=8
 PAGED = Case(queries=(200, 1, 130), keys=(1500, 257, 130), heads=8, kv_heads=2, head_dim=128, cache="paged", right=0)
 EVERYTHING = {"softcap": 4.0, "alibi": True, "sinks": True, "p": 0.2, "bias": "hqk", "left": 300, "lse_gradient": True}
 
+# Heads over 256 wide, which two blocks share. Their backward pass is not cuda_tiled's.
+PAIRED = {
+    "long": Case(queries=2200, keys=1100, batch=2, heads=6, head_dim=512),
+    "long_causal": Case(queries=2200, heads=12, head_dim=512, right=0),
+    "packed": PACKED.but(head_dim=512, heads=24, kv_heads=2, left=200, dtype=torch.float16),
+    "paged": PAGED.but(head_dim=512),
+    "everything": CAUSAL.but(head_dim=512, kv_heads=4, **EVERYTHING),
+    "uneven_halves": PACKED.but(head_dim=264),
+    "uneven_halves_float32_output": CAUSAL.but(head_dim=504, output_dtype=torch.float32),
+    "narrow_values": PACKED.but(head_dim=320, value_dim=8),
+}
 CASES = {
+    **{f"paired_{name}": case.but(gradients=(), lse_gradient=False) for name, case in PAIRED.items()},
     **{f"head_dim_{dim}": PACKED.but(head_dim=dim) for dim in (8, 40, 80, 96, 136, 160, 192, 200, 256)},
     **{f"everything_{dim}": CAUSAL.but(head_dim=dim, kv_heads=4, **EVERYTHING) for dim in (128, 256)},
     **{f"pages_of_{size}": PAGED.but(page_size=size) for size in (16, 48, 256)},
     **{f"bias_{dims}": DENSE.but(bias=dims) for dims in ("hqk", "bk", "hq")},
     **{f"long_{dim}": Case(queries=2200, keys=4200, batch=2, heads=10, head_dim=dim) for dim in (64, 128, 256)},
     **{f"long_causal_{dim}": Case(queries=4200, heads=12, head_dim=dim, right=0) for dim in (64, 128, 256)},
+    "one_block_of_a_pair_has_no_keys": DENSE.but(keys=60, head_dim=256),
     "narrow_values": CAUSAL.but(head_dim=256, value_dim=24),
     "wide_values": CAUSAL.but(head_dim=32, value_dim=256),
+    "widest_values": CAUSAL.but(head_dim=64, value_dim=504, gradients=()),
     "head_dim_392": CAUSAL.but(head_dim=392, heads=2),
     "head_dim_512_bias": CAUSAL.but(head_dim=512, heads=2, bias="qk"),
     "paged_window_bias": PAGED.but(left=200, bias="qk"),
@@ -59,7 +73,7 @@ def test_a_maximum_that_keeps_rising(dtype, rise):
 @pytest.mark.parametrize("spare", [7, 131, 1000])
 def test_fewer_multiprocessors(spare):
     with ops.sparing_sms(spare):
-        for case in (DENSE, CAUSAL, PACKED):
+        for case in (DENSE, CAUSAL, PACKED, PACKED.but(head_dim=256), CASES["paired_packed"]):
             check(case, "cuda_tiled")
 
 

@@ -9,12 +9,16 @@
 // Two warpgroups do that, on 64 keys each. For wide heads one group's registers cannot hold both sums, so the two
 // SPLIT the work on the same keys: one takes the left half of that line, and the other the right. A third group gets
 // dS through shared memory, multiplies dQ = dS^T K and adds it to sums in global memory. A fourth loads.
+//
+// On so few keys at a time, those additions would be more than L2 can take. So such blocks are PAIRED: they take
+// neighbouring keys and trade their dS, and each makes half the columns of dQ from the keys of both.
 #include "row_passes.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
 #include "timeline.cuh"
 
 constexpr int BLOCK_KEYS = SPLIT ? GROUP_ROWS : 2 * GROUP_ROWS, KEY_WARPS = 8, QUERY_WARPS = 4;
+constexpr int TILE_KEYS = SIDES * BLOCK_KEYS, DQ_COLUMNS = PAIRED ? ceil_div(HEAD_DIM, 32) * 16 : HEAD_DIM;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
 constexpr int KEY_REGISTERS = (512 - LOADER_REGISTERS - QUERY_REGISTERS) / 2;
 constexpr bool TILED = BIAS == TILED_BIAS;
@@ -40,22 +44,31 @@ struct alignas(16) QueryFacts {
 
 using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
 using VTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
+using DqKeys = SharedTile<TILE_KEYS, DQ_COLUMNS>;  // without a twin, K's own tile
 
 struct Shared {
   KTile k[K_STAGES];
   VTile v[V_STAGES];
   SharedTile<BLOCK_QUERIES, HEAD_DIM> q[Q_STAGES];
   SharedTile<BLOCK_QUERIES, VALUE_DIM> dout[DOUT_STAGES];
-  SharedTile<BLOCK_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
+  SharedTile<TILE_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
   Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
   QueryFacts facts[Q_STAGES];
   Ring<K_STAGES> k_ring;
   Ring<V_STAGES> v_ring;
   Ring<Q_STAGES> q_ring;  // of `facts` too
   Ring<DOUT_STAGES> dout_ring;
-  Ring<DS_STAGES> ds_ring, weights_ring;  // when SPLIT, a buffer carries the weights before it carries dS
+  MirroredRing<DS_STAGES> ds_ring;
+  Ring<DS_STAGES> weights_ring;  // when SPLIT, a buffer carries the weights before it carries dS
+  Ring<1> dq_keys_ring;
   Ring<2> bias_ring;
   TileQueue queue;
+  Buffers<DqKeys, PAIRED> dq_keys;  // last, where it costs no padding if it is absent
+
+  DEV auto& ring_of_dq_keys() {
+    if constexpr (PAIRED) return dq_keys_ring;
+    else return k_ring;
+  }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 
@@ -78,11 +91,12 @@ DEV Slice query_slice(const Operand& of, const Tile& tile, int head) {
 // The loading warps
 
 DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
-  Scheduler<BLOCK_KEYS, true> scheduler{p.schedule, p.mask};
+  Scheduler<TILE_KEYS, true> scheduler{p.schedule, p.mask, shared.queue.claims};
   u32 round = 0, step = 0;
   for (Tile claimed; scheduler.next(claimed);) {
     if (claimed.row >= claimed.sequence.keys.length) continue;
-    const Range reach = p.mask.band(claimed.sequence).transposed().reach<8>(claimed.row, BLOCK_KEYS);
+    const Range reach = p.mask.band(claimed.sequence).transposed().reach<8>(claimed.row, TILE_KEYS);
+    claimed.row += side() * BLOCK_KEYS;
     // Keys that nothing sees visit one block of no queries, and need no path of their own.
     if (reach.length == 0) claimed.sequence.queries.length = 0;
     claimed.column = reach.start, claimed.blocks = max(ceil_div(reach.length, BLOCK_QUERIES), 1);
@@ -105,11 +119,19 @@ DEV void load_keys_and_values(const Params& p, Shared& shared) {
     if constexpr (K_STAGES > V_STAGES) fill(shared.k_ring, shared.k, round, k, tile.row);
     fill(shared.v_ring, shared.v, round, v, tile.row);
     if constexpr (K_STAGES <= V_STAGES) fill(shared.k_ring, shared.k, round, k, tile.row);
+    if constexpr (PAIRED) {
+      DqKeys& to = shared.dq_keys[shared.dq_keys_ring.reserve(round)];
+      if (ptx::elect_one()) {
+        const u32 barrier = shared.dq_keys_ring.expect(round, DqKeys::BYTES);
+        for (int row = 0; row < TILE_KEYS; row += BLOCK_KEYS)
+          k.load(to, barrier, tile.row - side() * BLOCK_KEYS + row, side() * DQ_COLUMNS, row);
+      }
+    }
   });
 }
 
 DEV void load_query_facts(const Params& p, Shared& shared) {
-  constexpr int EACH = BLOCK_QUERIES / 32;
+  constexpr int EACH = BLOCK_QUERIES / LANES;
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
     for_each_block(p, tile, step, [&](int head, int query) {
@@ -118,10 +140,10 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
       float lse[EACH], residual[EACH], delta[EACH];
       bool fusable = BIAS == NO_BIAS;
       UNROLL for (int n = 0; n < EACH; n++) {
-        const bool exists = query + 32 * n + lane() < tile.sequence.queries.length;
-        lse[n] = exists ? p.lse[first + 32 * n] : -INF;
-        delta[n] = exists ? p.delta[first + 32 * n] : 0.f;
-        residual[n] = BIAS != NO_BIAS && exists && p.lse_residual ? p.lse_residual[first + 32 * n] : 0.f;
+        const bool exists = query + LANES * n + lane() < tile.sequence.queries.length;
+        lse[n] = exists ? p.lse[first + LANES * n] : -INF;
+        delta[n] = exists ? p.delta[first + LANES * n] : 0.f;
+        residual[n] = BIAS != NO_BIAS && exists && p.lse_residual ? p.lse_residual[first + LANES * n] : 0.f;
       }
       UNROLL for (int n = 0; n < EACH; n++) fusable &= lse[n] == -INF || fabsf(lse[n] * LOG2_E) < FUSABLE_OFFSET;
       fusable = __all_sync(ALL_LANES, fusable);
@@ -129,7 +151,7 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
       QueryFacts& facts = shared.facts[shared.q_ring.reserve(step)];
       facts.fusable = fusable;
       UNROLL for (int n = 0; n < EACH; n++) {
-        const int i = 32 * n + lane();
+        const int i = LANES * n + lane();
         facts.lse[i] = lse[n] == -INF ? INF : fusable ? lse[n] * LOG2_E : lse[n];
         facts.delta[i] = delta[n];
         if constexpr (BIAS != NO_BIAS) facts.residual[i] = residual[n];
@@ -211,6 +233,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     const auto& q = shared.q[shared.q_ring.stage(step)];
     const auto& dout = shared.dout[shared.dout_ring.stage(step)];
     auto& ds = shared.ds[shared.ds_ring.stage(step)];
+    const int ds_row = side() * BLOCK_KEYS + warp * WARP_ROWS;
     const QueryFacts& facts = shared.facts[shared.q_ring.stage(step)];
 
     if constexpr (FOR_V) {
@@ -221,7 +244,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     }
     if constexpr (!FOR_K) {
       shared.q_ring.release_after_reads(step);
-      shared.ds_ring.reserve(step), weights.store(ds, warp * WARP_ROWS), shared.weights_ring.publish(step);
+      shared.ds_ring.reserve(step), weights.store(ds, ds_row), shared.weights_ring.publish(step);
     }
 
     // dV's product runs under the arithmetic of dS, unless a second copy of P leaves no registers for that.
@@ -237,7 +260,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     const ColumnFacts<SPLIT ? 0 : 16> delta(facts.delta);
     await<OVERLAP>(dprobs);
     if constexpr (!OVERLAP) shared.dout_ring.release(step);
-    if constexpr (SPLIT) shared.weights_ring.acquire(step), weights.load(ds, warp * WARP_ROWS);
+    if constexpr (SPLIT) shared.weights_ring.acquire(step), weights.load(ds, ds_row);
 
     timeline.mark(GRADIENT);
     differentiate(dscores, dprobs, weights, delta);
@@ -245,7 +268,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     multiply_add(dk, dscores, Descriptor(q), has_sums);
     if constexpr (OVERLAP) await<1>(dv), probs.pin(), shared.dout_ring.release(step);
     if constexpr (!SPLIT) shared.ds_ring.reserve(step);
-    dscores.store(ds, warp * WARP_ROWS), ptx::fence_async(), shared.ds_ring.publish(step);
+    dscores.store(ds, ds_row);
+    shared.ds_ring.publish(step, address(ds) + ds.offset(ds_row, 0), WARP_ROWS * CHUNK_BYTES);
     await(dk), dscores.pin(), shared.q_ring.release_after_reads(step);
   }
 
@@ -326,10 +350,10 @@ struct SummedRows {
 // Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `locate` under the first product, and `done` when
 // dS is no longer needed.
 template <int COLUMN = 0, class DsTile, class Locate, class Done>
-DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile& k, Timeline& timeline,
+DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const DqKeys& k, Timeline& timeline,
                              Locate locate, Done done) {
-  constexpr int WIDTH = HEAD_DIM - COLUMN < QUERY_COLUMNS ? HEAD_DIM - COLUMN : QUERY_COLUMNS;
-  constexpr bool LAST = COLUMN + WIDTH == HEAD_DIM;
+  constexpr int WIDTH = DQ_COLUMNS - COLUMN < QUERY_COLUMNS ? DQ_COLUMNS - COLUMN : QUERY_COLUMNS;
+  constexpr bool LAST = COLUMN + WIDTH == DQ_COLUMNS;
   Accumulator<WIDTH> dq;
   timeline.mark(MULTIPLY);
   transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
@@ -341,37 +365,41 @@ DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const KTile
 }
 
 DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
+  auto& keys_ring = shared.ring_of_dq_keys();
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32 round) {
-    shared.k_ring.acquire(round);
+    keys_ring.acquire(round);
     for_each_block(p, tile, step, [&](int head, int query) {
       timeline.mark(WAIT);
       const auto& ds = shared.ds[shared.ds_ring.acquire(step)];
 #pragma unroll 1
       for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
-        const KTile& k = shared.k[uniform(shared.k_ring.stage(round))];
+        const DqKeys& k = PAIRED ? shared.dq_keys[0] : (DqKeys&)shared.k[uniform(keys_ring.stage(round))];
         const auto locate = [&] {
           const Range queries = tile.sequence.queries;
           const int row = query + part + warp * WARP_ROWS;
-          return SummedRows{p.dq.at(p.scoring.flat_head(tile, head), queries.start + row), queries.length - row};
+          float* first = p.dq.at(p.scoring.flat_head(tile, head), queries.start + row);
+          return SummedRows{first + p.dq.offset(side() * DQ_COLUMNS), queries.length - row};
         };
         add_query_gradients(p, Descriptor(ds, 0, part), k, timeline, locate, [&] {
           if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_ring.release(step);
         });
       }
     });
-    shared.k_ring.release(round);
+    keys_ring.release(round);
   });
+  shared.ds_ring.close(step);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
-    shared.k_ring.init(1, WARPS_PER_PRODUCT + QUERY_WARPS), shared.v_ring.init(1, WARPS_PER_PRODUCT);
+    shared.k_ring.init(1, WARPS_PER_PRODUCT + (PAIRED ? 0 : QUERY_WARPS)), shared.dq_keys_ring.init(1, QUERY_WARPS);
+    shared.v_ring.init(1, WARPS_PER_PRODUCT);
     shared.q_ring.init(1 + LANES, LANES * KEY_WARPS), shared.dout_ring.init(1, KEY_WARPS);
-    shared.ds_ring.init(LANES * WARPS_PER_PRODUCT, QUERY_WARPS), shared.weights_ring.init(LANES * WARPS_PER_PRODUCT, 1);
+    shared.ds_ring.init(WARPS_PER_PRODUCT, QUERY_WARPS), shared.weights_ring.init(LANES * WARPS_PER_PRODUCT, 1);
     shared.bias_ring.init(1, LANES * WARPS_PER_PRODUCT);
     shared.queue.init(KEY_WARPS + QUERY_WARPS + 3);
   }

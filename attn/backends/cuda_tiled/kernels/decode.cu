@@ -8,7 +8,7 @@
 #include "scores.cuh"
 #include "shares.cuh"
 
-constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = 32 * WARPS;
+constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = LANES * WARPS;
 constexpr int LOADERS = STAGES < 4 ? STAGES : 4;  // more could get two laps ahead, which a barrier's parity cannot tell
 constexpr int LOADER_REGISTERS = 88, COMPUTE_REGISTERS = 208;  // with 8 computing warps; with 4, all have plenty
 constexpr int BYTES_A_CYCLE = 24;  // about a block's share of memory's bandwidth
@@ -83,7 +83,7 @@ DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key
   }
   __syncwarp();
   if constexpr (COEFFICIENTS) {
-    UNROLL for (int first = 0; first < STAGE_KEYS; first += 32) {
+    UNROLL for (int first = 0; first < STAGE_KEYS; first += LANES) {
       // Keys outside the piece borrow a neighbour's. They get no weight, and must not bring NaN.
       const int lender = clamp(first + lane(), piece.lowest_key - key, piece.end_key - 1 - key);
       const int page = PAGED ? __shfl_sync(ALL_LANES, head.batch, lender / RUN) : 0;
@@ -102,7 +102,7 @@ DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
   share.for_each_piece([&](const Piece& piece) {
     if (step > 0 && loader == 0) {
       const Row row(p, piece, lane() % ROWS);
-      for (int byte = lane() / ROWS * 128; byte < 2 * HEAD_DIM; byte += 32 / ROWS * 128)
+      for (int byte = lane() / ROWS * 128; byte < 2 * HEAD_DIM; byte += LANES / ROWS * 128)
         ptx::prefetch(p.q.at(row.head, row.in_tensor) + byte);
     }
     for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++)
@@ -328,7 +328,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_decode(const __gri
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) shared.ring.init(COEFFICIENTS ? 1 + LANES : 1, LANES * WARPS), ptx::fence_async();
-  if (threadIdx.x == 32) ptx::prefetch_map(p.k.rows.map), ptx::prefetch_map(p.v.rows.map);
+  if (threadIdx.x == LANES) ptx::prefetch_map(p.k.rows.map), ptx::prefetch_map(p.v.rows.map);
 
   // With no tables to read, the share can be found while earlier kernels still run.
   const bool has_tables = RAGGED || p.mask.offsets;

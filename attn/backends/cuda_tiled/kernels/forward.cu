@@ -4,6 +4,9 @@
 // behind another. GROUPS more warpgroups own 64 queries each and take turns on the tensor cores. In a turn a group
 // issues the next block's Q K^T and the last block's P V; then it does the softmax while the others multiply.
 // "The next block" may belong to the next tile, so the tensor cores stay busy while a tile's output is stored.
+//
+// Heads too wide for one block are PAIRED: each of two blocks takes half the columns of Q, K, V and the output. They
+// add up their halves of the scores, and from there on each goes as if the head were its half.
 #include "query_tile.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
@@ -12,8 +15,13 @@
 constexpr bool TILED = BIAS == TILED_BIAS;
 constexpr int LOADER_REGISTERS = GROUPS == 2 ? 40 : 32, COMPUTE_REGISTERS = GROUPS == 2 ? 232 : 160;
 
+struct Columns {
+  Operand q, k, v, out;
+};
+
 struct Params {
-  Operand q, k, v, out, bias;
+  Columns sides[SIDES];
+  Operand bias;
   Mask mask;
   Schedule schedule;
   Scoring scoring;
@@ -22,6 +30,8 @@ struct Params {
   float *lse, *lse_residual;
   u32* timeline;
   u32 one;
+
+  DEV const Columns& own() const { return sides[side()]; }
 };
 
 using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
@@ -33,6 +43,7 @@ struct Shared {
   SharedTile<BLOCK_KEYS, VALUE_DIM> v[STAGES];
   Buffers<BiasTile, TILED ? 2 : 0> bias;
   Staging staging;
+  Buffers<PartialSums<BLOCK_KEYS>, PAIRED * COMPUTE_WARPS> mailboxes;
   Buffers<u32[BLOCK_KEYS], DROPOUT ? 2 : 0> key_words;
   Ring<1> q_ring[GROUPS];
   Ring<STAGES> k_ring, v_ring;
@@ -73,20 +84,21 @@ DEV void schedule_and_load_keys(const Params& p, Shared& shared, Timeline timeli
   constexpr int ALIGNMENT = PAGE_RUN > 8 ? PAGE_RUN : 8;
   u32 step = 0;
   queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, ALIGNMENT>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
-    load_blocks(p, p.k, shared.k_ring, shared.k, step, tile, timeline);
+    load_blocks(p, p.own().k, shared.k_ring, shared.k, step, tile, timeline);
   });
 }
 
 DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
-    load_blocks(p, p.v, shared.v_ring, shared.v, step, tile, timeline);
+    load_blocks(p, p.own().v, shared.v_ring, shared.v, step, tile, timeline);
   });
 }
 
 DEV void load_queries(const Params& p, Shared& shared) {
   shared.queue.for_each([&](const Tile& tile, u32 round) {
-    const Slice queries = p.q.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
+    const Range rows = tile.sequence.queries;
+    const Slice queries = p.own().q.slice(tile.query_head, rows.start, rows.length);
     // Q has one buffer, free for only part of a turn: long enough for a load from L2, but not from memory.
     if (round > 0 && ptx::elect_one())
       for (int group = 0; group < GROUPS; group++) queries.prefetch<QTile>(tile.row + group * GROUP_ROWS);
@@ -106,7 +118,7 @@ DEV void load_bias_and_dropout(const Params& p, Shared& shared) {
         }
         if constexpr (DROPOUT) {
           u32* words = shared.key_words[shared.dropout_ring.reserve(step)];
-          for (int j = lane(); j < BLOCK_KEYS; j += 32)
+          for (int j = lane(); j < BLOCK_KEYS; j += LANES)
             words[j] = Dropout::key_word(p.scoring, tile, 0, first_key(tile, block) + j);
           shared.dropout_ring.publish(step);
         }
@@ -183,6 +195,7 @@ struct Attender {
 
   DEV void issue_scores() {
     timeline.mark(WAIT);
+    if constexpr (PAIRED) shared.mailboxes[warp].invite();
     // Looked up each time for wide heads, whose many descriptors would spill if they were hoisted out of the loop.
     const Descriptor queries(shared.q[HEAD_DIM > 128 ? uniform(group) : group]);
     const Descriptor keys(shared.k[shared.k_ring.acquire(step)]);
@@ -213,6 +226,7 @@ struct Attender {
   DEV void prepare_scores() {
     shared.k_ring.release(step);
     if (blocks_left == 0) shared.q_ring[group].release(round);
+    if constexpr (PAIRED) shared.mailboxes[warp].give(scores, step), shared.mailboxes[warp].add_to(scores, step);
     scale_scores(scores, p.scoring, [](int, float, float) {});
     if constexpr (TILED) {
       Packed<BLOCK_KEYS> bias;
@@ -248,7 +262,7 @@ struct Attender {
     const float sink = SINKS ? p.sinks[finished.head] : -INF, kept = DROPOUT ? p.scoring.keep_scale : 1.f;
     const RowTotals total[2] = {totals.finish(0, p.scoring.unit(), sink), totals.finish(1, p.scoring.unit(), sink)};
     const float factor[2] = {total[0].inverse * kept, total[1].inverse * kept};
-    store_output(out, factor, shared.staging[warp], p.out, finished, queries, row);
+    store_output(out, factor, shared.staging[warp], p.own().out, finished, queries, row);
 
     // After the output, whose fence would otherwise wait for these stores.
     store_by_row(p.lse, total[0].lse, total[1].lse, p.scoring, p.mask, finished, queries, row);
@@ -265,6 +279,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
     for (auto& ring : shared.q_ring) ring.init(1, 4);
     shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
     shared.bias_ring.init(1, LANES * COMPUTE_WARPS), shared.dropout_ring.init(LANES, LANES * COMPUTE_WARPS);
+    for (int warp = 0; warp < PAIRED * COMPUTE_WARPS; warp++) shared.mailboxes[warp].init();
     shared.queue.init(COMPUTE_WARPS + 3);
   }
   open_pipelines();

@@ -106,7 +106,7 @@ DEV void load_queries(const Params& p, Shared& shared) {
       const Slice codes = p.q.slice(tile.query_head, queries.start, queries.length);
       codes.load(shared.q[shared.q_ring.stage(round)], shared.q_ring.expect(round, QTile::BYTES), tile.row);
     }
-    UNROLL for (int i = 0; i < BLOCK_QUERIES; i += 32)
+    UNROLL for (int i = 0; i < BLOCK_QUERIES; i += LANES)
       to[i + lane()] = i + lane() < rows ? from[i + lane()] : RowTerms{};
     shared.q_ring.publish(round);
   });

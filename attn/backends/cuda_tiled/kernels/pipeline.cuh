@@ -54,7 +54,10 @@ template <int STAGES> struct Ring {
 };
 
 // Makes freshly initialised rings visible to every thread and to TMA.
-DEV void open_pipelines() { ptx::fence_async(), __syncthreads(); }
+DEV void open_pipelines() {
+  ptx::fence_async(), __syncthreads();
+  if constexpr (PAIRED) ptx::cluster_sync();
+}
 
 // Warpgroups issue their products in rotation, so that one's softmax runs under the others' products.
 template <int GROUPS> struct Turns {

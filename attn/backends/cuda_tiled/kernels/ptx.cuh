@@ -8,14 +8,14 @@ constexpr int LANES = 32;
 constexpr u32 ALL_LANES = ~0u;
 
 template <class T> DEV u32 address(const T& shared) { return (u32)__cvta_generic_to_shared(&shared); }
-DEV int lane() { return threadIdx.x % 32; }
+DEV int lane() { return threadIdx.x % LANES; }
 // Tells the compiler that a value is the same in all lanes, so that it can live in a uniform register.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-DEV int warp_index() { return uniform(threadIdx.x / 32); }
+DEV int warp_index() { return uniform(threadIdx.x / LANES); }
 DEV constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // The sum over this lane and those below it.
 DEV int running_total(int value) {
-  UNROLL for (int gap = 1; gap < 32; gap *= 2) {
+  UNROLL for (int gap = 1; gap < LANES; gap *= 2) {
     const int below = __shfl_up_sync(ALL_LANES, value, gap);
     if (lane() >= gap) value += below;
   }
@@ -114,12 +114,44 @@ DEV void barrier_arrive(bool active, u32 barrier) {
 DEV void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
+DEV void barrier_expect(bool active, u32 barrier, u32 bytes) {
+  asm volatile(IF_ACTIVE("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%1], %2;")
+               ::"r"((int)active), "r"(barrier), "r"(bytes) : "memory");
+}
 DEV void barrier_wait(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again;}"
                ::"r"(barrier), "r"(parity) : "memory");
 }
 // Makes this thread's writes to shared memory visible to TMA and to the tensor cores.
 DEV void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Other blocks of a cluster
+
+// Lets them use this block's barriers, once all have got here.
+DEV void cluster_sync() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+               ::: "memory");
+}
+DEV u32 address_in_cluster(u32 own, int block) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(own) : "r"(block));
+  return own;
+}
+DEV void barrier_arrive_in_cluster(bool active, u32 barrier) {
+  asm volatile(IF_ACTIVE("mbarrier.arrive.shared::cluster.b64 _, [%1];") ::"r"((int)active), "r"(barrier) : "memory");
+}
+// These count toward the bytes that `barrier` expects.
+DEV void store_in_cluster(u32 to, int value, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+               ::"r"(to), "r"(value), "r"(barrier) : "memory");
+}
+DEV void store_in_cluster(u32 to, float4 four, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(to), "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(barrier) : "memory");
+}
+DEV void copy_in_cluster(bool active, u32 to, u32 from, u32 bytes, u32 barrier) {
+  asm volatile(IF_ACTIVE("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%1], [%2], %3, [%4];")
+               ::"r"((int)active), "r"(to), "r"(from), "r"(bytes), "r"(barrier) : "memory");
+}
 
 // The tensor memory accelerator
 

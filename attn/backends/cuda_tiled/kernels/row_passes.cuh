@@ -6,7 +6,7 @@
 // dQ while it is being summed: float32 [batch * head][16 columns][row][16]. A row's 16 values lie in the order in
 // which its four lanes hold them, so that a warp adds to 512 bytes in one piece, wherever its sequence starts.
 struct QuerySums {
-  static constexpr int STRIPS = ceil_div(HEAD_DIM, 16);
+  static constexpr int STRIPS = ceil_div(HEAD_DIM, 16 * SIDES) * SIDES;
   float* data;
   int rows;
 
@@ -45,7 +45,7 @@ struct WarpRows {
   DEV explicit WarpRows(const RowParams& p) {
     const int block = gridDim.x - 1 - blockIdx.x;
     flat_head = p.row_blocks.quotient(block);
-    first = p.row_blocks.remainder(block) * GROUP_ROWS + threadIdx.x / 32 * WARP_ROWS;
+    first = p.row_blocks.remainder(block) * GROUP_ROWS + threadIdx.x / LANES * WARP_ROWS;
     const int in_batch = p.heads.remainder(flat_head);
     head = {p.heads.quotient(flat_head), p.heads_per_group.quotient(in_batch), p.heads_per_group.remainder(in_batch)};
   }

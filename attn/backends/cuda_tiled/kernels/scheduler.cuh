@@ -2,6 +2,7 @@
 #pragma once
 #include "mask.cuh"
 #include "operand.cuh"
+#include "pair.cuh"
 
 // Division by a number that the host knows, as a multiplication.
 struct Divisor {
@@ -40,10 +41,13 @@ struct Schedule {
   int spare_rows;     // packed sequences with no more get no tiles
 };
 
+using Claims = Buffers<Mailbox<int, 1>, PAIRED>;  // one block of a pair claims for both
+
 // ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.
 template <int ROWS, bool BY_KEYS> struct Scheduler {
   const Schedule& schedule;
   const Mask& mask;
+  Claims& claims;
   int round = 0;
   int sequence = BY_KEYS ? 0 : -1, passed = 0;  // a packed batch: where the search stands, and the tiles before it
 
@@ -72,10 +76,15 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
 
  private:
   DEV int claim() {
-    const int me = blockIdx.x, all = gridDim.x, lap = round++;
+    const int me = blockIdx.x / SIDES, all = gridDim.x / SIDES, lap = round++;
     // The fixed rotation runs back and forth, which evens out tiles that come longest first.
     if (lap == 0 || !schedule.counters) return lap * all + (lap % 2 ? all - 1 - me : me);
-    return all + uniform(lane() == 0 ? atomicAdd(schedule.counters, 1) : 0);
+    int claimed = uniform(lane() == 0 && side() == 0 ? atomicAdd(schedule.counters, 1) : 0);
+    if constexpr (PAIRED) {
+      claims[0].invite(), claims[0].send(lap - 1, [&](int) { return claimed; });
+      claims[0].receive(lap - 1, [&](int, int twins) { claimed += uniform(twins); });
+    }
+    return all + claimed;
   }
 
   DEV bool finish() {
@@ -86,14 +95,14 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
 
   // Ids only grow, so the search goes on from where it stopped, 32 sequences at a time. Leaves `id` relative.
   DEV bool find_sequence(int& id, int& row_blocks) {
-    for (const int end = mask.sequences + !BY_KEYS; sequence < end; sequence += 32) {
+    for (const int end = mask.sequences + !BY_KEYS; sequence < end; sequence += LANES) {
       const int s = sequence + lane();
       const int length = s < end ? (BY_KEYS ? mask.keys(s) : mask.queries(s)).length : 0;
       const int own = length > schedule.spare_rows ? ceil_div(length, ROWS) : 0;
       const int through = running_total(own);
       const int skipped = __popc(__ballot_sync(ALL_LANES, passed + through * (int)schedule.heads.value <= id));
       if (skipped > 0) passed += __shfl_sync(ALL_LANES, through, skipped - 1) * schedule.heads.value;
-      if (skipped < 32) {
+      if (skipped < LANES) {
         sequence += skipped, id -= passed, row_blocks = __shfl_sync(ALL_LANES, own, skipped);
         return true;
       }
@@ -115,8 +124,12 @@ struct TileQueue {
   static constexpr int DEPTH = 4;
   Ring<DEPTH> ring;
   Tile tiles[DEPTH];
+  Claims claims;
 
-  DEV void init(int reading_warps) { ring.init(LANES, LANES * reading_warps); }
+  DEV void init(int reading_warps) {
+    ring.init(LANES, LANES * reading_warps);
+    if constexpr (PAIRED) claims[0].init();
+  }
   DEV const Tile& post(u32 round, const Tile& tile) {
     Tile& slot = tiles[ring.reserve(round)];
     if (lane() == 0) slot = tile;
@@ -139,7 +152,7 @@ struct TileQueue {
 // Claims a forward pass's tiles of ROWS queries, finds their blocks of keys, and queues each before it visits it.
 template <int ROWS, int KEYS, int ALIGNMENT, class Visit>
 DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, TileQueue& queue, Visit visit) {
-  Scheduler<ROWS, false> scheduler{schedule, mask};
+  Scheduler<ROWS, false> scheduler{schedule, mask, queue.claims};
   u32 round = 0;
   for (Tile tile; scheduler.next(tile); round++) {
     const Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, ROWS);

@@ -34,8 +34,8 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
   static constexpr int MOST_STEPS = 1 << 30;
 
   struct Scratch {
-    int totals[THREADS / 32], longest[THREADS / 32];
-    int rough[THREADS / 32];  // totals in units of THREADS steps, which cannot overflow
+    int totals[THREADS / LANES], longest[THREADS / LANES];
+    int rough[THREADS / LANES];  // totals in units of THREADS steps, which cannot overflow
     int2 start;
   };
 
@@ -57,15 +57,17 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
     int before = running_total(own) - own;
     int rough = PACKED ? running_total(own / THREADS) : 0;
     longest = __reduce_max_sync(ALL_LANES, longest);
-    if (PACKED && lane() == 31) scratch.rough[threadIdx.x / 32] = rough;
-    if (lane() == 31) scratch.totals[threadIdx.x / 32] = before + own, scratch.longest[threadIdx.x / 32] = longest;
+    if (const int warp = threadIdx.x / LANES; lane() == LANES - 1) {
+      if constexpr (PACKED) scratch.rough[warp] = rough;
+      scratch.totals[warp] = before + own, scratch.longest[warp] = longest;
+    }
     __syncthreads();
 
     int total = -sharing.idle_steps;
     rough = 0;
-    UNROLL for (int warp = 0; warp < THREADS / 32; warp++) {
+    UNROLL for (int warp = 0; warp < THREADS / LANES; warp++) {
       total += scratch.totals[warp], longest = max(longest, scratch.longest[warp]);
-      before += warp < threadIdx.x / 32 ? scratch.totals[warp] : 0;
+      before += warp < threadIdx.x / LANES ? scratch.totals[warp] : 0;
       if constexpr (PACKED) rough += scratch.rough[warp];
     }
     if (rough >= MOST_STEPS / THREADS) return false;

@@ -14,7 +14,7 @@ struct Timeline {
       u32 clock;
       asm volatile("mov.u32 %0, %%clock;" : "=r"(clock)::"memory");
       if (blockIdx.x == 0 && lane() == 0 && count < TIMELINE)
-        marks[threadIdx.x / 32 * TIMELINE + count] = clock << 3 | activity;
+        marks[threadIdx.x / LANES * TIMELINE + count] = clock << 3 | activity;
       count++;
     }
   }
