@@ -13,7 +13,7 @@ from torch import Tensor
 from attn import ops
 from attn.api.arguments import KV, parts_of
 from attn.api.autocast import autocast_dtype
-from attn.bias._base import ALiBi, _CombinedBias, is_user_defined
+from attn.bias._base import ALiBi, AttentionBias, _CombinedBias, is_user_defined
 from attn.bias._lower import lower
 from attn.core.mask import MaskSpec
 from attn.core.memo import Memo
@@ -44,7 +44,7 @@ def recognise(
         return _UNRECOGNISED
     try:
         grad_mode = torch.is_grad_enabled()
-        if type(query) is not Tensor:
+        if type(query) is not Tensor or (attn_bias is not None and _runs_user_code(attn_bias)):
             return _UNRECOGNISED
         if grad_mode and query.requires_grad and _has_no_training_plan(attn_bias, sinks, p=options[0]):
             return _UNRECOGNISED
@@ -85,11 +85,14 @@ def learn(
 
 def _has_no_training_plan(attn_bias: Any, sinks: Tensor | None, p: float) -> bool:
     """Known before lowering, which may compute a dense bias, and which the long way would do again."""
-    if sinks is not None or p > 0:
+    return sinks is not None or p > 0 or isinstance(attn_bias, (Tensor, ALiBi, _CombinedBias))
+
+
+def _runs_user_code(attn_bias: Any) -> bool:
+    """A user's `materialize` may draw random numbers, so it must run once a call, with or without a plan."""
+    if isinstance(attn_bias, _CombinedBias) and any(map(_runs_user_code, attn_bias.terms)):
         return True
-    if attn_bias is None:
-        return False
-    return isinstance(attn_bias, (Tensor, ALiBi, _CombinedBias)) or is_user_defined(attn_bias)
+    return isinstance(attn_bias, AttentionBias) and is_user_defined(attn_bias)
 
 
 def _describe(tensor: Tensor) -> Signature:
@@ -101,6 +104,7 @@ def _describe(tensor: Tensor) -> Signature:
         tensor.dtype,
         tensor.device,
         tensor.requires_grad,
+        tensor.is_neg(),
     )
 
 

@@ -183,3 +183,20 @@ def test_a_replay_serves_only_its_own_addresses(monkeypatch):
 
     ops.plan._replays.update(dict.fromkeys(ops.plan._replays, lambda: False))
     assert call(*first) == 0
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1])
+@pytest.mark.parametrize("combined", [False, True])
+def test_a_users_bias_is_evaluated_once_a_call(p, combined):
+    """One that draws random numbers must draw the same ones when a checkpoint repeats the call."""
+    evaluations = []
+
+    class Counted(attn.bias.AttentionBias):
+        def materialize(self, shape, dtype=torch.float32, device="cpu"):
+            evaluations.append(shape)
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+    query, bias = normal(1, 6, 2, 8), attn.bias.LowerTriangularMask() + Counted() if combined else Counted()
+    for calls in (1, 2):
+        attention(query, query, query, bias, p)
+        assert len(evaluations) == calls
