@@ -9,7 +9,7 @@ from torch import Tensor
 from attn.backends.triton_parts.availability import machine_refusals
 from attn.core.target import target_of
 from attn.ops.library import LIBRARY
-from attn.ops.routes import is_watched
+from attn.ops.routes import any_lazy, is_watched
 
 
 class Transfer(NamedTuple):
@@ -56,7 +56,7 @@ class Job(NamedTuple):
 
 def run(job: Job) -> None:
     assert job.key.source is not None
-    if is_watched() or job.key.source.is_meta:
+    if is_watched() or job.key.source.is_meta or any_lazy((job.query.source, job.key.source, job.value.source)):
         torch.ops.attn.write_kv(*job.query, *job.key, *job.value, *job.places, *job.rotation)
     else:
         _execute(job, job.key.source)

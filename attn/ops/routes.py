@@ -46,7 +46,8 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
 
 
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
-    if not (torch.is_grad_enabled() or needs_op(call, dout) or _only_look_plain(saved.out, dout, dlse)):
+    by_op = torch.is_grad_enabled() or needs_op(call, dout) or _only_look_plain(saved.out, dout, dlse)
+    if not (by_op or any_lazy((*saved, dlse))):
         return passes.run_backward(call, saved, dout, dlse)
     if share := _share_of(call):
         saved = Outputs(share.local_out("output", saved.out), share.local_lse("lse", saved.lse))
@@ -69,13 +70,18 @@ def is_watched() -> bool:
 
 
 def needs_op(call: Call, other: Tensor | None) -> bool:
-    """Meta tensors and subclasses need the op too: a backend could not read their memory."""
+    """Meta tensors, subclasses and lazy values need the op too: a backend could not read them from memory."""
     if is_watched() or call.query.is_meta:
         return True
     mask = call.mask
     tensors = call.query, call.key, call.value, call.sinks, mask.bias, mask.keep, mask.slopes, other
     coefficients = call.key_scale, call.key_shift, call.value_scale, call.value_shift
-    return not _PLAIN_TYPES.issuperset(map(type, tensors + coefficients))
+    return not _PLAIN_TYPES.issuperset(map(type, tensors + coefficients)) or any_lazy(tensors + coefficients)
+
+
+def any_lazy(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Torch may note that a tensor is negated, or zero, without writing it. Its dispatcher writes it for an op."""
+    return any(t.is_neg() or t._is_zerotensor() for t in tensors if t is not None)
 
 
 def _share_of(call: Call) -> "Share | None":
