@@ -94,6 +94,8 @@ class QuantizedKV:
         encoding = encoding_of(format)
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.ndim < 2:
             raise ValueError(f"tensor must be a float tensor of shape [..., H, K], not {_describe(tensor)}")
+        if tensor.layout is not torch.strided or tensor.shape[-1] == 0:
+            raise ValueError(f"tensor must be dense and have features, not {tensor.layout} {_describe(tensor)}")
         if tensor.shape[-1] % encoding.per_byte:
             raise ValueError(f"format {format!r} needs an even head dim, not {tensor.shape[-1]}")
         if scale is None:
@@ -126,6 +128,8 @@ class QuantizedKV:
         return cls(words.view(torch.float8_e4m3fn), "fp8_e4m3", *_halves(scale_shift.unsqueeze(-1)))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if not getattr(dtype, "is_floating_point", False):
+            raise ValueError(f"dtype must be a float dtype, not {dtype}")
         return decode(self.codes, self.scale, self.shift, dtype)
 
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> "QuantizedKV":
@@ -222,7 +226,12 @@ def _by_group(coefficients: Tensor) -> Tensor:
 def _fit(tensor: Tensor, encoding: Encoding, per: str, groups: int) -> tuple[Tensor, Tensor | None]:
     if per not in ("layer", "head", "token"):
         raise ValueError(f"per must be 'layer', 'head' or 'token', not {per!r}")
-    if not isinstance(groups, int) or groups < 1 or tensor.shape[-1] // encoding.per_byte % groups:
+    if (
+        not isinstance(groups, int)
+        or isinstance(groups, bool)
+        or groups < 1
+        or tensor.shape[-1] // encoding.per_byte % groups
+    ):
         raise ValueError(
             f"groups must divide the {tensor.shape[-1] // encoding.per_byte} bytes of a row, not {groups!r}"
         )
