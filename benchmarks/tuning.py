@@ -62,6 +62,8 @@ def _trials_in(row: str) -> Iterator[Trial]:
         if word not in known:
             raise ValueError(f"{word!r} is not one of {', '.join(known)}")
     settings = {"shipped": {}} | {text: dict(map(_change, text.split())) for text in texts}
+    if pass_name == "forward" and any("paired" in changes for changes in settings.values()):
+        raise ValueError("the head dim alone decides whether the forward pass is paired")
     for _, line in lines.select(patterns.split(",")):
         if not isinstance(getattr(line, "workload", None), Workload):
             raise ValueError(f"{line.name} is not a line of one forward or backward pass")
@@ -81,9 +83,8 @@ def changed_variant(variant: Any, changes: Changes) -> Any:
     if isinstance(variant, forward_tiles.Forward):
         variant = forward_tiles.with_staging(dataclasses.replace(variant, **{"staging_columns": 0} | changes))
     else:
-        least = {name: getattr(backward_tiles.Backward, name) for name in vars(variant) if name.endswith("_stages")}
-        least["dout_stages"] -= changes.get("paired", variant.paired)
-        variant = backward_tiles.with_stages(dataclasses.replace(variant, **least | changes))
+        fewest = backward_tiles.with_fewest_stages(dataclasses.replace(variant, **changes))
+        variant = backward_tiles.with_stages(dataclasses.replace(fewest, **changes))
     return dataclasses.replace(variant, **changes)
 
 

@@ -173,17 +173,17 @@ def test_replays_are_bounded_and_keep_no_tensor_alive(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kv_heads", [4, 1])
+@pytest.mark.parametrize(("kv_heads", "head_dim"), [(4, 64), (1, 64), (4, 256)])
 @pytest.mark.parametrize("kind", ["none", "causal", "packed"])
-def test_steps_on_the_same_addresses_give_their_own_gradients(kind, kv_heads):
+def test_steps_on_the_same_addresses_give_their_own_gradients(kind, kv_heads, head_dim):
     mask = {
         "none": None,
         "causal": attn.bias.LowerTriangularMask(),
         "packed": attn.bias.BlockDiagonalMask.from_seqlens([100, 156], device="cuda"),
     }[kind]
     dense = None if mask is None else mask.materialize((256, 256), device="cuda")
-    inputs = [normal(1, 256, heads, 64, device="cuda", grad=True) for heads in (4, kv_heads, kv_heads)]
-    dout = normal(1, 256, 4, 64, device="cuda")
+    inputs = [normal(1, 256, heads, head_dim, device="cuda", grad=True) for heads in (4, kv_heads, kv_heads)]
+    dout = normal(1, 256, 4, head_dim, device="cuda")
 
     def step():
         for tensor in (*inputs, dout):

@@ -9,7 +9,7 @@ from torch import Tensor
 from attn.backends.base import Replay
 from attn.backends.cuda_tiled import backward_tiles, driver, launching, records, timeline
 from attn.backends.cuda_tiled.backward_tiles import Backward
-from attn.backends.cuda_tiled.variants import CHUNK, GROUP_ROWS, function_of
+from attn.backends.cuda_tiled.variants import GROUP_ROWS, function_of
 from attn.core.arithmetic import ceil_div
 from attn.core.memo import Memo
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
@@ -24,8 +24,6 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
     query, mask, dout = problem.query, problem.mask, upstream.dout
     if not records.fits_tma(dout):
         upstream = upstream._replace(dout=dout.clone(memory_format=torch.contiguous_format))
-    strip = 32 if query.shape[-1] > 2 * CHUNK else 16  # the two blocks of a pair make as many columns each
-    dq_sums = query.new_empty(gradients.delta.numel() * ceil_div(query.shape[-1], strip) * strip, dtype=torch.float32)
     head_step = _head_step(problem)
     written = gradients
     if mask.keys_overlap or head_step < query.shape[3] // problem.key.shape[3]:
@@ -33,12 +31,14 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
         written = gradients._replace(dk=dk, dv=dv)
     elif mask.ragged_keys:  # no tile visits the rows outside every sequence
         torch._foreach_zero_([gradients.dk, gradients.dv])
+    variant = backward_tiles.choose(records.features_of(problem), saved.out.dtype, written is not gradients)
+    dq_sums = query.new_empty(gradients.delta.numel() * variant.summed_columns, dtype=torch.float32)
 
     stream = driver.current_stream(query.get_device())
     counters, owner = launching.tile_counters(problem, stream)
     key = counters, launching.signature(problem, *saved, *upstream, *written, dq_sums, timeline.marks)
     launches = _launches.get(key) or _launches.remember(
-        key, _prepare(problem, saved, upstream, written, dq_sums, head_step, counters)
+        key, _prepare(timeline.instrumented(variant), problem, saved, upstream, written, dq_sums, head_step, counters)
     )
     for launch in launches:
         launch(stream)
@@ -75,6 +75,7 @@ def _head_step(problem: Problem) -> int:
 
 
 def _prepare(
+    variant: Backward,
     problem: Problem,
     saved: Outputs,
     upstream: Upstream,
@@ -85,10 +86,6 @@ def _prepare(
 ) -> list[driver.Launch]:
     query, key, value = problem[:3]
     driver.enter_context(query.get_device())
-    features = records.features_of(problem)
-    variant = backward_tiles.choose(features, saved.out.dtype, gradients.dk.dtype is torch.float32)
-    variant = timeline.instrumented(variant)
-
     batches, rows, groups, heads, head_dim = query.shape
     sums = struct.pack("Qi4x", dq_sums.data_ptr(), rows)
     streamed_bytes = head_step * ceil_div(rows * batches, problem.sequences) * (6 * head_dim + 2 * value.shape[-1])
@@ -97,7 +94,7 @@ def _prepare(
         records.operand(key, variant.block_keys),
         records.operand(value, variant.block_keys),
         records.operand(upstream.dout, variant.block_queries),
-        records.bias_operand(problem, features, variant.block_queries),
+        records.bias_operand(problem, variant.features, variant.block_queries),
         records.mask(problem),
         records.schedule(problem, counters, head_step, streamed_bytes),
         records.scoring(problem),

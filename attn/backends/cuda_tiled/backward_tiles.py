@@ -1,6 +1,7 @@
 """The backward kernel's variants, and the rules that choose one."""
 
 import dataclasses
+import functools
 
 import torch
 
@@ -48,6 +49,11 @@ class Backward(Variant):
         return ceil_div(self.features.head_dim, 32) * 16 if self.paired else self.features.head_dim
 
     @property
+    def summed_columns(self) -> int:
+        """Of dQ's float32 sums, which lie in strips of 16."""
+        return (1 + self.paired) * ceil_div(self.dq_columns, 16) * 16
+
+    @property
     def threads(self) -> int:
         return 4 * 128
 
@@ -65,6 +71,9 @@ class Backward(Variant):
             + facts_and_barriers
         )
 
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"dq_columns": self.dq_columns}
+
     @property
     def product_widths(self) -> tuple[int, ...]:
         dq_widths = min(self.query_columns, self.dq_columns), (self.dq_columns - 1) % self.query_columns + 1
@@ -79,6 +88,7 @@ def splits(features: Features) -> bool:
     return features.head_dim + features.value_dim > room
 
 
+@functools.cache
 def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Backward:
     plain = features.bias is Bias.NO_BIAS and not (features.keep or features.softcap or features.dropout)
     narrow = max(features.head_dim, features.value_dim) <= CHUNK
@@ -92,12 +102,19 @@ def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Back
     crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
     if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
         variant = dataclasses.replace(variant, query_registers=64, loader_registers=32)
-    paired = dataclasses.replace(variant, paired=True, dout_stages=1)  # dO is the operand that is held most briefly
+    paired = with_fewest_stages(dataclasses.replace(variant, paired=True))
     return with_stages(paired if features.head_dim > 2 * CHUNK and variant.split and _fits(paired) else variant)
 
 
 def _fits(variant: Backward) -> bool:
     return variant.shared_bytes <= SHARED_LIMIT
+
+
+def with_fewest_stages(variant: Backward) -> Backward:
+    """A pair finds its room in dO's ring, whose buffers are held most briefly."""
+    fewest = {name: getattr(Backward, name) for name in vars(variant) if name.endswith("_stages")}
+    variant = dataclasses.replace(variant, **fewest)
+    return dataclasses.replace(variant, dout_stages=1) if variant.paired else variant
 
 
 def with_stages(variant: Backward) -> Backward:

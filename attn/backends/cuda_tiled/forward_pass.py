@@ -53,9 +53,9 @@ def _launch(problem: Problem, outputs: Outputs, counters: int) -> driver.Launch:
     streamed_bytes = 2 * keys * (head_dim + value.shape[-1]) * key.shape[3] // heads
     operands = query, key, value, outputs.out
     box_rows = GROUP_ROWS, kv_rows, kv_rows, WARP_ROWS if variant.staging_columns else 0
-    sides = _halves(*operands) if variant.paired else [operands]
+    parts = _halves(*operands) if variant.paired else [operands]
     params = [
-        *(records.operand(tensor, rows) for side in sides for tensor, rows in zip(side, box_rows, strict=True)),
+        *(records.operand(tensor, rows) for part in parts for tensor, rows in zip(part, box_rows, strict=True)),
         records.bias_operand(problem, features, variant.block_queries),
         records.mask(problem),
         records.schedule(problem, counters, 1, streamed_bytes),

@@ -24,6 +24,8 @@ _SIDE_BYTES = 768  # of a block's four operands
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forward(Variant):
+    """When `paired`, the widths in `features` are those of one block's half."""
+
     FILE = "forward.cu"
     PARAMS_BYTES = 1344
 

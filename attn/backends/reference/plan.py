@@ -69,8 +69,8 @@ def bundles(problem: Problem) -> Iterator[Bundle]:
 
 def _slices(count: int, step: int) -> list[slice]:
     """Of about equal length: a short last one would leave threads idle."""
-    step = ceil_div(count, ceil_div(count, max(1, step)))
-    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
+    pieces = ceil_div(count, max(1, step))
+    return [slice(i * count // pieces, (i + 1) * count // pieces) for i in range(pieces)]
 
 
 def _locate(problem: Problem, places: Places) -> tuple[Index, Index, int | Tensor, int | Tensor]:

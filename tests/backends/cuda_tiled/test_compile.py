@@ -69,6 +69,12 @@ def test_forward(nvrtc, widths, name):
         assert_clean(variant)
 
 
+@pytest.mark.parametrize("name", FEATURES if EVERYTHING else ["everything"])
+@pytest.mark.parametrize("width", [264, 384, 512] if EVERYTHING else [384])
+def test_paired_forward(nvrtc, width, name):
+    assert_clean(forward_variant(features_of((width, width), name)))
+
+
 @each_choice
 def test_backward(nvrtc, widths, name):
     features = features_of(widths, name)

@@ -30,11 +30,13 @@ PAIRED = {
 CASES = {
     **{f"paired_{name}": case.but(gradients=(), lse_gradient=False) for name, case in PAIRED.items()},
     **{f"head_dim_{dim}": PACKED.but(head_dim=dim) for dim in (8, 40, 80, 96, 136, 160, 192, 200, 256)},
-    **{f"everything_{dim}": CAUSAL.but(head_dim=dim, kv_heads=4, **EVERYTHING) for dim in (128, 256)},
+    **{f"everything_{dim}": CAUSAL.but(head_dim=dim, kv_heads=4, **EVERYTHING) for dim in (128, 192, 256)},
     **{f"pages_of_{size}": PAGED.but(page_size=size) for size in (16, 48, 256)},
     **{f"bias_{dims}": DENSE.but(bias=dims) for dims in ("hqk", "bk", "hq")},
     **{f"long_{dim}": Case(queries=2200, keys=4200, batch=2, heads=10, head_dim=dim) for dim in (64, 128, 256)},
     **{f"long_causal_{dim}": Case(queries=4200, heads=12, head_dim=dim, right=0) for dim in (64, 128, 256)},
+    "paired_backward_window_dropout": CAUSAL.but(head_dim=256, batch=1, kv_heads=1, left=200, p=0.1),
+    "paired_backward_gathered": PACKED.but(head_dim=256, kv_heads=4, bias="qk", keep="qk", alibi=True, softcap=4.0),
     "one_block_of_a_pair_has_no_keys": DENSE.but(keys=60, head_dim=256),
     "narrow_values": CAUSAL.but(head_dim=256, value_dim=24),
     "wide_values": CAUSAL.but(head_dim=32, value_dim=256),
@@ -77,8 +79,9 @@ def test_fewer_multiprocessors(spare):
             check(case, "cuda_tiled")
 
 
-def test_streams_and_graphs_do_not_share_tile_counters():
-    query = torch.randn(2, 3000, 8, 128, device="cuda", dtype=torch.bfloat16)
+@pytest.mark.parametrize("head_dim", [128, 512])
+def test_streams_and_graphs_do_not_share_tile_counters(head_dim):
+    query = torch.randn(2, 3000, 8, head_dim, device="cuda", dtype=torch.bfloat16)
 
     def attend():
         return attn.memory_efficient_attention(query, query, query, attn.bias.LowerTriangularMask(), op="cuda_tiled")

@@ -10,18 +10,19 @@
 // SPLIT the work on the same keys: one takes the left half of that line, and the other the right. A third group gets
 // dS through shared memory, multiplies dQ = dS^T K and adds it to sums in global memory. A fourth loads.
 //
-// On so few keys at a time, those additions would be more than L2 can take. So such blocks are PAIRED: they take
-// neighbouring keys and trade their dS, and each makes half the columns of dQ from the keys of both.
+// On so few keys at a time, those additions would be more than L2 can take. Where there is room, blocks are then
+// PAIRED: they take neighbouring keys and trade their dS, and each makes DQ_COLUMNS, half of dQ, from the keys of both.
 #include "row_passes.cuh"
 #include "scores.cuh"
 #include "softmax.cuh"
 #include "timeline.cuh"
 
 constexpr int BLOCK_KEYS = SPLIT ? GROUP_ROWS : 2 * GROUP_ROWS, KEY_WARPS = 8, QUERY_WARPS = 4;
-constexpr int TILE_KEYS = SIDES * BLOCK_KEYS, DQ_COLUMNS = PAIRED ? ceil_div(HEAD_DIM, 32) * 16 : HEAD_DIM;
+constexpr int TILE_KEYS = SIDES * BLOCK_KEYS;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
 constexpr int KEY_REGISTERS = (512 - LOADER_REGISTERS - QUERY_REGISTERS) / 2;
 constexpr bool TILED = BIAS == TILED_BIAS;
+static_assert(!PAIRED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 
 struct Params {
   Operand q, k, v, dout, bias;
@@ -68,6 +69,10 @@ struct Shared {
   DEV auto& ring_of_dq_keys() {
     if constexpr (PAIRED) return dq_keys_ring;
     else return k_ring;
+  }
+  DEV const DqKeys& keys_for_dq(u32 round) {
+    if constexpr (PAIRED) return dq_keys[0];
+    else return (const DqKeys&)k[uniform(k_ring.stage(round))];
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
@@ -123,8 +128,8 @@ DEV void load_keys_and_values(const Params& p, Shared& shared) {
       DqKeys& to = shared.dq_keys[shared.dq_keys_ring.reserve(round)];
       if (ptx::elect_one()) {
         const u32 barrier = shared.dq_keys_ring.expect(round, DqKeys::BYTES);
-        for (int row = 0; row < TILE_KEYS; row += BLOCK_KEYS)
-          k.load(to, barrier, tile.row - side() * BLOCK_KEYS + row, side() * DQ_COLUMNS, row);
+        for (int owner = 0; owner < SIDES; owner++)
+          k.load(to, barrier, tile.row + (owner - side()) * BLOCK_KEYS, side() * DQ_COLUMNS, owner * BLOCK_KEYS);
       }
     }
   });
@@ -375,7 +380,7 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
 #pragma unroll 1
       for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
-        const DqKeys& k = PAIRED ? shared.dq_keys[0] : (DqKeys&)shared.k[uniform(keys_ring.stage(round))];
+        const DqKeys& k = shared.keys_for_dq(round);
         const auto locate = [&] {
           const Range queries = tile.sequence.queries;
           const int row = query + part + warp * WARP_ROWS;

@@ -136,6 +136,7 @@ DEV u32 address_in_cluster(u32 own, int block) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(own) : "r"(block));
   return own;
 }
+// In the block's scope: it only frees a buffer whose reads are done, and the cluster's would wait for all stores.
 DEV void barrier_arrive_in_cluster(bool active, u32 barrier) {
   asm volatile(IF_ACTIVE("mbarrier.arrive.shared::cluster.b64 _, [%1];") ::"r"((int)active), "r"(barrier) : "memory");
 }

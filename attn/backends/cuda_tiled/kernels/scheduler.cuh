@@ -80,7 +80,7 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
     // The fixed rotation runs back and forth, which evens out tiles that come longest first.
     if (lap == 0 || !schedule.counters) return lap * all + (lap % 2 ? all - 1 - me : me);
     int claimed = uniform(lane() == 0 && side() == 0 ? atomicAdd(schedule.counters, 1) : 0);
-    if constexpr (PAIRED) {
+    if constexpr (PAIRED) {  // the other side sends 0: a mailbox keeps in step only if both use it
       claims[0].invite(), claims[0].send(lap - 1, [&](int) { return claimed; });
       claims[0].receive(lap - 1, [&](int, int twins) { claimed += uniform(twins); });
     }
