@@ -32,7 +32,7 @@ template <int STAGES> struct MirroredRing : Ring<STAGES> {
 
 // How a warp and its twin in the other block trade COUNT letters a lane. In each step both `invite`, `send` and
 // `receive`. A warp thus waits for all that is ever written to it, and its block may exit at will.
-template <class Letter, int COUNT> struct Mailbox {
+template <class Letter, int COUNT> struct TwinMailbox {
   Letter letters[COUNT][LANES];
   u64 invited, delivered;
 
@@ -55,7 +55,7 @@ template <class Letter, int COUNT> struct Mailbox {
 };
 
 // For a product of which each block has computed some of the terms.
-template <int N> struct PartialSums : Mailbox<float4, N / 8> {
+template <int N> struct PartialSums : TwinMailbox<float4, N / 8> {
   DEV void give(const Accumulator<N>& sums, u32 step) {
     this->send(step, [&](int n) { return float4{sums[4 * n], sums[4 * n + 1], sums[4 * n + 2], sums[4 * n + 3]}; });
   }

@@ -41,7 +41,7 @@ struct Schedule {
   int spare_rows;     // packed sequences with no more get no tiles
 };
 
-using Claims = Buffers<Mailbox<int, 1>, PAIRED>;  // one block of a pair claims for both
+using Claims = Buffers<TwinMailbox<int, 1>, PAIRED>;  // one block of a pair claims for both
 
 // ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.
 template <int ROWS, bool BY_KEYS> struct Scheduler {
