@@ -26,7 +26,7 @@ def check_dense(name: str, tensor: Any) -> None:
 
 def check_float_dtype(name: str, dtype: Any) -> None:
     if dtype not in FLOAT_DTYPES:
-        raise ValueError(f"{name} must be {_FLOAT_NAMES}, not {dtype}")
+        raise ValueError(f"{name} must be {_FLOAT_NAMES}, not {dtype!r}")
 
 
 def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
@@ -44,7 +44,8 @@ def check_float_tensor(name: str, tensor: Any, shape: Sequence[int], device: tor
 
 def checked_number(name: str, value: Any) -> float:
     if not isinstance(value, _NUMBERS) or not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be a finite number, not {value!r}")
+        mend = ": pass its item()" if isinstance(value, Tensor) else ""
+        raise ValueError(f"{name} must be a finite number, not {value!r}{mend}")
     # An int may be too large to convert, and a NumPy scalar would compare in its own precision.
     if not -3.4e38 <= (value if isinstance(value, int) else float(value)) <= 3.4e38:
         raise ValueError(f"{name} must fit in float32 (up to 3.4e38), as kernels take it, not {value!r}")

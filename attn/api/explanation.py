@@ -19,7 +19,8 @@ _Reasons = dict[str, tuple[str, ...]]
 class Explanation:
     """The backend chosen for each pass, and every other backend's reasons, by name.
 
-    A pass has None if no backend would run it: the tensors are empty, or the one that `op` names is unfit.
+    A pass has None if no backend would run it: the tensors are empty, the one that `op` names is unfit, or none takes
+    the call at that `precision`.
     """
 
     target: str

@@ -14,7 +14,7 @@ from attn.cache._pages import Holding, PagePool
 from attn.cache._rope import Rope
 from attn.cache._store import Quantization, Store, quantization_of
 from attn.cache._tables import Step, Tables
-from attn.cache._write import Cache, write_kv
+from attn.cache._write import Cache, count_tokens, write_kv
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
 from attn.core.quantized import Format, QuantizedKV
@@ -176,6 +176,8 @@ class PagedKVCache(Unstorable):
                 "step is not this cache's current one: it is another cache's, or a later reserve() or prefix_mask() "
                 "has rewritten its tables"
             )
+        if (tokens := count_tokens(key)) != step.slots.shape[0]:
+            raise ValueError(f"key has {tokens} tokens, but the step has {step.slots.shape[0]}")
         for name, store in self._stores.items():
             if layer in store.uncalibrated:
                 raise RuntimeError(f"layer {layer} has no {name} scales yet: call calibrate() or load_state_dict()")

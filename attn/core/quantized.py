@@ -128,8 +128,8 @@ class QuantizedKV:
         return cls(words.view(torch.float8_e4m3fn), "fp8_e4m3", *_halves(scale_shift.unsqueeze(-1)))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        if not getattr(dtype, "is_floating_point", False):
-            raise ValueError(f"dtype must be a float dtype, not {dtype}")
+        if not getattr(dtype, "is_floating_point", False) or dtype.itemsize < 2:
+            raise ValueError(f"dtype must be a 16-bit or wider float dtype, not {dtype!r}")
         return decode(self.codes, self.scale, self.shift, dtype)
 
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> "QuantizedKV":

@@ -195,6 +195,14 @@ def test_a_step_that_has_ended_or_is_another_caches_is_refused(padding):
     assert not cache[0][0].any()
 
 
+def test_append_takes_as_many_tokens_as_the_step_has():
+    cache = small()
+    step = cache.reserve({cache.allocate(): 3})
+    with pytest.raises(ValueError, match="key has 2 tokens, but the step has 3"):
+        cache.append(0, ROWS, ROWS, step)
+    assert not cache[0][0].any()
+
+
 def test_a_padded_step_stands_for_a_later_one_of_its_sizes():
     cache = small()
     first, second = cache.allocate(), cache.allocate()

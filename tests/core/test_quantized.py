@@ -119,6 +119,7 @@ CODES, ONE = torch.zeros(1, 4, 2, 8, dtype=torch.int8), torch.ones(())
         (lambda: QuantizedKV.quantize(torch.ones(2, 0), "int8"), "have features"),
         (lambda: QuantizedKV.quantize(torch.ones(2, 8).to_sparse(), "int8"), "must be dense"),
         (lambda: QuantizedKV(CODES, "int8", ONE).dequantize(torch.int8), "float dtype, not torch.int8"),
+        (lambda: QuantizedKV(CODES, "int8", ONE).dequantize(torch.float8_e4m3fn), "16-bit or wider"),
         (lambda: QuantizedKV.from_int4_words(CODES), "words must be a tensor of int32"),
         (lambda: QuantizedKV.from_int4_words(CODES.int(), 8), "groups .* not 8"),
         (lambda: QuantizedKV.from_fp8_words(CODES.int(), CODES.int()), "scale_shift must have shape"),
