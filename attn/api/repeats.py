@@ -104,7 +104,7 @@ def _describe(tensor: Tensor) -> Signature:
         tensor.dtype,
         tensor.device,
         tensor.requires_grad,
-        tensor.is_neg(),
+        tensor.is_neg() or tensor._is_zerotensor(),  # neither gets a plan
     )
 
 

@@ -56,8 +56,9 @@ class Job(NamedTuple):
 
 def run(job: Job) -> None:
     assert job.key.source is not None
-    if is_watched() or job.key.source.is_meta or any_lazy((job.query.source, job.key.source, job.value.source)):
-        torch.ops.attn.write_kv(*job.query, *job.key, *job.value, *job.places, *job.rotation)
+    flat = *job.query, *job.key, *job.value, *job.places, *job.rotation
+    if is_watched() or job.key.source.is_meta or any_lazy([each for each in flat if isinstance(each, Tensor)]):
+        torch.ops.attn.write_kv(*flat)
     else:
         _execute(job, job.key.source)
 

@@ -7,7 +7,7 @@ torch.func                    `TransformedAttention` around the op, since transf
 DTensors                      one of those, with this rank's share
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -73,13 +73,11 @@ def needs_op(call: Call, other: Tensor | None) -> bool:
     """Meta tensors, subclasses and lazy values need the op too: a backend could not read them from memory."""
     if is_watched() or call.query.is_meta:
         return True
-    mask = call.mask
-    tensors = call.query, call.key, call.value, call.sinks, mask.bias, mask.keep, mask.slopes, other
-    coefficients = call.key_scale, call.key_shift, call.value_scale, call.value_shift
-    return not _PLAIN_TYPES.issuperset(map(type, tensors + coefficients)) or any_lazy(tensors + coefficients)
+    tensors = *tensors_of(flatten(call)), other
+    return not _PLAIN_TYPES.issuperset(map(type, tensors)) or any_lazy(tensors)
 
 
-def any_lazy(tensors: tuple[Tensor | None, ...]) -> bool:
+def any_lazy(tensors: Iterable[Tensor | None]) -> bool:
     """Torch may note that a tensor is negated, or zero, without writing it. Its dispatcher writes it for an op."""
     return any(t.is_neg() or t._is_zerotensor() for t in tensors if t is not None)
 
@@ -109,6 +107,8 @@ def _prepare_for_op() -> None:
 def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     _prepare_for_op()
     if out is not None:
+        if not torch.compiler.is_compiling() and any_lazy((out,)):
+            raise ValueError("out must hold its own values, but torch has marked it as negated or as zero")
         lse = library.forward_into_op(out, *flatten(call))
         return Outputs(out, lse if call.needs_lse else None)
     run: Callable[..., Any]

@@ -217,3 +217,15 @@ def test_bad_arguments_write_nothing(changes, message):
 def test_bad_ropes(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("name", ["key", "slots", "positions", "frequencies"])
+def test_a_tensor_that_is_only_marked_as_negated_counts_with_its_sign(device, name):
+    def written(key, slots, positions, frequencies):
+        cache = blank(8, device)
+        write_kv(key, None, cache, None, slots, rope=Rope(frequencies), positions=positions)
+        return cache
+
+    given = {"key": torch.randn(4, HEADS, 8, device=device), "frequencies": torch.ones(1, device=device)}
+    given |= dict.fromkeys(("slots", "positions"), indices(SLOTS, device))
+    assert torch.equal(written(**given | {name: torch._neg_view(-given[name])}), written(**given))

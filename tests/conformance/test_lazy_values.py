@@ -4,13 +4,18 @@ import pytest
 import torch
 
 import attn
-from tests.harness import Case, arguments, make_inputs, on_backends, route
+from tests.harness import DEVICE, Case, arguments, make_inputs, on_backends, route
 
 CASES = {"plain": Case(queries=20, gradients=("query", "key", "value"))}
+INFERENCE = CASES["plain"].but(gradients=())
 
 
 def lazily(tensor):
     return torch._neg_view(-tensor)
+
+
+def lazy_zeros(like):
+    return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
 
 
 def attend(case, backend, **changes):
@@ -21,10 +26,33 @@ def attend(case, backend, **changes):
 
 
 @pytest.mark.parametrize("name", ["query", "key", "value"])
-@on_backends({name: case.but(gradients=()) for name, case in CASES.items()})
+@on_backends(INFERENCE)
 def test_a_negated_input(case, backend, name):
     expected, _ = attend(case, backend)  # which also leaves a plan for the next call to find
     torch.testing.assert_close(attend(case, backend, **{name: lazily})[0], expected)
+
+
+@on_backends(INFERENCE)
+def test_a_zero_input(case, backend):
+    expected, _ = attend(case, backend, query=torch.zeros_like)
+    torch.testing.assert_close(attend(case, backend, query=lazy_zeros)[0], expected)
+
+
+@on_backends(INFERENCE)
+def test_negated_lengths(case, backend):
+    def mask_of(lengths):
+        return lambda _: attn.bias.SequenceMask(key_lengths=lengths)
+
+    lengths = torch.full((case.batch,), 7, dtype=torch.int32, device=DEVICE)
+    expected, _ = attend(case, backend, attn_bias=mask_of(lengths))
+    torch.testing.assert_close(attend(case, backend, attn_bias=mask_of(lazily(lengths)))[0], expected)
+
+
+@pytest.mark.parametrize("change", [lazily, lazy_zeros])
+def test_out_is_refused(change):
+    query = torch.ones(1, 4, 2, 8)
+    with pytest.raises(ValueError, match="out must hold its own values"):
+        attn.memory_efficient_attention(query, query, query, out=change(query))
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["out", "lse"])
@@ -39,8 +67,18 @@ def test_upstream_gradients(case, backend, which):
         upstream[which] = change(upstream[which])
         return torch.autograd.grad(results, leaves, upstream, retain_graph=True)
 
-    def lazy_zeros(like):
-        return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
-
     torch.testing.assert_close(gradients(lazily), gradients(torch.clone))
     torch.testing.assert_close(gradients(lazy_zeros), gradients(torch.zeros_like))
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["out", "lse"])
+@on_backends(CASES)
+def test_negated_saved_results(case, backend, which):
+    if (op := route(case, backend).backward) != backend:
+        pytest.skip("has no backward pass")
+    inputs = make_inputs(case)
+    tensors = inputs.query, inputs.key, inputs.value
+    saved = list(attn.memory_efficient_attention_forward_requires_grad(*tensors, op=op))
+    expected = attn.memory_efficient_attention_backward(inputs.dout, *saved, *tensors, op=op)
+    saved[which] = lazily(saved[which])
+    torch.testing.assert_close(attn.memory_efficient_attention_backward(inputs.dout, *saved, *tensors, op=op), expected)
