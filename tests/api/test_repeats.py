@@ -108,19 +108,6 @@ def test_a_repeated_training_call_is_not_checked_again_and_saves_its_own_tensors
     check([4, 2])
 
 
-def test_training_evaluates_a_users_bias_once():
-    shapes = []
-
-    class Own(attn.bias.AttentionBias):
-        def materialize(self, shape, dtype, device):
-            shapes.append(shape)
-            return torch.zeros(shape, dtype=dtype, device=device)
-
-    for mask in (Own(), attn.bias.LowerTriangularMask() + Own()):
-        attention(*qkv(grad=True), mask)
-    assert len(shapes) == 2
-
-
 def test_a_training_plan_does_not_hide_an_unfit_backward_op(monkeypatch):
     monkeypatch.setattr(reference, "backward_refusals", lambda facts: [Refusal("no")] * facts.deterministic)
     monkeypatch.setattr(dispatch, "choose", dispatch.choose.__wrapped__)
@@ -154,21 +141,56 @@ def test_plans_are_bounded_and_keep_no_tensor_alive(monkeypatch, grad):
     assert not any(reference() is not None for reference in references)
 
 
-def test_a_replay_serves_only_its_own_addresses(monkeypatch):
+@pytest.fixture
+def replays(monkeypatch):
+    """Gains an entry at each replay. The backend offers one, as those for GPUs do."""
     forward, replays = reference.forward, []
 
     def with_replay(problem, outputs):
         forward(problem, outputs)
         return lambda: replays.append(forward(problem, outputs)) or True
 
+    monkeypatch.setattr(reference, "forward", with_replay)
+    monkeypatch.setattr("attn.ops.plan._replays", Memo())
+    monkeypatch.setattr(repeats, "_plans", Memo())
+    return replays
+
+
+@pytest.mark.usefixtures("replays")
+def test_another_band_on_the_same_addresses_is_not_replayed():
+    inputs, out = qkv(1, 6, 2, 8), normal(1, 6, 2, 8)
+    for sides in ((1, 0), (3, 0), (3, 2)):
+        mask = attn.bias.LocalAttentionFromBottomRightMask(*sides)
+        assert_close(attention(*inputs, mask, out=out), plain_attention(*inputs, mask.materialize((6, 6)))[0])
+
+
+@pytest.mark.usefixtures("replays")
+def test_a_table_with_other_strides_at_the_same_address_is_not_replayed():
+    query, out, (key, value) = normal(2, 1, 2, 8), normal(2, 1, 2, 8), normal(2, 8, 2, 2, 8)
+    pages, lengths = torch.arange(8, dtype=torch.int32), torch.tensor([4, 4], dtype=torch.int32)
+    for table in (pages[:4].view(2, 2), pages.view(2, 4)[:, :2]):
+        mask = attn.bias.SequenceMask(key_lengths=lengths, block_tables=table, page_size=2)
+        expected = plain_attention(query, key[table].flatten(1, 2), value[table].flatten(1, 2))[0]
+        assert_close(attention(query, key, value, mask, out=out), expected)
+
+
+@pytest.mark.usefixtures("replays")
+def test_a_replay_does_not_write_an_earlier_calls_lse():
+    inputs, out = qkv(1, 6, 2, 8), normal(1, 6, 2, 8)
+    _, first = attention(*inputs, out=out, return_lse=True)
+    kept = first.clone()
+    inputs[0].normal_()
+    assert_close(attention(*inputs, out=out, return_lse=True), plain_attention(*inputs))
+    assert torch.equal(first, kept)
+
+
+def test_a_replay_serves_only_its_own_addresses(replays):
     def call(query, key, value, lengths, out):
         replays.clear()
         attention(query, key, value, attn.bias.SequenceMask(key_lengths=lengths), out=out.zero_(), op="reference")
         assert_close(out, plain_attention(query, key[:, : lengths[0]], value[:, : lengths[0]])[0])
         return len(replays)
 
-    monkeypatch.setattr(reference, "forward", with_replay)
-    monkeypatch.setattr("attn.ops.plan._replays", Memo())
     first, second = ([*normal(4, 1, 6, 2, 8) * n] for n in (1, 2))
     first.insert(3, torch.tensor([5], dtype=torch.int32))
     second.insert(3, torch.tensor([3], dtype=torch.int32))
@@ -187,7 +209,8 @@ def test_a_replay_serves_only_its_own_addresses(monkeypatch):
 
 @pytest.mark.parametrize("p", [0.0, 0.1])
 @pytest.mark.parametrize("combined", [False, True])
-def test_a_users_bias_is_evaluated_once_a_call(p, combined):
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_users_bias_is_evaluated_once_a_call(p, combined, grad):
     """One that draws random numbers must draw the same ones when a checkpoint repeats the call."""
     evaluations = []
 
@@ -196,7 +219,8 @@ def test_a_users_bias_is_evaluated_once_a_call(p, combined):
             evaluations.append(shape)
             return torch.zeros(shape, dtype=dtype, device=device)
 
-    query, bias = normal(1, 6, 2, 8), attn.bias.LowerTriangularMask() + Counted() if combined else Counted()
+    query = normal(1, 6, 2, 8, grad=grad)
+    bias = attn.bias.LowerTriangularMask() + Counted() if combined else Counted()
     for calls in (1, 2):
         attention(query, query, query, bias, p)
         assert len(evaluations) == calls

@@ -29,7 +29,6 @@ def test_any_lengths(case, backend):
     @given(resized(case, longest(backend)))
     def holds(example):
         if route(example, backend):  # a decoding kernel may leave long queries to others
-            poison_freed_memory()
             check(example, backend)
 
     holds()
@@ -43,7 +42,6 @@ def test_any_case(backend):
     @functools.cache  # Hypothesis often draws a size again
     def check_once(example):
         if route(example, backend):
-            poison_freed_memory()
             check(example, backend)
 
     @settings(max_examples=settings.default.max_examples // (8 if interpreted(backend) else 1) + 1)
@@ -61,7 +59,6 @@ def test_any_decode(name):
     @settings(max_examples=settings.default.max_examples // 5 + 1)
     @given(as_decode(SMALL[name], 5000))
     def holds(example):
-        poison_freed_memory()
         check(example, "split_k")
 
     holds()

@@ -20,6 +20,7 @@ class Results(dict):
 def check(case, backend, inputs=None):
     """Holds the output, the LSE and every gradient to the tolerance rule, and returns them."""
     inputs = inputs or make_inputs(case)
+    poison_freed_memory()
     results = run(case, backend, inputs)
     assert_accurate(results, route(case, backend).case, inputs, results.dropout_seed, label=backend)
     return results

@@ -130,6 +130,15 @@ def test_a_replay_serves_only_its_own_results(replayed, run, pool, moved):
     assert not replayed(run)
 
 
+def test_a_replay_returns_the_bias_gradient_and_serves_only_its_own(replayed, run, pool):
+    change, results = {"mask": MaskSpec(bias=normal(4, 4)), "needs_bias_gradient": True}, []
+    expected = run(**change).dbias.clone()
+    assert replayed(lambda: results.append(run(**change)))
+    assert_close(results[0].dbias, expected)
+    pool.buffers[3] = pool.buffers[-1]
+    assert not replayed(run, **change)
+
+
 @pytest.mark.parametrize("change", [{"sinks": torch.ones(4)}, {"mask": MaskSpec(slopes=torch.ones(4).half())}])
 def test_what_a_backend_gets_as_a_copy_rules_a_replay_out(replayed, run, change):
     assert not any(replayed(run, **change) for _ in range(2))

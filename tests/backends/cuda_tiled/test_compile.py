@@ -116,3 +116,11 @@ def test_the_timeline_is_absent_unless_asked_for(nvrtc):
     plain = compiler.compile_source(source).cubin
     assert len(plain) == len(compiler.compile_source(without).cubin)
     assert len(plain) < len(compiler.compile_source(dataclasses.replace(variant, timeline=64).source()).cubin)
+
+
+@pytest.mark.parametrize("name", ["plain", "packed_window"])
+@pytest.mark.parametrize(("width", "count"), [(64, 2), (128, 1), (256, 1)])
+def test_lengths_share_variants(width, count, name):
+    features = features_of((width, width), name)
+    shapes = (LONG._replace(queries=length, keys=length) for length in range(1, 9000, 37))
+    assert len({forward_variant(features, shape) for shape in shapes}) == count

@@ -7,11 +7,12 @@ import torch
 
 import attn
 from attn.backends import cuda_tiled
-from attn.backends.cuda_tiled import installation, launching, records, timeline
+from attn.backends.cuda_tiled import backward_pass, driver, installation, launching, records, timeline
 from attn.backends.cuda_tiled.variants import Bias
 from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
-from attn.core.problem import Problem
+from attn.core.memo import Memo
+from attn.core.problem import Gradients, Outputs, Problem, Upstream
 from attn.core.target import Target
 
 QUERY = torch.zeros(2, 24, 1, 4, 64, dtype=torch.bfloat16)
@@ -114,3 +115,26 @@ def test_a_missing_compiler_is_a_refusal_with_a_mend(monkeypatch, error):
     monkeypatch.setattr(cuda_tiled, "_compiler_refusals", cuda_tiled._compiler_refusals.__wrapped__)
     (refusal,) = cuda_tiled.machine_refusals(Target("cuda", "sm_90"))
     assert "pip install cupy-cuda" in refusal.mend
+
+
+def test_a_backward_pass_that_does_more_than_launch_offers_no_replay(monkeypatch):
+    monkeypatch.setattr(backward_pass, "_prepare", lambda *arguments: [])
+    monkeypatch.setattr(backward_pass, "_launches", Memo())
+    monkeypatch.setattr(launching, "multiprocessors_of", lambda _: 132)
+    monkeypatch.setattr(launching, "tile_counters", lambda problem, stream: (0, None))
+    monkeypatch.setattr(driver, "current_device", lambda: -1)
+    monkeypatch.setattr(driver, "current_stream", lambda _: 0)
+    rows = torch.zeros(2, 1, 4, 24)
+
+    def backward(key=QUERY, dout=QUERY, **mask):
+        problem = Problem(QUERY, key, key, MaskSpec(**mask), 0.125)
+        return backward_pass.backward(problem, Outputs(QUERY, rows), Upstream(dout), Gradients(QUERY, key, key, rows))
+
+    assert backward() is not None
+    assert backward(dout=QUERY.new_ones(()).expand(QUERY.shape)) is None  # copied
+    assert backward(k_lengths=torch.ones(2, dtype=torch.int32)) is None  # dK and dV are zeroed
+    assert backward(key=QUERY[:, :, :, :1]) is None  # summed in float32, and copied back
+
+
+def test_a_replay_needs_its_own_scratch():
+    assert not backward_pass._replay(lambda: True, 16, torch.device("cpu"), address=1)

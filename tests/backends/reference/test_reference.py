@@ -104,3 +104,11 @@ def test_graph_capture_of_a_mask_with_tables_is_refused():
     capturing = mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True)
     with capturing, pytest.raises(RuntimeError, match="CUDA graph"):
         attn.memory_efficient_attention(**keywords, op="reference")
+
+
+def test_even_slices_cover_everything_once():
+    for count in range(1, 20):
+        for step in range(21):
+            pieces = [range(count)[piece] for piece in plan._slices(count, step)]
+            assert [index for piece in pieces for index in piece] == list(range(count))
+            assert max(map(len, pieces)) <= min(max(step, 1), min(map(len, pieces)) + 1)

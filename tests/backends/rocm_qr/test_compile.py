@@ -28,7 +28,7 @@ CACHED = "gqa packed paged"
 PREFETCHING = [*map(qr, (96, 128, 256, 512)), *(qr(head_dim, "bias") for head_dim in (128, 256, 512))]
 QUICK = {
     "gfx90a": [qr(128, "gqa packed", torch.float16), tiled(64), split(128, "gqa")],
-    "gfx942": [*PREFETCHING, tiled(128, "dropout"), tiled(72, "int8"), split(128, CACHED)],
+    "gfx942": [*PREFETCHING, tiled(128, "dropout"), tiled(256), tiled(72, "int8"), split(128, CACHED)],
     "gfx950": [qr(128), qr(192, SCORED), tiled(64, "", torch.float32), split(128, f"{CACHED} fp8_e4m3")],
     "gfx1100": [qr(128), tiled(64, "", torch.float16), split(128, "gqa")],
     "gfx1201": [qr(256), tiled(128), split(64)],

@@ -21,6 +21,7 @@ PAGED = DECODE.but(queries=(1, 1, 0, 1, 1), keys=(1, LONG, 9, 0, 70), cache="pag
 SCORES = {"alibi": True, "softcap": 3.0, "sinks": True}
 CASES = {
     "dense": DECODE.but(batch=3 if GPU else 1),
+    "head_dim_128": DECODE.but(head_dim=128),  # which some releases of Triton have miscompiled
     "skewed": PAGED,
     "window": PAGED.but(left=290),
     "pages_of_1": PAGED.but(page_size=1),

@@ -58,10 +58,11 @@ def test_kernels_fit_the_target_and_use_its_tensor_cores(target):
             assert "ld.global.b16" not in kernel.assembly, f"element-wise loads in {kernel}"
 
 
-def test_lengths_and_bands_share_kernels():
+@pytest.mark.parametrize("features", ["", "packed"])
+def test_lengths_and_bands_share_kernels(features):
     shapes = [(256, 2, 4), (1, 1, 1), (17, 16, 3), (1000, 3, 16)]
     variants = [
-        Variant(128, length=length, batch=batch, heads=heads, band=band)
+        Variant(128, features=features, length=length, batch=batch, heads=heads, band=band)
         for length, batch, heads in shapes
         for band in ({"right": 0}, {}, {"left": 1, "right": 16, "bottom_right": False, "offset": -1})
     ]
