@@ -1,5 +1,7 @@
 """Tensors that torch has marked as negated, or as zero, without writing those values to memory."""
 
+import functools
+
 import pytest
 import torch
 
@@ -32,10 +34,17 @@ def test_a_negated_input(case, backend, name):
     torch.testing.assert_close(attend(case, backend, **{name: lazily})[0], expected)
 
 
-@on_backends(INFERENCE)
+@on_backends(INFERENCE, but="cuda_tiled")  # torch writes one zero and broadcasts it, and TMA takes no such strides
 def test_a_zero_input(case, backend):
     expected, _ = attend(case, backend, query=torch.zeros_like)
     torch.testing.assert_close(attend(case, backend, query=lazy_zeros)[0], expected)
+
+
+def test_a_zero_input_finds_a_backend_that_reads_it():
+    inputs = make_inputs(INFERENCE)
+    attention = functools.partial(attn.memory_efficient_attention, key=inputs.key, value=inputs.value)
+    expected = attention(torch.zeros_like(inputs.query))
+    torch.testing.assert_close(attention(lazy_zeros(inputs.query)), expected)
 
 
 @on_backends(INFERENCE)
