@@ -82,11 +82,11 @@ class Bundle(NamedTuple):
     def write_rows(self, tensor: Tensor, rows: range, block: Tensor) -> None:
         tensor[self.batch, self.row_index(rows), self.groups, self.heads] = block.movedim(3, 1).to(tensor.dtype)
 
-    def read_keys(self, tensor: Tensor) -> Tensor:
-        return tensor[:, :, self.groups, self.kv_heads][self._key_index()].movedim(1, 3)
+    def read_keys(self, tensor: Tensor, keys: range) -> Tensor:
+        return tensor[:, :, self.groups, self.kv_heads][self._key_index(keys)].movedim(1, 3)
 
     def add_to_keys(self, tensor: Tensor, block: Tensor) -> None:
-        _accumulate(tensor[:, :, self.groups, self.kv_heads], self._key_index(), block.movedim(3, 1))
+        _accumulate(tensor[:, :, self.groups, self.kv_heads], self._key_index(self.keys), block.movedim(3, 1))
 
     def read_tile(self, dense: Tensor, rows: range, keys: range) -> Tensor:
         """A tile of a bias, which stays broadcast where the bias is."""
@@ -101,8 +101,8 @@ class Bundle(NamedTuple):
         """[..., G * H] as [..., group, head, 1, 1]."""
         return per_head.unflatten(-1, self.problem.query.shape[2:4])[..., self.groups, self.heads, None, None]
 
-    def _key_index(self) -> tuple[Index, Index]:
-        mask, columns = self.problem.mask, self.column_index(self.keys)
+    def _key_index(self, keys: range) -> tuple[Index, Index]:
+        mask, columns = self.problem.mask, self.column_index(keys)
         if mask.block_tables is None:
             return self.batch, columns
         columns = self.numbers(columns)

@@ -1,7 +1,7 @@
 """The forward and backward passes. Blocks are [sequence, group, head, token, feature] in float32 or float64."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,14 @@ from torch import Tensor
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import bundles
 from attn.backends.reference.scores import DropoutTiles, bias_and_mask_, cap_
-from attn.core.problem import Coefficients, Gradients, Outputs, Problem, Upstream
-from attn.core.quantized import decode
+from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.quantized import decode, features_in
+
+MOST_FEATURES = 1 << 20  # of a head's K and V together that the forward pass holds in the working dtype
+LONGEST_TILE = 2048  # keys: a CPU's matrix product may add them one by one, and its error grows with their number
+TILES_PER_RUN = 32  # runs are summed apart, for the same reason
+
+Operand = Literal["key", "value"]
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
@@ -52,34 +58,53 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
                 gradient.copy_(total)
 
 
+class _Sums(NamedTuple):
+    """The running softmax of a block of rows. `total` and `out` are relative to `maximum`."""
+
+    maximum: Tensor
+    total: Tensor
+    out: Tensor
+
+
 def _forward_bundle(bundle: Bundle, outputs: Outputs) -> None:
     problem, dropout = bundle.problem, bundle.problem.dropout
-    operands = _Operands(bundle)
+    features = problem.query.shape[-1] + features_in(problem.value)
+    longest = LONGEST_TILE if problem.query.is_cpu else 16 * LONGEST_TILE  # an accelerator pays by the launch
+    bundle = bundle._replace(keys_per_tile=min(bundle.keys_per_tile, longest))
+    operands = _Operands(bundle, hold=len(bundle.row_blocks()) > 1 and len(bundle.keys) * features <= MOST_FEATURES)
     dropout_tiles = DropoutTiles(bundle, dropout) if dropout else None
 
-    for rows in bundle.row_blocks():
-        query = operands.scaled_query(rows)
-        out = query.new_zeros(*query.shape[:-1], operands.value.shape[-1])
-        # The maximum starts at the lowest finite number, so a masked tile never computes -inf - -inf.
-        maximum = query.new_full((*query.shape[:-1], 1), torch.finfo(query.dtype).min)
-        total = torch.zeros_like(maximum)
-        if problem.sinks is not None:
-            sinks = bundle.read_heads(problem.sinks)
-            maximum = torch.maximum(maximum, sinks)
-            total = (sinks - maximum).exp_()
-
-        for keys in bundle.key_blocks(rows):
+    def summed(query: Tensor, rows: range, run: list[range], maximum: Tensor) -> _Sums:
+        total, out = torch.zeros_like(maximum), query.new_zeros(*query.shape[:-1], features_in(problem.value))
+        for keys in run:
             scores = operands.dots(query, "key", keys)
             if problem.softcap is not None:
                 cap_(scores, problem.softcap)
             bias_and_mask_(scores, bundle, rows, keys)
             previous, maximum = maximum, torch.maximum(maximum, scores.amax(-1, keepdim=True))
             weights = _exp_(scores.sub_(maximum))
-            decay = _exp_(previous.sub_(maximum))
+            decay = _exp_(previous - maximum)
             total = weights.sum(-1, keepdim=True).addcmul_(total, decay)
             if dropout_tiles:
                 weights *= dropout_tiles.kept(rows, keys)
-            operands.add_to_rows(out.mul_(decay), weights, operands.value, keys)
+            out = operands.weighted_sum(weights, "value", keys).addcmul_(out, decay)
+        return _Sums(maximum, total, out)
+
+    for rows in bundle.row_blocks():
+        query, tiles = operands.scaled_query(rows), bundle.key_blocks(rows)
+        # The maximum starts at the lowest finite number, so a masked tile never computes -inf - -inf.
+        maximum = query.new_full((*query.shape[:-1], 1), torch.finfo(query.dtype).min)
+        sinks = None if problem.sinks is None else bundle.read_heads(problem.sinks)
+        if sinks is not None:
+            maximum = torch.maximum(maximum, sinks)
+
+        maximum, total, out = summed(query, rows, tiles[:TILES_PER_RUN], maximum)
+        for first in range(TILES_PER_RUN, len(tiles), TILES_PER_RUN):
+            run = summed(query, rows, tiles[first : first + TILES_PER_RUN], maximum)
+            decay = _exp_(maximum - run.maximum)
+            maximum, total, out = run.maximum, run.total.addcmul_(total, decay), run.out.addcmul_(out, decay)
+        if sinks is not None:
+            total += (sinks - maximum).exp_()
 
         empty = total == 0
         out /= total.masked_fill(empty, 1)
@@ -96,9 +121,9 @@ def _forward_bundle(bundle: Bundle, outputs: Outputs) -> None:
 def _backward_bundle(bundle: Bundle, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
     assert saved.lse is not None
     problem, dropout = bundle.problem, bundle.problem.dropout
-    operands = _Operands(bundle)
+    operands = _Operands(bundle, hold=True)  # dK and dV are as large
     dropout_tiles = DropoutTiles(bundle, dropout) if dropout else None
-    dk, dv = operands.key.new_zeros(operands.key.shape), operands.value.new_zeros(operands.value.shape)
+    dk, dv = (torch.zeros_like(operands.read(name, bundle.keys)) for name in ("key", "value"))
 
     for rows in bundle.row_blocks():
         query, dout = operands.scaled_query(rows), operands.rows(upstream.dout, rows)
@@ -134,71 +159,76 @@ def _backward_bundle(bundle: Bundle, saved: Outputs, upstream: Upstream, gradien
                 bundle.add_to_tile(gradients.dbias, rows, keys, dscores)
             if cap_slope is not None:
                 dscores *= cap_slope
-            operands.add_to_rows(dq, dscores, operands.key, keys)
+            dq += operands.weighted_sum(dscores, "key", keys)
             operands.add_to_keys(dk, dscores, query, keys)
 
         bundle.write_rows(gradients.dq, rows, dq.mul_(problem.scale))
 
-    bundle.add_to_keys(gradients.dk, dk.unflatten(0, operands.kv_heads))
-    bundle.add_to_keys(gradients.dv, dv.unflatten(0, operands.kv_heads))
+    bundle.add_to_keys(gradients.dk, dk)
+    bundle.add_to_keys(gradients.dv, dv)
 
 
 class _Operands:
-    """A bundle's K and V as [KV head, key, feature], and the three products that the passes need.
+    """A bundle's Q, K and V in the working dtype, and the three products that the passes need.
 
-    Query heads that share a KV head become more rows of its product. Every product writes in place, which
-    autocast leaves alone.
+    K and V are read a tile at a time, or with `hold` once for all blocks of rows. Query heads that share a KV head
+    become more rows of its product. Every product is told where to write, which autocast leaves alone.
     """
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, hold: bool) -> None:
         self._bundle = bundle
         self._dtype = _working_dtype(bundle.problem)
         self._first_key = bundle.keys.start
-        key = self._numbers(bundle.problem.key, bundle.problem.key_coefficients)
-        value = self._numbers(bundle.problem.value, bundle.problem.value_coefficients)
-        self.kv_heads = key.shape[:3]
         self._tiles: dict[str, Tensor] = {}  # a CPU's allocator would fault every large tile's pages in anew
-        self.key, self.value = (self._copy(tensor).flatten(0, 2) for tensor in (key, value))
+        self._held = {"key": self._load("key", bundle.keys), "value": self._load("value", bundle.keys)} if hold else {}
 
     def rows(self, tensor: Tensor, rows: range) -> Tensor:
-        return self._copy(self._bundle.read_rows(tensor, rows))
+        block = self._bundle.read_rows(tensor, rows)
+        return block.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
 
     def scaled_query(self, rows: range) -> Tensor:
         problem = self._bundle.problem
         return self.rows(problem.query, rows).mul_(problem.scale)
 
-    def dots(self, block: Tensor, name: Literal["key", "value"], keys: range) -> Tensor:
+    def read(self, name: Operand, keys: range) -> Tensor:
+        return self._cut(self._held[name], keys) if self._held else self._load(name, keys)
+
+    def dots(self, block: Tensor, name: Operand, keys: range) -> Tensor:
         """block @ K.T or block @ V.T, which the next product with the same one overwrites."""
-        rows, per_key = math.prod(block.shape[:-1]), self.key if name == "key" else self.value
+        rows, per_key = math.prod(block.shape[:-1]), self.read(name, keys).flatten(0, 2)
         if name not in self._tiles:  # the first block of rows is the tallest
-            self._tiles[name] = block.new_empty(rows * min(self._bundle.keys_per_tile, per_key.shape[1]))
+            self._tiles[name] = block.new_empty(rows * min(self._bundle.keys_per_tile, len(self._bundle.keys)))
         tile = self._tiles[name][: rows * len(keys)].view(*block.shape[:-1], len(keys))
-        torch.bmm(self._merged(block), self._cut(per_key, keys).mT, out=self._merged(tile))
+        torch.bmm(_merged(block, per_key), per_key.mT, out=_merged(tile, per_key))
         return tile
 
-    def add_to_rows(self, block: Tensor, tile: Tensor, per_key: Tensor, keys: range) -> None:
-        """block += tile @ per_key"""
-        self._merged(block).baddbmm_(self._merged(tile), self._cut(per_key, keys))
+    def weighted_sum(self, tile: Tensor, name: Operand, keys: range) -> Tensor:
+        """tile @ K or tile @ V. From zero, since `baddbmm_` may add each key in turn to a sum that is already large."""
+        per_key = self.read(name, keys).flatten(0, 2)
+        block = tile.new_empty(*tile.shape[:-1], per_key.shape[-1])
+        torch.bmm(_merged(tile, per_key), per_key, out=_merged(block, per_key))
+        return block
 
-    def add_to_keys(self, per_key: Tensor, tile: Tensor, block: Tensor, keys: range) -> None:
-        """per_key += tile.T @ block"""
-        self._cut(per_key, keys).baddbmm_(self._merged(tile).mT, self._merged(block))
+    def add_to_keys(self, gradient: Tensor, tile: Tensor, block: Tensor, keys: range) -> None:
+        """gradient += tile.T @ block"""
+        per_key = self._cut(gradient.flatten(0, 2), keys)
+        per_key.baddbmm_(_merged(tile, per_key).mT, _merged(block, per_key))
 
-    def _numbers(self, tensor: Tensor, coefficients: Coefficients | None) -> Tensor:
-        read = self._bundle.read_keys
-        if coefficients is None:
-            return read(tensor)
-        scale, shift = coefficients
-        return decode(read(tensor), read(scale), None if shift is None else read(shift), self._dtype)
-
-    def _copy(self, block: Tensor) -> Tensor:
+    def _load(self, name: Operand, keys: range) -> Tensor:
+        problem, read = self._bundle.problem, self._bundle.read_keys
+        block = read(problem.key if name == "key" else problem.value, keys)
+        if coefficients := problem.key_coefficients if name == "key" else problem.value_coefficients:
+            scale, shift = coefficients
+            block = decode(block, read(scale, keys), None if shift is None else read(shift, keys), self._dtype)
         return block.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def _merged(self, block: Tensor) -> Tensor:
-        return block.view(self.key.shape[0], -1, block.shape[-1])
-
     def _cut(self, per_key: Tensor, keys: range) -> Tensor:
-        return per_key.narrow(1, keys.start - self._first_key, len(keys))
+        return per_key.narrow(-2, keys.start - self._first_key, len(keys))
+
+
+def _merged(block: Tensor, per_key: Tensor) -> Tensor:
+    """[KV head, row, feature], for a product with `per_key`."""
+    return block.view(per_key.shape[0], -1, block.shape[-1])
 
 
 def _exp_(exponents: Tensor) -> Tensor:

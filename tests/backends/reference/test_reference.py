@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import attn
 from attn.backends import reference
-from attn.backends.reference import plan
+from attn.backends.reference import passes, plan
 from attn.core.problem import Gradients, Outputs, Upstream
 from tests.harness import DEVICE, Case, arguments, check, make_inputs, run, watching
 from tests.harness.catalogue import CAUSAL, EVERY_FEATURE, PACKED
@@ -20,9 +20,12 @@ from tests.harness.strategies import cases
 BUDGETS = st.builds(plan.Budget, rows=st.integers(5, 12), keys=st.integers(5, 12), scores=st.sampled_from([1, 300]))
 
 
-@given(cases(longest=20, dtypes=(torch.float64, torch.bfloat16)), BUDGETS)
-def test_any_tiling_gives_the_same_answer(case, budget):
-    with mock.patch.object(plan, "budget_for", return_value=budget):
+@given(
+    cases(longest=20, dtypes=(torch.float64, torch.bfloat16)), BUDGETS, st.sampled_from([0, 9999]), st.integers(1, 4)
+)
+def test_any_tiling_gives_the_same_answer(case, budget, most_features, tiles_per_run):
+    limits = mock.patch.multiple(passes, MOST_FEATURES=most_features, TILES_PER_RUN=tiles_per_run)
+    with mock.patch.object(plan, "budget_for", return_value=budget), limits:
         check(case, "reference")
 
 
@@ -54,7 +57,7 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if function.overloadpacket is torch.ops.aten.bmm:
+        if function.overloadpacket is torch.ops.aten.bmm and result.shape[-1] != THIN.head_dim:
             self.scores += result.numel()
         sizes = [leaf.untyped_storage().nbytes() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         self.largest = max([self.largest, *sizes])
@@ -96,6 +99,31 @@ def test_no_tensor_grows_with_the_square_of_the_length():
 def test_shared_keys_are_not_expanded():
     case = THIN.but(queries=1, keys=4096, heads=16, kv_heads=1, head_dim=64, right=None)
     assert metered(case).largest <= 4096 * 64 * 4
+
+
+@pytest.mark.parametrize("queries", [1, 300])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "paged"])
+def test_the_forward_pass_holds_no_copy_of_the_keys(kind, queries):
+    count = 1 << 17
+    dtype = torch.bfloat16 if kind == "bfloat16" else torch.float32
+    query, key, mask = torch.randn(1, queries, 1, 32, dtype=dtype), torch.randn(1, count, 1, 32, dtype=dtype), None
+    if kind.startswith("int"):
+        key = attn.QuantizedKV.quantize(key, kind)
+    if kind == "paged":
+        lengths, pages = torch.tensor([count]).int(), torch.randperm(count // 16).int()[None]
+        mask = attn.bias.SequenceMask(key_lengths=lengths, block_tables=pages, page_size=16)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        attn.memory_efficient_attention(query, key, key, mask, op="reference")
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    assert torch.tensor(changes)[:, 1].cumsum(0).max() < count * 32  # a byte for each feature of K
+
+
+@pytest.mark.parametrize("queries", [1, 8])
+def test_a_sum_over_two_million_keys_does_not_drift(queries):
+    """Equal terms round the same way at every step, which is the worst case."""
+    query, value = torch.zeros(1, queries, 1, 8), torch.full((1, 1, 1, 8), 0.1).expand(1, 1 << 21, 1, 8)
+    out = attn.memory_efficient_attention(query, value, value, op="reference")
+    torch.testing.assert_close(out, value[:, :queries], rtol=5e-5, atol=0)
 
 
 @pytest.mark.gpu
