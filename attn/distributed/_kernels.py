@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton_parts.launch import padded
+from attn.backends.triton_parts.launch import Tiles, launch, padded
 from attn.backends.triton_parts.numerics import widen
 from attn.core.arithmetic import ceil_div
 
 ELEMENTS = 2048  # of one program
+SETTINGS = Tiles(0, 0, warps=4, stages=1)
 
 
 def blend_twice(total: Tensor, first: Tensor, first_share: Tensor, second: Tensor, second_share: Tensor) -> None:
@@ -20,13 +21,13 @@ def blend_twice(total: Tensor, first: Tensor, first_share: Tensor, second: Tenso
     block = max(1, ELEMENTS // padded(width))
     sizes = vectors, vectors // total.shape[0], total.stride(0)
     parts = first, first_share, second, second_share
-    _blend_twice[(ceil_div(vectors, block),)](total, *parts, *sizes, width, padded(width), block)
+    launch(_blend_twice, ceil_div(vectors, block), SETTINGS, total, *parts, *sizes, width, padded(width), block)
 
 
 def add_into(total: Tensor, part: Tensor) -> None:
     """`total += part` with wide loads, which torch gives up when the dtypes differ."""
     size = part[0].numel()
-    _add_into[(part.shape[0] * ceil_div(size, ELEMENTS),)](total, part, size, total.stride(0), ELEMENTS)
+    launch(_add_into, part.shape[0] * ceil_div(size, ELEMENTS), SETTINGS, total, part, size, total.stride(0), ELEMENTS)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from attn.backends.cuda_tiled import disk_cache
+from attn.backends.private_folder import private_folder
 
 _BINDING = "cupy_backends.cuda.libs.nvrtc"
 _PACKAGES = ("cupy", "cupy_backends", "cuda")  # the last finds libraries for CuPy
@@ -24,6 +25,7 @@ _LINKER_CACHE = "/etc/ld.so.cache"
 def nvrtc() -> ModuleType:
     """CuPy's binding of NVRTC, imported on first use."""
     note = _note_path()
+    _make_cupys_cache()
     try:
         binding = importlib.import_module(_BINDING)
         version = binding.getVersion()  # loads the library, or raises
@@ -34,6 +36,14 @@ def nvrtc() -> ModuleType:
         stamps = {path: _stamp(path) for path in _files_behind(libraries)}
         disk_cache.publish(note, json.dumps([version, stamps]).encode())
     return binding
+
+
+def _make_cupys_cache() -> None:
+    """Importing CuPy makes this folder, and fails if it cannot."""
+    try:
+        os.makedirs(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")), exist_ok=True)
+    except OSError:
+        os.environ["CUPY_CACHE_DIR"] = private_folder()
 
 
 def nvrtc_version() -> tuple[int, ...]:

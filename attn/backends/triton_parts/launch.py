@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from attn.backends.private_folder import private_folder
 from attn.backends.triton_parts.numerics import INTERPRETED
 from attn.core.target import Target, target_of
 
 MAX_PROGRAMS = 2**31 - 1
+MAX_AMD_THREADS = 2**32 - 1  # of all programs together
 
 
 class Tiles(NamedTuple):
@@ -44,14 +46,29 @@ def padded(width: int) -> int:
 
 def launch(kernel: triton.JITFunction, programs: int, tiles: Tiles, *arguments: Any) -> Any:
     """Launches a 1-D grid, since the other two axes stop at 65,535. Returns the compiled kernel, if any."""
-    if programs > MAX_PROGRAMS:
-        raise ValueError(f"this call needs {programs} thread blocks and a GPU takes {MAX_PROGRAMS}: split the batch")
+    if programs > (most := _most_programs(tiles.warps)):
+        raise ValueError(f"this call needs {programs} thread blocks and this GPU takes {most}: split the batch")
     if INTERPRETED:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # numpy remarks on every infinity
             kernel[(programs,)](*arguments)
         return None
     # Fused, `product * scale - lse` is not 0 for a row's top score, and overflows the exponential if that is huge.
-    return kernel[(programs,)](
-        *arguments, num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=False, **dict(tiles.options)
-    )
+    options = dict(tiles.options, num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=False)
+    try:
+        return kernel[(programs,)](*arguments, **options)
+    except OSError as error:  # only now, since a read-only cache that holds the kernel serves well
+        folder, triton.knobs.cache.dir = triton.knobs.cache.dir, private_folder()
+        compiled = kernel[(programs,)](*arguments, **options)
+        warnings.warn(
+            f"Triton cannot write to {folder} ({error.strerror}), so attn's kernels are kept only until this process "
+            "ends. Set TRITON_CACHE_DIR to a writable folder.",
+            stacklevel=2,
+        )
+        return compiled
+
+
+def _most_programs(warps: int) -> int:
+    if not torch.version.hip:
+        return MAX_PROGRAMS
+    return MAX_AMD_THREADS // (warps * torch.cuda.get_device_properties().warp_size)

@@ -1,3 +1,6 @@
+import sys
+import sysconfig
+
 import pytest
 import torch
 
@@ -37,6 +40,36 @@ def test_missing_c_compiler_is_refused(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "C compiler" in said(triton_tiled.machine_refusals(H100))
+
+
+def test_triton_for_windows_needs_no_other_compiler(monkeypatch, tmp_path):
+    monkeypatch.setattr(availability, "installed_version", lambda: (3, 6, 0))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert "compiler" not in said(triton_tiled.machine_refusals(H100))
+
+
+def test_missing_python_headers_are_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(availability, "installed_version", lambda: (3, 6, 0))
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path / "include"))
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    monkeypatch.delenv("C_INCLUDE_PATH", raising=False)
+    assert "Python.h" in said(triton_tiled.machine_refusals(H100))
+    (tmp_path / "Python.h").touch()
+    assert not said(triton_tiled.machine_refusals(H100))
+
+
+@pytest.mark.parametrize(
+    ("arch", "too_old", "oldest"),
+    [("sm_107", (3, 8, 0), (3, 9, 0)), ("sm_110", (3, 6, 0), (3, 7, 0)), ("gfx1170", (3, 8, 0), (3, 9, 0))],
+)
+def test_a_new_gpu_needs_a_triton_that_knows_it(monkeypatch, arch, too_old, oldest):
+    target = target_named(arch)._replace(here=True)
+    for version in (too_old, oldest):
+        monkeypatch.setattr(availability, "installed_version", lambda version=version: version)
+        assert (f"or later on {arch}" in said(triton_tiled.machine_refusals(target))) == (version == too_old)
 
 
 def test_old_gpus_are_refused():
