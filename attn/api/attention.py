@@ -12,6 +12,7 @@ from torch import Tensor
 from attn import ops
 from attn.api import checks, repeats
 from attn.api.arguments import KV, Bias, Op, checked_probability, make_call
+from attn.api.seed import draw_seed
 from attn.core.blockscaled import Precision
 from attn.core.dropout import SEED_OFFSET
 from attn.core.problem import Outputs
@@ -108,10 +109,7 @@ def memory_efficient_attention(
     if signature and (plan := repeats.learn(signature, (query, key, value, mask), call, out, bool(return_lse))):
         return plan.run(query, key, value, mask, sinks, out)
     if call.p > 0:
-        # Drawn outside the op, so that checkpointing and CUDA graphs treat it like any other random tensor.
-        # The range makes it what `_with_seed` would of `randint(1 << 62)`, with no second kernel.
-        seed = torch.randint(SEED_OFFSET, SEED_OFFSET + (1 << 62), (1,), dtype=torch.int64, device=query.device)
-        call = call._replace(seed=seed)
+        call = call._replace(seed=draw_seed(query.device))
     outputs = ops.forward(call, out)
     return _with_lse(outputs) if return_lse else outputs.out
 

@@ -186,3 +186,18 @@ def test_a_nested_region_may_be_called_twice():
 
     x = normal(2, 9, 3, 8)
     assert_close(compiled(lambda x: layer(layer(x)))(x), layer(layer(x)))
+
+
+@pytest.mark.parametrize(("backend", "budget"), [("aot_eager", 0.0), ("aot_eager", 0.5), ("inductor", 0.0)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_dropout_under_an_activation_memory_budget(backend, budget, device):
+    """The output is linear in V, so the two sums agree if both passes drop the same weights."""
+    torch.manual_seed(0)
+    query, key, value, dout = torch.randn(4, 1, 32, 2, 16, device=device)
+    value.requires_grad_()
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        run = torch.compile(lambda *x: 2 * attn.memory_efficient_attention(*x, p=0.5), backend=backend, fullgraph=True)
+        out = run(query, key, value)
+        out.backward(dout)
+    torch.testing.assert_close((value.grad * value).sum(), (out * dout).sum(), rtol=1e-3, atol=1e-3)
