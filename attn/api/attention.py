@@ -13,6 +13,7 @@ from attn import ops
 from attn.api import checks, repeats
 from attn.api.arguments import KV, Bias, Op, checked_probability, make_call
 from attn.api.seed import draw_seed
+from attn.bias._terms import with_one_bias
 from attn.core.blockscaled import Precision
 from attn.core.dropout import SEED_OFFSET
 from attn.core.problem import Outputs
@@ -272,6 +273,8 @@ def attention_backward(
     checks.check_float_tensor("lse", lse, call.lse_shape, query.device)
     if grad_lse is not None:
         checks.check_float_tensor("grad_lse", grad_lse, call.lse_shape, query.device)
+    if call.mask.second_bias is not None and call.mask.second_bias.requires_grad:  # dbias is that of their sum
+        call = call._replace(mask=with_one_bias(call.mask))
     call = _with_seed(call, seed)._replace(out_dtype=output.dtype, needs_gradient=True)
     with torch.no_grad():
         dlse = None if grad_lse is None else grad_lse.to(call.lse_dtype)

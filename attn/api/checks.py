@@ -105,19 +105,19 @@ def check_cache(key: Tensor, mask: MaskSpec) -> None:
 def check_score_terms(mask: MaskSpec, query: Tensor, key: Tensor) -> None:
     """The parts of a bias whose shape depends on the heads, which lowering does not know."""
     batch, queries, *heads, _ = query.shape
-    for dense in (mask.bias, mask.keep):
-        if dense is None:
-            continue
+    # Under a paged mask the columns are positions in a sequence. With lengths, the bias says how many there can be.
+    keys = key.shape[1] if mask.block_tables is None else mask.block_tables.shape[1] * mask.page_size
+    has_lengths = mask.k_lengths is not None or mask.k_ends is not None
+    for dense in mask.dense_terms:
         check_dense("attn_bias", dense)
         check_device("attn_bias", dense, query.device)
-        # Under a paged mask the columns are positions in a sequence, and the bias says how many there can be.
-        keys = max(dense.shape[-1], 1) if mask.paged and dense.ndim else key.shape[1]
-        scores = (batch, *heads, queries, keys)
+        own_width = mask.paged and dense.ndim > 0 and (has_lengths or dense.shape[-1] > keys)
+        scores = (batch, *heads, queries, max(dense.shape[-1], 1) if own_width else keys)
         sizes = zip(reversed(dense.shape), reversed(scores), strict=False)
         if dense.ndim > len(scores) or not all(size == full or size == 1 for size, full in sizes):
             raise ValueError(f"attn_bias of shape {list(dense.shape)} does not broadcast to the scores, {list(scores)}")
-    if mask.bias is not None:
-        check_float_dtype("the dtype of a tensor attn_bias, unless bool,", mask.bias.dtype)
+        if dense is not mask.keep:
+            check_float_dtype("the dtype of a tensor attn_bias, unless bool,", dense.dtype)
     if mask.slopes is not None:
         _check_slopes(mask.slopes, batch if mask.q_starts is None else mask.q_starts.shape[0] - 1, math.prod(heads))
         check_device("attn_bias's ALiBi slopes tensor", mask.slopes, query.device)

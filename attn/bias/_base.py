@@ -13,6 +13,7 @@ from attn.bias._checks import MaskError, refuse_causal_bias
 from attn.bias._moving import Destination, moved
 from attn.bias._render import render
 from attn.bias._seqinfo import _SeqLenInfo
+from attn.bias._terms import overlay
 from attn.bias._tracing import call_hiding
 from attn.core.mask import MaskSpec
 
@@ -175,27 +176,6 @@ class _CombinedBias(AttentionBias):
 def term_columns(spec: MaskSpec, k_len: int) -> int:
     """Under a paged mask a term's columns are positions in the sequence, not rows of the cache."""
     return k_len if spec.block_tables is None else spec.block_tables.shape[1] * spec.page_size
-
-
-def overlay(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
-    """`spec` with the dense terms and slopes of `layer` as well."""
-    return spec._replace(
-        bias=_join(torch.add, spec.bias, layer.bias),
-        keep=_join(torch.logical_and, spec.keep, layer.keep),
-        slopes=_join(torch.add, spec.slopes, layer.slopes),
-    )
-
-
-def _join(operation: Callable[[Tensor, Tensor], Tensor], first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    if first is None or second is None:
-        return second if first is None else first
-    sizes = zip(reversed(first.shape), reversed(second.shape), strict=False)
-    if first.device != second.device or any(a != b and a != 1 and b != 1 for a, b in sizes):
-        raise MaskError(
-            f"attn_bias has terms that do not combine: {list(first.shape)} on {first.device} "
-            f"and {list(second.shape)} on {second.device}"
-        )
-    return operation(first, second)
 
 
 def _combine(first: AttentionBias, second: AttentionBias | Tensor) -> _CombinedBias:

@@ -113,7 +113,7 @@ class BlockDiagonalMask(AttentionBias):
         keys = self.k_seqinfo
         keys._check_rows("key", k_len)
         k_starts = q_starts if keys is self.q_seqinfo else keys._table("seqstart", device, q_starts.numel())
-        return varlen.build_spec(self, q_starts, k_starts, keys._ends(k_starts), None)
+        return varlen.build_spec(self, q_starts, k_starts, None, None, k_cumulative=True)
 
 
 @dataclass(eq=False)

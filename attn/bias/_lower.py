@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defined, overlay, tensor_spec, term_columns
+from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defined, tensor_spec, term_columns
 from attn.bias._checks import MaskError
+from attn.bias._terms import overlay
 from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH, MaskSpec
 
@@ -35,6 +36,8 @@ def lower(
         spec = lower(attn_bias.mask, batch, q_len, k_len, device, query)
         for term in attn_bias.terms:
             spec = overlay(spec, lower(term, batch, q_len, term_columns(spec, k_len), device, query))
+        if spec.paged:
+            _check_columns(attn_bias.mask, spec)
     else:
         spec = attn_bias._spec(batch, q_len, k_len, device)
 
@@ -42,6 +45,19 @@ def lower(
     if not is_exporting() and (q_len > MAX_LENGTH or (k_len > MAX_LENGTH and spec.block_tables is None)):
         raise MaskError(f"query and key may have at most {MAX_LENGTH} rows, got {q_len} and {k_len}")
     return spec
+
+
+def _check_columns(mask: AttentionBias | None, spec: MaskSpec) -> None:
+    """Where the host knows the lengths of paged sequences, each key needs its column."""
+    keys = getattr(mask, "k_seqinfo", None)
+    if keys is None or torch.compiler.is_compiling() or not keys._is_current():
+        return
+    end = max(keys.seqlen_py, default=0)
+    for dense in spec.dense_terms:
+        if dense.ndim and 1 < dense.shape[-1] < end:
+            raise MaskError(
+                f"attn_bias has a sequence of {end} keys, but its tensor bias has {dense.shape[-1]} columns"
+            )
 
 
 def is_paged(attn_bias: object) -> bool:

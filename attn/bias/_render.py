@@ -7,35 +7,28 @@ from torch import Tensor
 
 from attn.bias._checks import MaskError
 from attn.core.arithmetic import broadcasts_to
-from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.mask import MaskSpec
+from attn.core.tables import read_tables
 
 
 def render(spec: MaskSpec, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """`shape` is ([batch, [groups,] [heads,]] queries, rows of K). Tables are clamped as kernels clamp them."""
+    """`shape` is ([batch, [groups,] [heads,]] queries, rows of K)."""
     spec = MaskSpec(*(field.to(device) if isinstance(field, Tensor) else field for field in spec))  # type: ignore[arg-type]
     if math.prod(shape) == 0:
         return torch.zeros(shape, dtype=dtype, device=device)
-    sequence, i, nq, owned = _locate_queries(spec, shape, device)
     capacity = _capacity(spec, shape[-1])
-    start = _lookup(spec.k_starts, sequence, 0).clamp(0, capacity)
-    end = (
-        _lookup(spec.k_ends, sequence, capacity)
-        if spec.k_lengths is None
-        else start + _lookup(spec.k_lengths, sequence)
-    )
-    nk = (end.clamp(max=capacity) - start).clamp(min=0)
-
-    offset = spec.offset + _lookup(spec.offsets, sequence, 0).clamp(-MAX_LENGTH, MAX_LENGTH)
-    diagonal = i + offset + (nk - nq if spec.bottom_right else 0)
+    sequence, i, start, nk, offset = _locate_queries(spec, shape, capacity, device)
+    diagonal = i + offset
     j = torch.arange(capacity, device=device) - start
-    visible = owned & (j >= (diagonal - spec.left).clamp(min=0)) & (j < torch.minimum(diagonal + spec.right + 1, nk))
+    visible = (j >= (diagonal - spec.left).clamp(min=0)) & (j < torch.minimum(diagonal + spec.right + 1, nk))
 
     scores = torch.zeros((), dtype=torch.promote_types(dtype, torch.float32), device=device)
     columns = (*shape[:-1], capacity)
     if spec.keep is not None:
         visible = visible & _fitted(spec.keep, columns, spec.paged)
-    if spec.bias is not None:
-        scores = scores + _fitted(spec.bias, columns, spec.paged)
+    for bias in (spec.bias, spec.second_bias):
+        if bias is not None:
+            scores = scores + _fitted(bias, columns, spec.paged)
     if spec.slopes is not None:
         scores = scores - _slopes(spec, spec.slopes.to(scores.dtype), sequence, shape) * (diagonal - j).abs()
     scores = torch.where(visible, scores, -math.inf)
@@ -45,29 +38,26 @@ def render(spec: MaskSpec, shape: tuple[int, ...], dtype: torch.dtype, device: t
 
 
 def _locate_queries(
-    spec: MaskSpec, shape: tuple[int, ...], device: torch.device | str
-) -> tuple[Tensor, Tensor, Tensor | int, Tensor | bool]:
-    """Each row's sequence, its place in it, that sequence's queries, and whether any sequence owns the row."""
+    spec: MaskSpec, shape: tuple[int, ...], capacity: int, device: torch.device | str
+) -> tuple[Tensor, ...]:
+    """Each row's sequence, its place in it, and that sequence's first key, keys and offset."""
+    by_batch = len(shape) > 2 and (spec.ragged_keys or spec.paged or spec.offsets is not None)
+    count = len(spec.q_starts) - 1 if spec.q_starts is not None else shape[0] if by_batch else 1
+    sequences = read_tables(spec, count, shape[-2], capacity, shape[-1] // (spec.page_size or 1))
     rows = torch.arange(shape[-2], device=device)[:, None]
     if spec.q_starts is None:
-        by_batch = len(shape) > 2 and (spec.ragged_keys or spec.paged or spec.offsets is not None)
-        sequence = torch.arange(shape[0] if by_batch else 1, device=device)
-        return sequence.view(-1, *[1] * (len(shape) - 1)), rows, shape[-2], True
-    starts = spec.q_starts.long().clamp(0, shape[-2])
-    last = len(starts) - 1
-    sequence = (torch.searchsorted(starts, rows, right=True) - 1).clamp(0, max(last - 1, 0))
-    first, end = starts[sequence], starts[(sequence + 1).clamp(max=last)]
-    return sequence, rows - first, end - first, (first <= rows) & (rows < end)
-
-
-def _lookup(table: Tensor | None, sequence: Tensor, default: int = 0) -> Tensor:
-    return torch.full_like(sequence, default) if table is None or not len(table) else table[sequence].long()
+        sequence = torch.arange(count, device=device).view(-1, *[1] * (len(shape) - 1))
+    else:  # The rows after the last sequence are one more, with no keys.
+        sequence = torch.searchsorted(spec.q_starts.long(), rows, right=True).clamp(min=1) - 1
+    table = [(first_row, *keys, offset) for (first_row, _), keys, offset in sequences] + [(0, 0, 0, 0)]
+    first_row, *of_keys = torch.tensor(table, device=device)[sequence].unbind(-1)
+    return sequence.clamp(max=max(count - 1, 0)), rows - first_row, *of_keys
 
 
 def _capacity(spec: MaskSpec, rows: int) -> int:
     if spec.block_tables is None:
         return rows
-    widths = [dense.shape[-1] for dense in (spec.bias, spec.keep) if dense is not None and dense.shape[-1:] > (1,)]
+    widths = [dense.shape[-1] for dense in spec.dense_terms if dense.shape[-1:] > (1,)]
     return min([spec.block_tables.shape[1] * spec.page_size, *widths])
 
 

@@ -120,7 +120,6 @@ class _SeqLenInfo:
         # An int of its own: to read the list, compiled code would guard on its length.
         self._rows = self.seqstart_py[-1]
         self._stamps: list[tuple[Tensor, int]] | None = None
-        self._view: tuple[Tensor, Tensor] | None = None
         if is_compiling():
             self._stamps = [(table, 0) for table in tables] if current else None
         elif current and not any(table.is_inference() for table in tables):
@@ -150,15 +149,6 @@ class _SeqLenInfo:
             else:
                 table = table.to(device, non_blocking=device.type == "cuda")
         return checks.table(name, table, device, entries)
-
-    def _ends(self, starts: Tensor) -> Tensor:
-        """`starts[1:]`. Slicing costs as much as the rest of lowering, and a view cannot go stale."""
-        if is_compiling():
-            return starts[1:]
-        view = self._view
-        if view is None or view[0] is not starts:
-            view = self._view = (starts, starts[1:])
-        return view[1]
 
 
 @dataclass(eq=False)

@@ -97,19 +97,17 @@ class SequenceMask(AttentionBias):
             page_size = checks.integer("page_size", self.page_size, 1)
             checks.pages(self.block_tables, page_size, sequences, k_len, device)
         # Only batch elements and ranges laid end to end are certain to be apart.
-        overlap = self.block_tables is not None or (
-            q_starts is not None and (starts is not None or lengths is not None)
-        )
-        if q_starts is not None and starts is None and self.block_tables is None:
-            starts = self._packed_keys(q_starts, q_len, k_len, device)
-            ends = starts[1:] if lengths is None else None
+        overlap = self.block_tables is not None or (q_starts is not None and starts is not None)
+        cumulative = False
+        if q_starts is not None and not overlap:
+            starts, cumulative = self._packed_keys(q_starts, q_len, k_len, device), True
 
         left, right = self._band()
         offset, offsets = self._offsets(sequences, device)
         max_q, max_k = self._bound("max_seqlen_q", self.max_seqlen_q), self._bound("max_seqlen_k", self.max_seqlen_k)
         return MaskSpec(
             left, right, self.offset is None, offset, offsets, q_starts, starts, ends, lengths, self.block_tables,
-            page_size, overlap, max_q, max_k,
+            page_size, overlap, max_q, max_k, cumulative,
         )  # fmt: skip
 
     def _packed_keys(self, q_starts: Tensor, q_len: int, k_len: int, device: torch.device | None) -> Tensor:

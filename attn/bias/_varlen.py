@@ -70,6 +70,7 @@ def build_spec(
     block_tables: Tensor | None = None,
     page_size: int = 0,
     keys_overlap: bool = False,
+    k_cumulative: bool = False,
 ) -> MaskSpec:
     left, right, bottom_right = mask._band()
     # An exported program would keep the example's bounds for every later input.
@@ -77,7 +78,7 @@ def build_spec(
     # Positional, because keywords double the cost.
     return MaskSpec(
         left, right, bottom_right, 0, None, q_starts, k_starts, k_ends, k_lengths, block_tables, page_size,
-        keys_overlap, max_q, max_k,
+        keys_overlap, max_q, max_k, k_cumulative,
     )  # fmt: skip
 
 
@@ -88,4 +89,4 @@ def spaced_spec(
     keys._check_rows("key", k_len, spare_allowed=device is not None)  # `materialize` wants the exact shape.
     sequences = q_starts.numel() - 1
     starts, lengths = keys._table("seqstart", device, sequences + 1), keys._table("seqlen", device, sequences)
-    return build_spec(mask, q_starts, starts, None, lengths, None, 0, keys_overlap)
+    return build_spec(mask, q_starts, starts, None, lengths, None, 0, keys_overlap, not keys_overlap)

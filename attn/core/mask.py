@@ -19,7 +19,7 @@ class MaskSpec(NamedTuple):
     The keys of s are the columns from `start` to `end`:
 
         start = k_starts[s], or 0
-        end   = k_ends[s], or start + k_lengths[s], or the key capacity
+        end   = start + k_lengths[s], or k_ends[s], or with `k_cumulative` k_starts[s + 1], or the key capacity
 
     Unpaged, column c is row c of K and V. Paged, it is row `c % page_size` of page
     `block_tables[s, c // page_size]`.
@@ -29,8 +29,8 @@ class MaskSpec(NamedTuple):
         i + o - left <= j <= i + o + right,   o = (nk - nq if bottom_right else 0) + offset + offsets[s]
 
     Tables are int32 tensors on the call's device, contiguous in their last dimension, with at least n
-    entries. Their values may change between launches, so nothing derived from them is kept, and kernels
-    clamp them: 0 <= start <= end <= capacity, page ids to the cache, `offsets` to +-MAX_LENGTH.
+    entries. Their values may change between launches, so nothing derived from them is kept.
+    `attn.core.tables` says which values describe the tensors. `offsets` are clamped to +-MAX_LENGTH.
     """
 
     left: int = UNBOUNDED
@@ -50,10 +50,13 @@ class MaskSpec(NamedTuple):
     # The host's bounds on nq and nk, or 0 if it has none. They steer plans; no result depends on them.
     max_q: int = 0
     max_k: int = 0
+    # `k_starts` has n + 1 ascending entries, and no sequence's keys may pass the start of the next.
+    k_cumulative: bool = False
 
-    # Both are indexed [batch, group, head, query row, column]. In a Problem they have five dimensions,
+    # These three are indexed [batch, group, head, query row, column]. In a Problem they have five dimensions,
     # each full or 1; from `attn.bias` they come as the user gave them.
     bias: Tensor | None = None  # any float dtype, added to the scores
+    second_bias: Tensor | None = None  # beside a `bias` with which its sum would be larger than either
     keep: Tensor | None = None  # bool, True keeps the key
     # Subtracts slope * |i + o - j|. In a Problem: float32 [n, groups * heads], any strides.
     slopes: Tensor | None = None
@@ -61,6 +64,15 @@ class MaskSpec(NamedTuple):
     @property
     def banded(self) -> bool:
         return self.left < UNBOUNDED or self.right < UNBOUNDED
+
+    @property
+    def dense_terms(self) -> list[Tensor]:
+        return [term for term in (self.bias, self.second_bias, self.keep) if term is not None]
+
+    @property
+    def places_rows(self) -> bool:
+        """Whether it has tables that could disagree with the tensors."""
+        return self.packed or self.paged or self.ragged_keys
 
     @property
     def packed(self) -> bool:

@@ -7,6 +7,10 @@ from torch import Tensor
 from attn.core.arithmetic import ceil_div
 from attn.core.dropout import Dropout
 from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.tables import Span, read_tables
+
+# Tensor cores truncate each addition to a sum. Over this many terms that costs as much as one rounding to float16.
+LONG_SUM = 1 << 15
 
 
 class Coefficients(NamedTuple):
@@ -51,8 +55,24 @@ class Problem(NamedTuple):
         mask = self.mask
         if mask.block_tables is None:
             return self.key.shape[1]
-        widths = [dense.shape[-1] for dense in (mask.bias, mask.keep) if dense is not None and dense.shape[-1] != 1]
+        widths = [dense.shape[-1] for dense in mask.dense_terms if dense.shape[-1] != 1]
         return min([mask.block_tables.shape[1] * mask.page_size, *widths])
+
+    @property
+    def sums_many_keys(self) -> bool:
+        """Whether a query may see more than LONG_SUM keys. A cache's lengths outgrow any bound that the host has."""
+        mask = self.mask
+        bound = 0 if mask.paged or mask.k_lengths is not None else mask.max_k
+        return min(bound or MAX_LENGTH, self.key_capacity, mask.left + mask.right + 1) > LONG_SUM
+
+    def sums_many_queries(self, heads: int) -> bool:
+        """Whether more than LONG_SUM queries of so many heads may see a key."""
+        mask = self.mask
+        return heads * min(mask.max_q or MAX_LENGTH, self.query.shape[1], mask.left + mask.right + 1) > LONG_SUM
+
+    def read_tables(self) -> list[tuple[Span, Span, int]]:
+        """Each sequence's queries, keys and offset. This waits for the device, and raises if the tables are bad."""
+        return read_tables(self.mask, self.sequences, self.query.shape[1], self.key_capacity, self.key.shape[0])
 
     def likely_queries(self, most: int) -> int:
         """In each of the sequences that have at most `most`. It steers a plan; no result depends on it."""

@@ -18,6 +18,16 @@ class Target(NamedTuple):
     def is_gpu(self) -> bool:
         return self.platform in ("cuda", "rocm")
 
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 90. Otherwise 0."""
+        return int(self.arch.removeprefix("sm_")) if self.platform == "cuda" else 0
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        """Whether a kernel may start while the one before it ends: programmatic dependent launch."""
+        return self.capability >= 90
+
     def __str__(self) -> str:
         return self.arch or self.platform
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.api.arguments import Bias, Op, make_call, mask_of
+from attn.bias._terms import with_one_bias
 from attn.core.mask import UNBOUNDED, MaskSpec
 from attn.core.target import target_of
 from attn.distributed import _ulysses
@@ -115,7 +116,7 @@ def whole_mask(attn_bias: Bias, call: Call, queries: int, keys: int) -> tuple[Ma
         for shard, rows in ((call.query, queries), (call.key, keys))
     )
     try:
-        mask = mask_of(attn_bias, query, key)
+        mask = with_one_bias(mask_of(attn_bias, query, key))
     except ValueError as error:
         whole = f"attn_bias must describe the whole sequence, of {queries} queries and {keys} keys, and not a shard"
         raise type(error)(f"{error} ({whole})") from None

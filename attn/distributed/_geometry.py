@@ -89,7 +89,7 @@ def _known_spans(attn_bias: Any) -> tuple[_Spans, _Spans] | None:
 def _read_spans(mask: MaskSpec, count: int, queries: int, keys: int) -> tuple[_Spans, _Spans]:
     q_spans = [(0, queries)] * count if mask.q_starts is None else list(pairwise(mask.q_starts.tolist()))
     starts = [min(max(start, 0), keys) for start in _read(mask.k_starts, count, 0)]
-    ends = _read(mask.k_ends, count, keys)
+    ends = _read(mask.k_starts[1:] if mask.k_cumulative and mask.k_starts is not None else mask.k_ends, count, keys)
     if mask.k_ends is None and mask.k_lengths is not None:
         ends = [start + length for start, length in zip(starts, _read(mask.k_lengths, count, 0), strict=True)]
     return q_spans, list(zip(starts, ends, strict=True))

@@ -41,8 +41,8 @@ class Call(NamedTuple):
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
-        """The tensors that can have a gradient, in the order of `AttentionGradients`."""
-        return self.query, self.key, self.value, self.mask.bias, self.sinks
+        """The tensors that can have a gradient, in the order of `AttentionGradients`, and the second bias."""
+        return self.query, self.key, self.value, self.mask.bias, self.sinks, self.mask.second_bias
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -85,7 +85,9 @@ FLAT_FIELDS = tuple(_FLAT_TYPES)
 FLAT_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in _FLAT_TYPES.items())
 TENSOR_POSITIONS = tuple(i for i, kind in enumerate(_FLAT_TYPES.values()) if kind in (Tensor, Tensor | None))
 MASK_TENSOR_POSITIONS = tuple(i - _OWN_FIELDS for i in TENSOR_POSITIONS if i >= _OWN_FIELDS)
-DIFFERENTIABLE_POSITIONS = tuple(FLAT_FIELDS.index(name) for name in ("query", "key", "value", "bias", "sinks"))
+DIFFERENTIABLE_POSITIONS = tuple(
+    FLAT_FIELDS.index(name) for name in ("query", "key", "value", "bias", "sinks", "second_bias")
+)
 
 # Each takes a flat call.
 tensors_of = operator.itemgetter(*TENSOR_POSITIONS)

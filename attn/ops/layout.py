@@ -129,6 +129,7 @@ def as_problem_mask(mask: MaskSpec, query: Tensor, rank: int) -> MaskSpec:
     sequences = query.shape[0] if mask.q_starts is None else mask.q_starts.shape[0] - 1
     return mask._replace(
         bias=None if mask.bias is None else as_bghmn(mask.bias, rank),
+        second_bias=None if mask.second_bias is None else as_bghmn(mask.second_bias, rank),
         keep=None if mask.keep is None else as_bghmn(mask.keep, rank),
         slopes=None if mask.slopes is None else mask.slopes.float().expand(sequences, query.shape[2] * query.shape[3]),
     )

@@ -11,7 +11,7 @@ from attn import dispatch
 from attn.backends.base import Replay
 from attn.core.mask import MaskSpec
 from attn.core.memo import Memo
-from attn.core.problem import Gradients, Outputs, Upstream
+from attn.core.problem import Gradients, Outputs, Problem, Upstream
 from attn.core.target import Target, target_of
 from attn.ops import layout
 from attn.ops.call import MASK_TENSOR_POSITIONS, AttentionGradients, Call, flatten, options_of, tensors_of
@@ -140,6 +140,8 @@ def launch(run: Callable[..., Replay | None], device: torch.device, target: Targ
     if on_gpu and torch.cuda.current_device() != device.index:
         with torch.cuda.device(device):
             return launch(run, device, target, *records)
+    if records and isinstance(records[0], Problem):
+        check_tables_on_a_cpu(records[0])
     if not torch.is_autocast_enabled(device_type):
         return run(*records)
     torch.set_autocast_enabled(device_type, False)  # far cheaper than entering torch.autocast
@@ -147,6 +149,11 @@ def launch(run: Callable[..., Replay | None], device: torch.device, target: Targ
         return run(*records)
     finally:
         torch.set_autocast_enabled(device_type, True)
+
+
+def check_tables_on_a_cpu(problem: Problem) -> None:
+    if problem.query.is_cpu and problem.mask.places_rows:
+        problem.read_tables()
 
 
 def side_inputs(

@@ -116,7 +116,7 @@ class TrainingPlan:
         self, query: Tensor, key: Any, value: Any, mask: MaskSpec, sinks: Tensor | None, out: Tensor | None
     ) -> Tensor | tuple[Tensor, Tensor]:
         call = Call._make((query, key, value, *self.options, mask))
-        results = routes.EagerAttention.apply(self._outputs, call, query, key, value, None, None)
+        results = routes.EagerAttention.apply(self._outputs, call, query, key, value, None, None, None)
         return results if self.returns_lse else results[0]
 
     def _outputs(self, call: Call) -> Outputs:

@@ -139,7 +139,10 @@ def saved_call(ctx: Any) -> tuple[Call, Outputs]:
     return unflatten(flat), Outputs(out, lse, residual)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> AttentionGradients:
+def _differentiate(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, of_second_bias: bool
+) -> tuple[Tensor | None, ...]:
+    """In the order of `Call.differentiable`."""
     call, saved = saved_call(ctx)
     bias = call.mask.bias
     if not call.needs_gradient or (bias is not None and bias.requires_grad and not call.needs_bias_gradient):
@@ -149,7 +152,12 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Attent
             saved = forward(call)
     if dout is None:
         dout = saved.out.new_zeros(()).expand(saved.out.shape)
-    return backward(call, saved, dout, dlse)
+    gradients = backward(call, saved, dout, dlse)
+    if not of_second_bias:
+        return *gradients, None
+    # A pass gives one bias its gradient. Two that both learn are rare enough to take a pass each.
+    swapped = call.mask._replace(bias=call.mask.second_bias, second_bias=bias)
+    return *gradients, backward(call._replace(mask=swapped, needs_bias_gradient=True), saved, dout, dlse).dbias
 
 
 class EagerAttention(torch.autograd.Function):
@@ -167,9 +175,9 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if not ctx.spare_sms:
-            return None, None, *_differentiate(ctx, dout, dlse)
+            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[-1])
         with layout.sparing_sms(ctx.spare_sms):
-            return None, None, *_differentiate(ctx, dout, dlse)
+            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[-1])
 
 
 class TransformedAttention(torch.autograd.Function):
@@ -191,7 +199,8 @@ class TransformedAttention(torch.autograd.Function):
         if ctx.needs_input_grad[FLAT_FIELDS.index("slopes")]:
             raise NotImplementedError("ALiBi slopes have requires_grad=True, but get no gradient: detach them")
         gradients: list[Tensor | None] = [None] * len(ctx.options)
-        for position, gradient in zip(DIFFERENTIABLE_POSITIONS, _differentiate(ctx, dout, dlse), strict=True):
+        found = _differentiate(ctx, dout, dlse, ctx.needs_input_grad[DIFFERENTIABLE_POSITIONS[-1]])
+        for position, gradient in zip(DIFFERENTIABLE_POSITIONS, found, strict=True):
             gradients[position] = gradient
         return tuple(gradients)
 

@@ -93,7 +93,7 @@ class Share:
             if (table := getattr(mask, name)) is not None:
                 table = table[: self._query.shape[0]] if by_sequence else table
                 changes[name] = self._local("attn_bias", table, by_sequence)
-        for name in ("bias", "keep"):
+        for name in ("bias", "second_bias", "keep"):
             if (dense := getattr(mask, name)) is not None:
                 changes[name] = self._broadcast("attn_bias", dense, self._like_lse)
         if mask.slopes is not None:

@@ -173,8 +173,9 @@ def keys_seen(spec, batch, q_len, k_len):
     for s in range(len(spec.q_starts) - 1 if spec.packed else batch):
         first, last = spec.q_starts[s : s + 2].tolist() if spec.packed else (0, q_len)
         start = 0 if spec.k_starts is None else int(spec.k_starts[s])
-        end = capacity if spec.k_lengths is None else start + int(spec.k_lengths[s])
-        end = end if spec.k_ends is None else int(spec.k_ends[s])
+        ends = spec.k_starts[1:] if spec.k_cumulative else spec.k_ends
+        end = capacity if ends is None else int(ends[s])
+        end = end if spec.k_lengths is None else start + int(spec.k_lengths[s])
         nq, nk = last - first, end - start
         o = (nk - nq) * spec.bottom_right + spec.offset + (0 if spec.offsets is None else int(spec.offsets[s]))
         for i in range(nq):

@@ -98,15 +98,9 @@ def test_the_tensors_outrank_stale_lists(inference):
         assert not mask.q_seqinfo.seqstart.is_inference()
         lower(mask, 1, 4, 4, CPU)
         mask.q_seqinfo.seqstart.copy_(ints(0, 1, 3))
-        assert lower(mask, 1, 3, 3, CPU).k_ends.tolist() == [1, 3]
+        assert lower(mask, 1, 3, 3, CPU).k_starts[1:].tolist() == [1, 3]
         mask.q_seqinfo.seqstart = ints(0, 2, 5, 6)
-        assert lower(mask, 1, 6, 6, CPU).k_ends.tolist() == [2, 5, 6]
-
-
-def test_materialize_clamps_what_only_the_device_knows():
-    mask = Padded.from_seqlens([1, 1], 2, [1, 1])
-    mask.k_seqinfo.seqlen.copy_(ints(-5, 2**31 - 1))
-    assert rows_of(mask.materialize((2, 4))) == ["0000", "0011"]
+        assert lower(mask, 1, 6, 6, CPU).k_starts[1:].tolist() == [2, 5, 6]
 
 
 def test_masks_and_seqinfo_are_dataclasses():

@@ -30,10 +30,9 @@ def test_like_terms_are_joined_at_each_call():
     combined = bias.LowerTriangularMask().add_bias(first) + second + alibi + alibi
     combined = combined & torch.tensor([True, False]) & torch.tensor([[False], [True]])
     first += 3
-    spec = lower(combined, 1, 2, 2, CPU)
-    assert (spec.bias.tolist(), spec.slopes.tolist()) == ([[3, 3], [3, 3]], [2])
-    assert spec.keep.tolist() == [[False, False], [True, False]]
-    assert torch.autograd.grad(spec.bias.sum(), second)[0].tolist() == [2, 2]
+    dense = combined.materialize((2, 2))
+    assert dense.tolist() == [[-torch.inf, -torch.inf], [3 - 2, -torch.inf]]
+    assert torch.autograd.grad(dense[1, 0], second)[0].tolist() == [1, 0]
 
 
 def test_alibi_alone_measures_from_the_bottom_right():

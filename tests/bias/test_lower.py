@@ -118,7 +118,7 @@ def test_cpu_inputs_do_not_read_another_device(monkeypatch):
     monkeypatch.setattr("attn.bias._seqinfo._default_device", lambda: "meta")
     mask = bias.BlockDiagonalMask.from_seqlens([1, 2])
     assert mask.q_seqinfo.seqstart.is_meta
-    assert lower(mask, 1, 3, 3, CPU).k_ends.tolist() == [1, 3]
+    assert lower(mask, 1, 3, 3, CPU).k_starts[1:].tolist() == [1, 3]
 
 
 @pytest.mark.gpu

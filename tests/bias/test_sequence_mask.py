@@ -17,7 +17,7 @@ LAYOUTS = {
     "packed keys, partly used": (
         {"cu_seqlens_q": ints(0, 1, 2), "cu_seqlens_k": ints(0, 3, 4), "key_lengths": ints(2, 1)},
         ["1100 0001"],
-        True,
+        False,
     ),
     "shared prefix": (
         {"cu_seqlens_q": ints(0, 1, 2), "key_starts": ints(0, 0), "key_ends": ints(2, 3)},

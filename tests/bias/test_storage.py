@@ -84,11 +84,11 @@ def test_a_deep_copy_has_tables_of_its_own():
     lower(mask, 1, 3, 3, CPU)
     twin = copy.deepcopy(mask)
     twin.q_seqinfo.from_seqlens_inplace([2, 1])
-    assert lower(twin, 1, 3, 3, CPU).k_ends.tolist() == [2, 3]
-    assert lower(mask, 1, 3, 3, CPU).k_ends.tolist() == [1, 3]
+    assert lower(twin, 1, 3, 3, CPU).k_starts[1:].tolist() == [2, 3]
+    assert lower(mask, 1, 3, 3, CPU).k_starts[1:].tolist() == [1, 3]
 
 
 def test_stale_lists_are_not_trusted_after_a_round_trip():
     mask = bias.BlockDiagonalMask.from_seqlens([1, 2], device=CPU)
     mask.q_seqinfo.seqstart[2] = 5
-    assert lower(pickle.loads(pickle.dumps(mask)), 1, 5, 5, CPU).k_ends.tolist() == [1, 5]
+    assert lower(pickle.loads(pickle.dumps(mask)), 1, 5, 5, CPU).k_starts[1:].tolist() == [1, 5]

@@ -26,7 +26,7 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
         upstream = upstream._replace(dout=dout.clone(memory_format=torch.contiguous_format))
     head_step = _head_step(problem)
     written = gradients
-    if mask.keys_overlap or head_step < query.shape[3] // problem.key.shape[3]:
+    if mask.keys_overlap or head_step < query.shape[3] // problem.key.shape[3] or problem.sums_many_queries(head_step):
         dk, dv = (torch.zeros_like(gradient, dtype=torch.float32) for gradient in (gradients.dk, gradients.dv))
         written = gradients._replace(dk=dk, dv=dv)
     elif mask.ragged_keys:  # no tile visits the rows outside every sequence

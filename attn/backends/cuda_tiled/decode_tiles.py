@@ -38,18 +38,20 @@ class Outline(NamedTuple):
     sinks: bool = False
     paged: bool = False
     key_starts: bool = False
+    long_sums: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode(Variant):
     FILE = "decode.cu"
-    PARAMS_BYTES = 1088
+    PARAMS_BYTES = 1152
 
     key: Coding
     value: Coding
     out_type: torch.dtype = torch.bfloat16
     sinks: bool = False
     paged: bool = False
+    long_sums: bool = False  # a warp may take more than LONG_SUM keys of a piece
     rows: int = 8
     warps: int = 4  # that compute
     step_keys: int = 16
@@ -73,6 +75,7 @@ class Decode(Variant):
         return (
             self.warps * (self.stages * self.step_keys * stage_row + self.rows * partial_row_bytes(value_dim))
             + BOOKKEEPING_BYTES
+            + 1024  # the pieces in hand
         )
 
     @property
@@ -92,7 +95,7 @@ def partial_row_bytes(value_dim: int) -> int:
 
 
 def mailbox_bytes(value_dim: int) -> int:
-    return 2 * MOST_ROWS * partial_row_bytes(value_dim) + 16
+    return 2 * (MOST_ROWS * partial_row_bytes(value_dim) + 16)
 
 
 def choose(features: Features, key: Coding, value: Coding, rows: int, outline: Outline) -> Decode:
@@ -106,6 +109,7 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
         out_type=outline.out_type,
         sinks=outline.sinks,
         paged=outline.paged,
+        long_sums=outline.long_sums,
         unaligned=outline.paged and (outline.key_starts or features.left_bound),
         rows=8 if rows <= 8 else MOST_ROWS,
         warps=8 if narrow and key_bytes <= 256 else 4,

@@ -19,7 +19,7 @@ from attn.core.blockscaled import BLOCK
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forward8(Variant):
     FILE = "forward8.cu"
-    PARAMS_BYTES = 1280
+    PARAMS_BYTES = 1344
 
     integer_scores: bool = False
     out_type: torch.dtype = torch.bfloat16

@@ -43,7 +43,9 @@ def _launch(problem: Problem, outputs: Outputs, counters: int) -> driver.Launch:
     queries = ceil_div(rows * batches, problem.sequences)
     keys = mask.max_k or (queries if mask.packed and not mask.paged else problem.key_capacity)
     all_heads = problem.sequences * groups * heads
-    shape = forward_tiles.Shape(queries, keys, all_heads, mask.banded, launching.multiprocessors(problem))
+    shape = forward_tiles.Shape(
+        queries, keys, all_heads, mask.banded, launching.multiprocessors(problem), problem.sums_many_keys
+    )
     features = records.features_of(problem)
     variant = timeline.instrumented(
         forward_tiles.choose(features, shape, outputs.out.dtype, problem.sinks is not None, mask.page_size)

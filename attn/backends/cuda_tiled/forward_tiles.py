@@ -27,7 +27,7 @@ class Forward(Variant):
     """When `paired`, the widths in `features` are those of one block's half."""
 
     FILE = "forward.cu"
-    PARAMS_BYTES = 1344
+    PARAMS_BYTES = 1408
 
     out_type: torch.dtype = torch.bfloat16
     sinks: bool = False
@@ -36,6 +36,7 @@ class Forward(Variant):
     block_keys: int = 128
     stages: int = 2
     staging_columns: int = 0
+    long_sums: bool = False  # a row may see more than LONG_SUM keys
     overlap: bool = False  # a group's softmax runs under its own P V too
     held_columns: int = 0  # of Q, in registers
 
@@ -73,6 +74,7 @@ class Shape(NamedTuple):
     heads: int  # over all sequences
     banded: bool
     multiprocessors: int
+    long_sums: bool = False
 
 
 def half_of(width: int) -> int:
@@ -94,6 +96,7 @@ def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool,
         page_run=math.gcd(page_size, block_keys) if page_size else 0,
         groups=groups,
         block_keys=block_keys,
+        long_sums=shape.long_sums,
         overlap=_overlaps(features),
         held_columns=_held_columns(features, groups),
     )

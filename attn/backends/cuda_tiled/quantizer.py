@@ -64,7 +64,8 @@ class Place(NamedTuple):
 
 
 def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
-    tokens = _tokens(key, mask, mask.k_starts, mask.k_ends, mask.k_lengths)
+    ends = mask.k_starts[1:] if mask.k_cumulative and mask.k_starts is not None else mask.k_ends
+    tokens = _tokens(key, mask, mask.k_starts, ends, mask.k_lengths)
     slots, frame = key.shape[0] * blocks.keys.shape[3], (blocks.centres, blocks.rotation)
     _launch(_value_kernel, PLAIN, slots, tokens, value, blocks.values, blocks.scales)
     _launch(_centre_kernel, PLAIN, len(blocks.centres), tokens, key, *frame)
@@ -238,10 +239,11 @@ def _place(tokens: Tokens, sequence: tl.tensor) -> Place:
     start, end = _start(tokens, sequence), reveal(tokens.rows).to(tl.int64)
     if tokens.ends is not None:
         end = tl.load(tokens.ends + sequence).to(tl.int64)
-    elif tokens.lengths is not None:
-        end = tl.load(tokens.lengths + sequence).to(tl.int64)
+    if tokens.lengths is not None:
+        wanted = tl.load(tokens.lengths + sequence).to(tl.int64)
         if tokens.starts is not None:
-            end += tl.load(tokens.starts + sequence)
+            wanted += tl.load(tokens.starts + sequence)
+        end = tl.minimum(end, wanted)
     length = clamp(end, start, reveal(tokens.rows)).to(tl.int32) - start
     return Place(sequence, sequence * 0 if tokens.packed else sequence, start, length)
 

@@ -61,6 +61,8 @@ def features_of(problem: Problem) -> Features:
         alibi=mask.slopes is not None,
         bias=kind,
         bias_type=bias.dtype if bias is not None and kind is Bias.GATHERED_BIAS else torch.float32,
+        second_bias=mask.second_bias is not None,
+        second_bias_type=torch.float32 if mask.second_bias is None else mask.second_bias.dtype,
         keep=mask.keep is not None,
         dropout=problem.dropout is not None,
     )
@@ -101,9 +103,13 @@ def divisor(value: int) -> bytes:
 
 def mask(problem: Problem) -> bytes:
     spec = problem.mask
-    tables = map(address, (spec.q_starts, spec.k_starts, spec.k_ends, spec.k_lengths, spec.offsets))
+    tables = list(map(address, (spec.q_starts, spec.k_starts, spec.k_ends, spec.k_lengths, spec.offsets)))
+    if spec.k_cumulative:
+        tables[2] = tables[1] + 4
     sizes = problem.sequences, problem.query.shape[1], problem.key_capacity
-    return struct.pack("5Q7i4x", *tables, *sizes, spec.left, spec.right, spec.bottom_right, spec.offset)
+    return struct.pack(
+        "5Q8i", *tables, *sizes, spec.left, spec.right, spec.bottom_right, spec.offset, spec.k_cumulative
+    )
 
 
 def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: int) -> bytes:
@@ -133,8 +139,9 @@ def _dense(tensor: Tensor | None) -> bytes:
 def scoring(problem: Problem) -> bytes:
     spec, dropout = problem.mask, problem.dropout
     return struct.pack(
-        "48s48sQ2qQ3fIi4x",
+        "48s48s48sQ2qQ3fIi4x",
         _dense(spec.bias),
+        _dense(spec.second_bias),
         _dense(spec.keep),
         address(spec.slopes),
         *((0, 0) if spec.slopes is None else spec.slopes.stride()),

@@ -12,6 +12,7 @@ import torch
 from attn.backends.cuda_tiled import compiler, driver, wgmma
 from attn.core import dropout
 from attn.core.arithmetic import ceil_div
+from attn.core.problem import LONG_SUM
 
 SHARED_LIMIT = 227 * 1024
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
@@ -41,12 +42,14 @@ class Features:
     alibi: bool = False
     bias: Bias = Bias.NO_BIAS
     bias_type: torch.dtype = torch.float32  # of a gathered bias
+    second_bias: bool = False  # always gathered
+    second_bias_type: torch.dtype = torch.float32
     keep: bool = False
     dropout: bool = False
 
     @property
     def gathers(self) -> bool:
-        return self.keep or self.bias is Bias.GATHERED_BIAS
+        return self.keep or self.second_bias or self.bias is Bias.GATHERED_BIAS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,6 +90,7 @@ class Variant:
             f"enum Dtype {{ {', '.join(_DTYPES.values())} }};",
             f"enum Bias {{ {', '.join(Bias.__members__)} }};",
             f"constexpr u32 MIX_1 = {dropout.MIX_1}u, MIX_2 = {dropout.MIX_2}u;",
+            f"constexpr int LONG_SUM = {LONG_SUM};",
             *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in self.constants().items()),
         ]
         element = "bf16" if self.features.element is torch.bfloat16 else "f16"

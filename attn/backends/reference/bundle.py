@@ -107,7 +107,7 @@ class Bundle(NamedTuple):
             return self.batch, columns
         columns = self.numbers(columns)
         pages = mask.block_tables[self.numbers(self.sequences).view(-1, 1), columns // mask.page_size]
-        return pages.clamp(0, self.problem.key.shape[0] - 1).long(), columns % mask.page_size
+        return pages.long(), columns % mask.page_size
 
     def _tile_index(self, dense: Tensor, rows: range, keys: range) -> tuple[Tensor, tuple[Index, ...]]:
         """`dense` as [batch, row, column, group, head], cut to these heads, and a tile's place in it."""

@@ -10,13 +10,14 @@ from torch import Tensor
 from attn.backends.base import Refusal
 from attn.backends.reference.bundle import Band
 from attn.backends.reference.passes import fill_as_empty
-from attn.backends.reference.plan import budget_for, key_spans, places_by_band, query_spans
+from attn.backends.reference.plan import budget_for, places_by_band
 from attn.backends.reference.scores import cap_, mask_edges_
 from attn.core import blockscaled
 from attn.core.blockscaled import BLOCK, KeyBlocks, QueryRows
 from attn.core.facts import Facts
-from attn.core.mask import MaskSpec
+from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.problem import Outputs, Problem
+from attn.core.tables import key_spans, query_spans
 
 _E4M3 = torch.float8_e4m3fn
 _STORED_KEYS = [j & ~14 | (j & 12) >> 1 | (j & 2) << 2 for j in range(BLOCK)]  # which key lies at each place of V
@@ -32,7 +33,8 @@ def refusals(facts: Facts, forced: bool) -> Iterator[Refusal]:
 def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
     blocks.centres.zero_()
     blocks.rotation.copy_(_rotation(len(blocks.rotation), key.device))
-    for sequence, (start, length) in enumerate(key_spans(mask, len(blocks.centres), key.shape[1])):
+    queries = query_spans(mask, len(blocks.centres), MAX_LENGTH)  # only to tell which sequences are padding
+    for sequence, (start, length) in enumerate(key_spans(mask, queries, key.shape[1])):
         if length == 0:
             continue
         batch, slot = _first_slot(mask, sequence, start)

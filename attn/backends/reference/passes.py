@@ -21,8 +21,9 @@ Operand = Literal["key", "value"]
 
 def forward(problem: Problem, outputs: Outputs) -> None:
     with torch.no_grad():
+        planned = list(bundles(problem))  # which checks the tables, before anything is written
         fill_as_empty(problem, outputs)  # bundles leave out the rows that see no key
-        for bundle in bundles(problem):
+        for bundle in planned:
             _forward_bundle(bundle, outputs)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn.backends.reference.bundle import Band, Bundle, Index
 from attn.core.arithmetic import ceil_div
-from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.mask import MaskSpec
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
 
@@ -87,8 +87,9 @@ def _locate(problem: Problem, places: Places) -> tuple[Index, Index, int | Tenso
 def places_by_band(problem: Problem) -> dict[Band, Places]:
     mask, count = problem.mask, problem.sequences
     rows, capacity = problem.query.shape[1], problem.key_capacity
-    if not (mask.packed or mask.ragged_keys or mask.offsets is not None):
-        return {_band(mask, rows, capacity, 0): Places(range(count), [0] * count, [0] * count)}
+    if not (mask.places_rows or mask.offsets is not None):
+        offset = (capacity - rows) * mask.bottom_right + mask.offset
+        return {_band(mask, rows, capacity, offset): Places(range(count), [0] * count, [0] * count)}
 
     if problem.query.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
@@ -97,40 +98,10 @@ def places_by_band(problem: Problem) -> dict[Band, Places]:
         )
 
     found = defaultdict(list)
-    spans = zip(query_spans(mask, count, rows), key_spans(mask, count, capacity), strict=True)
-    offsets = _read(mask.offsets, count, 0)
-    for sequence, ((first_row, queries), (first_column, keys)) in enumerate(spans):
-        band = _band(mask, queries, keys, max(-MAX_LENGTH, min(offsets[sequence], MAX_LENGTH)))
-        found[band].append((sequence, first_row, first_column))
+    for sequence, ((first_row, queries), (first_column, keys), offset) in enumerate(problem.read_tables()):
+        found[_band(mask, queries, keys, offset)].append((sequence, first_row, first_column))
     return {band: Places(*zip(*places, strict=True)) for band, places in found.items()}
 
 
-def query_spans(mask: MaskSpec, count: int, rows: int) -> list[tuple[int, int]]:
-    """Each sequence's first row and length."""
-    starts, ends = (
-        _read(mask.q_starts, count, 0),
-        _read(None if mask.q_starts is None else mask.q_starts[1:], count, rows),
-    )
-    return [_clamped_span(start, end, rows) for start, end in zip(starts, ends, strict=True)]
-
-
-def key_spans(mask: MaskSpec, count: int, capacity: int) -> list[tuple[int, int]]:
-    """Each sequence's first column and length."""
-    starts, ends = _read(mask.k_starts, count, 0), _read(mask.k_ends, count, capacity)
-    if mask.k_ends is None and mask.k_lengths is not None:
-        ends = [start + length for start, length in zip(starts, _read(mask.k_lengths, count, 0), strict=True)]
-    return [_clamped_span(start, end, capacity) for start, end in zip(starts, ends, strict=True)]
-
-
-def _read(table: Tensor | None, count: int, default: int) -> list[int]:
-    return [default] * count if table is None else table[:count].tolist()
-
-
-def _clamped_span(start: int, end: int, limit: int) -> tuple[int, int]:
-    start = max(0, min(start, limit))
-    return start, max(start, min(end, limit)) - start
-
-
-def _band(mask: MaskSpec, queries: int, keys: int, own_offset: int) -> Band:
-    offset = (keys - queries if mask.bottom_right else 0) + mask.offset + own_offset
+def _band(mask: MaskSpec, queries: int, keys: int, offset: int) -> Band:
     return Band(queries, keys, offset, lowest=offset - mask.left, highest=offset + mask.right)

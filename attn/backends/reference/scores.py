@@ -18,8 +18,9 @@ def cap_(scores: Tensor, softcap: float) -> Tensor:
 
 def bias_and_mask_(scores: Tensor, bundle: Bundle, rows: range, keys: range) -> Tensor:
     mask = bundle.problem.mask
-    if mask.bias is not None:
-        scores += bundle.read_tile(mask.bias, rows, keys)
+    for bias in (mask.bias, mask.second_bias):
+        if bias is not None:
+            scores += bundle.read_tile(bias, rows, keys)
     if mask.slopes is not None:
         slopes = bundle.read_heads(mask.slopes[bundle.numbers(bundle.sequences).flatten()])
         distances = (_diagonals(rows, keys, scores.device) - bundle.band.offset).abs_()

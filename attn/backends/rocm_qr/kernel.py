@@ -13,7 +13,8 @@ import triton.language as tl
 
 from attn.backends.rocm_qr.plan import Plan, plan_for
 from attn.backends.rocm_qr.slices import add_weighted, load_slices, sliced_products, store_slices, zero_slices
-from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
+from attn.backends.triton_parts.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton_parts.bad_tables import mark_bad_rows
 from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
@@ -30,13 +31,15 @@ from attn.core.problem import Outputs, Problem
 def compute_output(problem: Problem, outputs: Outputs) -> None:
     plan, tiles = plan_for(problem)
     programs = query_program_count(problem, tiles.block_m, plan.parts.value)
-    launch(qr_kernel, programs, tiles, call_of(problem), view_of(outputs.out), *outputs[1:], plan)
+    call, out = call_of(problem), view_of(outputs.out)
+    launch(qr_kernel, programs, tiles, call, out, *outputs[1:], plan)
+    mark_bad_rows(problem, call, out, outputs.lse)
 
 
 @entry_point
 def qr_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: Plan) -> None:
     sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
-    if first_query >= sequence.queries:
+    if (first_query >= sequence.queries) | (sequence.queries <= reveal(call.sizes.spare_queries)):
         return
     queries = first_query + tl.arange(0, plan.block_m)
     owned = queries < sequence.queries
@@ -66,7 +69,7 @@ def qr_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, pl
 
             softmax, weights, decay = advance_softmax(call, fence(softmax, plan), scores)
             softmax = fence(softmax, plan)
-            weighted = add_weighted(weighted, decay, weights, v)
+            weighted = add_weighted(weighted, decay, weights, v, plan.long_sums)
 
     normaliser = finish_softmax(call, softmax, head)
     store_slices(query_rows(out, sequence, head, queries, owned), first_v_dim, weighted, normaliser.factor)

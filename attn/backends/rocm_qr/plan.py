@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     # Where one program's slices are not all of V, this many programs share a tile, and each computes the scores.
     parts: tl.constexpr
     amd: tl.constexpr
+    long_sums: tl.constexpr
     # Off, each step loads its own K: the control for the test that finds the prefetch in the assembly.
     prefetch: tl.constexpr = tl.constexpr(True)
 
@@ -32,7 +33,7 @@ def plan_for(problem: Problem) -> tuple[Plan, Tiles]:
     head_dim, value_dim = problem.query.shape[-1], problem.value.shape[-1]
     target = launch_target(problem.query.device)
     tiles = tiles_for(target, max(head_dim, value_dim), is_plain(problem))
-    return _plan(tiles, head_dim, value_dim, target.platform == "rocm"), tiles
+    return _plan(tiles, head_dim, value_dim, target.platform == "rocm", problem.sums_many_keys), tiles
 
 
 def slicing(dims: int) -> tuple[int, int]:
@@ -44,7 +45,7 @@ def slicing(dims: int) -> tuple[int, int]:
 
 
 @functools.cache
-def _plan(tiles: Tiles, head_dim: int, value_dim: int, amd: bool) -> Plan:
+def _plan(tiles: Tiles, head_dim: int, value_dim: int, amd: bool, long_sums: bool) -> Plan:
     parts = ceil_div(value_dim, tiles.block_out)
     constants = tiles.block_m, tiles.block_n, *slicing(head_dim), *slicing(ceil_div(value_dim, parts)), parts, amd
-    return Plan(*map(tl.constexpr, constants))
+    return Plan(*map(tl.constexpr, (*constants, long_sums)))

@@ -7,7 +7,7 @@ products. Slices also pass through shared memory one at a time, which lets a hea
 import triton
 import triton.language as tl
 
-from attn.backends.triton_parts.numerics import dot
+from attn.backends.triton_parts.numerics import add_product, dot
 from attn.backends.triton_parts.rows import Rows, load_tile, store_tile
 
 
@@ -45,9 +45,11 @@ def sliced_products(q: tl.tuple, k: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def add_weighted(totals: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple) -> tl.tuple:
+def add_weighted(
+    totals: tl.tuple, decay: tl.tensor, weights: tl.tensor, v: tl.tuple, long_sums: tl.constexpr
+) -> tl.tuple:
     """totals * decay + weights @ v"""
     updated: tl.tuple = ()
     for index in tl.static_range(len(v)):
-        updated += (dot(weights, v[index], totals[index] * decay[:, None], "ieee"),)
+        updated += (add_product(totals[index] * decay[:, None], weights, v[index], "ieee", long_sums),)
     return updated

@@ -2,7 +2,7 @@
 
 On the host, `tables` and `plan` choose tiles and the grid. In the first kernel, `pieces`, each program finds its
 share by `schedule` and multiplies by `operands`, which reads codes through `unpack`. The second, `merge`, joins
-what was split. `mixed` lends all this to the short sequences of a batch that also holds long ones.
+what was split.
 
 On Hopper the usual calls go to a CUDA kernel instead, which is built from `cuda_tiled`'s parts and lives with them.
 """
@@ -79,9 +79,7 @@ def forward(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) 
 
 def forward_beside(tiled: Backend, problem: Problem, outputs: Outputs) -> None:
     """Runs the sequences of a packed batch that have few queries, and has `tiled` run the others."""
-    from attn.backends.split_k.mixed import without_keys_of_short_sequences
-
-    tiled.forward(without_keys_of_short_sequences(problem, FEW_QUERIES), outputs)
+    tiled.forward(problem._replace(spare_queries=FEW_QUERIES), outputs)
     forward(problem, outputs, FEW_QUERIES)
 
 

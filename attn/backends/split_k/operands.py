@@ -26,7 +26,7 @@ from attn.backends.split_k.unpack import float16_unit, int4_origin, unpack
 from attn.backends.triton_parts.arguments import Call, Coding, View
 from attn.backends.triton_parts.codes import load_coefficients, load_features
 from attn.backends.triton_parts.keys import key_rows
-from attn.backends.triton_parts.numerics import dot, narrow, widen
+from attn.backends.triton_parts.numerics import add_product, dot, narrow, widen
 from attn.backends.triton_parts.rows import Rows, address, elements, load_tile
 from attn.backends.triton_parts.sequence import Head, Sequence
 
@@ -110,7 +110,7 @@ def add_values(
     tiles, sums = (), result.sums
     if plan.value.planes == 1:
         tile = load_features(call, view, call.value_coding, sequence, head, keys, present, 0, plan.block_v)
-        tiles += (dot(weights, tile, result.tiles[0] * decay[:, None], plan.precision),)
+        tiles += (add_product(result.tiles[0] * decay[:, None], weights, tile, plan.precision, plan.long_sums),)
     else:
         words = _load_words(call, view, sequence, head, keys, present, 0, plan.block_v, plan.value)
         scale, shift = _coefficients(call, call.value_coding, sequence, head, keys, present, plan.value)
@@ -123,7 +123,7 @@ def add_values(
             sums = sums * decays + folded(_stacked(weights[None, :, :] * shift), plan)
         for plane in tl.static_range(plan.value.planes):
             codes = unpack(words, plane, call.value_coding.format, plan.value.method, scaled.dtype, plan.ptx)
-            tiles += (dot(scaled, codes, result.tiles[plane] * decays, plan.precision),)
+            tiles += (add_product(result.tiles[plane] * decays, scaled, codes, plan.precision, plan.long_sums),)
     return Planes(tiles, sums)
 
 

@@ -27,6 +27,7 @@ from attn.backends.split_k.schedule import (
     work_of,
 )
 from attn.backends.triton_parts.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton_parts.bad_tables import mark_bad_rows
 from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.launch import launch
 from attn.backends.triton_parts.numerics import INTERPRETED
@@ -55,6 +56,9 @@ def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_L
     launches = [Launch(launch(pieces_kernel, programs, tiles, *arguments), programs, arguments)]
     if grid.chains:
         launches.append(merge_pieces(*arguments, grid, queries))
+    if problem.mask.places_rows:
+        checked = *arguments[:3], plan.early_launch
+        launches.append(Launch(mark_bad_rows(problem, *arguments[:3]), problem.sequences, checked))
     repeat.record(launches, split.workspace)
 
 

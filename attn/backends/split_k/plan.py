@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     block_v: tl.constexpr
     value_in_key: tl.constexpr  # V is K's first block, and is loaded once
     precision: tl.constexpr
+    long_sums: tl.constexpr
     ptx: tl.constexpr
     early_launch: tl.constexpr  # each kernel starts while the one before it ends
     stages: tl.constexpr
@@ -75,18 +76,15 @@ def plan_for(problem: Problem, queries: int) -> tuple[Plan, Tiles, int]:
         _storage(key, problem.key_coefficients),
         _storage(value, problem.value_coefficients),
         value.data_ptr() == key.data_ptr() and value.stride() == key.stride() and value.dtype is key.dtype,
-        sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None),
+        sum(dense.itemsize for dense in mask.dense_terms),
         mask.paged,
         converts_fp8(target),
+        problem.sums_many_keys or problem.batch_invariant,  # whose bits must not change with the size of the cache
     )
 
 
 def converts_fp8(target: Target) -> bool:
-    return _capability(target) >= 89
-
-
-def _capability(target: Target) -> int:
-    return int(target.arch.removeprefix("sm_")) if target.platform == "cuda" else 0
+    return target.capability >= 89
 
 
 def _storage(tensor: Tensor, coefficients: Coefficients | None) -> Storage:
@@ -119,6 +117,7 @@ def _plan(
     dense_bytes: int,
     paged: bool,
     fp8_hardware: bool,
+    long_sums: bool,
 ) -> tuple[Plan, Tiles, int]:
     table = table_for(target)
     key_planes, key_groups = _reading(key, dtype)
@@ -153,7 +152,7 @@ def _plan(
     if paged:  # Triton shares the stages between the page table and the keys.
         stages = 2 * stages - 1
 
-    nvidia, early_launch = target.platform == "cuda", _capability(target) >= 90
+    nvidia, early_launch = target.platform == "cuda", target.has_dependent_launch
     key_method = value_method = "software"
     if key.dtype is ENCODINGS["int4"].dtype and dtype is torch.bfloat16:
         key_method = "biased"  # Only for K, whose sums are short and whose other operand is not rounded.
@@ -166,11 +165,11 @@ def _plan(
         lone_halves = storage.lone_halves and target.platform != "rocm"
         return Reader(*map(tl.constexpr, (planes, groups, method, storage.alignment, lone_halves)))
 
-    constants = heads, block_m, block_n, block_k, block_tail, block_v, value_in_key, precision, nvidia, early_launch
+    constants = heads, block_m, block_n, block_k, block_tail, block_v, value_in_key, precision, long_sums, nvidia
     plan = Plan(
         reader(key, key_planes, key_groups, key_method),
         reader(value, value_planes, value_groups, value_method),
-        *map(tl.constexpr, (*constants, stages, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
+        *map(tl.constexpr, (*constants, early_launch, stages, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
     )
     options = tuning.options + ((("launch_pdl", True),) if early_launch else ())
     return plan, Tiles(block_m, block_n, tuning.warps, stages, options=options), tuning.resident

@@ -12,6 +12,7 @@ In kernels:
 
     schedule      which tile and head a program takes
     sequence      where a sequence's queries and keys lie
+    bad_tables    the kernel that makes NaN the rows of tables that disagree with the tensors
     visibility    which keys a query sees, and so which tiles to visit
     rows          loading and storing rows of Q, the output and the gradients
     keys          loading K and V, through pages if there are any

@@ -76,6 +76,7 @@ class Sizes(NamedTuple):
     pages: int
     groups: int
     heads: int  # query heads in a group
+    spare_queries: int
 
 
 class Band(NamedTuple):
@@ -95,6 +96,7 @@ class Tables(NamedTuple):
     offsets: Tensor | None
     block_tables: Tensor | None
     block_tables_stride: int | None  # hidden
+    k_cumulative: tl.constexpr
     page_size: tl.constexpr
 
 
@@ -123,6 +125,7 @@ class Call(NamedTuple):
     scale: float
     softcap: float | None
     bias: View | None
+    second_bias: View | None
     keep: View | None
     slopes: Slopes | None
     sinks: Tensor | None
@@ -135,7 +138,7 @@ def call_of(problem: Problem) -> Call:
     mask = problem.mask
     batch, rows, groups, heads, _ = problem.query.shape
     columns = problem.key_capacity
-    sizes = (batch, rows, columns, problem.sequences, problem.key.shape[0], groups, heads)
+    sizes = (batch, rows, columns, problem.sequences, problem.key.shape[0], groups, heads, problem.spare_queries)
     plain_scores = problem.softcap is None and mask.bias is None and mask.slopes is None
     return Call(
         query=view_of(problem.query),
@@ -154,11 +157,13 @@ def call_of(problem: Problem) -> Call:
             offsets=mask.offsets,
             block_tables=mask.block_tables,
             block_tables_stride=None if mask.block_tables is None else hide(mask.block_tables.stride(0)),
+            k_cumulative=_TRUE if mask.k_cumulative else _FALSE,
             page_size=tl.constexpr(mask.page_size),
         ),
         scale=float(problem.scale),
         softcap=None if problem.softcap is None else float(problem.softcap),
         bias=None if mask.bias is None else dense_view_of(mask.bias, columns),
+        second_bias=None if mask.second_bias is None else dense_view_of(mask.second_bias, columns),
         keep=None if mask.keep is None else dense_view_of(mask.keep, columns),
         slopes=None if mask.slopes is None else Slopes(mask.slopes, *mask.slopes.stride()),
         sinks=problem.sinks,

@@ -37,6 +37,17 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -
 
 
 @triton.jit
+def add_product(
+    total: tl.tensor, a: tl.tensor, b: tl.tensor, precision: tl.constexpr, long_sum: tl.constexpr
+) -> tl.tensor:
+    """`dot`, for a total that a loop carries. Tensor cores truncate, so a long sum is added to outside them."""
+    if long_sum:
+        return tl.fma(dot(a, b, None, precision), 1.0, total)  # Triton would fold a plain addition into the product
+    else:
+        return dot(a, b, total, precision)
+
+
+@triton.jit
 def dot_rows(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     """total + a @ b.T. Where `b` also enters a `dot`, this lets the two share its bfloat16 terms."""
     return _dot(a, b, total, precision, True)

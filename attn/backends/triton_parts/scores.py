@@ -34,6 +34,8 @@ def score(
         scores *= call.scale
     if call.bias is not None:
         scores += widen(_load_dense(call.bias, sequence, head, queries, keys))
+    if call.second_bias is not None:
+        scores += widen(_load_dense(call.second_bias, sequence, head, queries, keys))
     if call.slopes is not None:
         offset = sequence.number.to(tl.int64) * call.slopes.sequence_stride + head.number * call.slopes.head_stride
         scores -= tl.load(call.slopes.pointer + offset) * tl.abs(queries + sequence.diagonal - keys).to(tl.float32)

@@ -1,4 +1,7 @@
-"""Where a sequence's queries and keys lie, and which heads go together. Every table entry is clamped here."""
+"""Where a sequence's queries and keys lie, and which heads go together. Every table entry is clamped here.
+
+That keeps kernels inside the tensors. `bad_tables` then makes NaN the rows of an entry that needed it.
+"""
 
 from typing import NamedTuple
 
@@ -84,10 +87,11 @@ def column_range(call: Call, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     start = entry * 0
     if call.tables.k_starts is not None:
         start = clamp(tl.load(call.tables.k_starts + entry), 0, columns)
-    if call.tables.k_ends is not None:
+    end = entry * 0 + columns
+    if call.tables.k_cumulative:
+        end = clamp(tl.load(call.tables.k_starts + entry + 1), start, columns)
+    elif call.tables.k_ends is not None:
         end = clamp(tl.load(call.tables.k_ends + entry), start, columns)
-    elif call.tables.k_lengths is not None:
-        end = start + clamp(tl.load(call.tables.k_lengths + entry), 0, columns - start)
-    else:
-        end = entry * 0 + columns
+    if call.tables.k_lengths is not None:
+        end = start + clamp(tl.load(call.tables.k_lengths + entry), 0, end - start)
     return start, end

@@ -15,7 +15,7 @@ from attn.backends.triton_parts.dropout import drop, keep_scale
 from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
-from attn.backends.triton_parts.numerics import dot
+from attn.backends.triton_parts.numerics import add_product
 from attn.backends.triton_parts.rows import (
     address,
     elements,
@@ -159,9 +159,10 @@ def _sum_over_queries(
                 dweights = row_products(v, dout, plan.block_sum, plan.precision)
                 scores = score(call, sequence, head, products, i, j, edge)
                 weights = probabilities(call, scores, lse[None, :], lse_residual[None, :])
-                dv = dot(drop(call, sequence, head, weights, i, j), dout.tile, dv, plan.precision)
+                kept = drop(call, sequence, head, weights, i, j)
+                dv = add_product(dv, kept, dout.tile, plan.precision, plan.long_sums)
                 dscores = score_gradient(call, sequence, head, weights, dweights, delta[None, :], i, j)
-                dk = dot(through_softcap(call, products, dscores), q.tile, dk, plan.precision)
+                dk = add_product(dk, through_softcap(call, products, dscores), q.tile, plan.precision, plan.long_sums)
 
     owned = (keys >= 0) & (keys < sequence.keys)
     _write(results, share, sequence.first_column + keys, owned, dk * call.scale, dv * keep_scale(call))

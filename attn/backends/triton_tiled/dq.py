@@ -7,7 +7,7 @@ from attn.backends.triton_parts.arguments import Call, View, view_of
 from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.keys import key_rows
 from attn.backends.triton_parts.launch import launch
-from attn.backends.triton_parts.numerics import dot, widen
+from attn.backends.triton_parts.numerics import add_product, widen
 from attn.backends.triton_parts.rows import (
     Rows,
     load_operand,
@@ -71,7 +71,7 @@ def dq_kernel(
             scores = score(call, sequence, head, products, i, j, edge)
             weights = probabilities(call, scores, terms.lse[:, None], terms.lse_residual[:, None])
             dscores = score_gradient(call, sequence, head, weights, dweights, delta[:, None], i, j)
-            total = dot(through_softcap(call, products, dscores), k.tile, total, plan.precision)
+            total = add_product(total, through_softcap(call, products, dscores), k.tile, plan.precision, plan.long_sums)
 
     store_tile(query_rows(dq, sequence, head, queries, owned), qk_dims, total * call.scale)
 

@@ -4,7 +4,8 @@ That takes seven matrix products where a fused kernel takes five. In return ever
 program that sums it in a fixed order, so results repeat bit for bit and dQ needs no float32 copy.
 """
 
-from attn.backends.triton_parts.arguments import call_of
+from attn.backends.triton_parts.arguments import call_of, view_of
+from attn.backends.triton_parts.bad_tables import mark_bad_rows
 from attn.backends.triton_tiled.dbias import compute_dbias
 from attn.backends.triton_tiled.dkv import compute_dkv
 from attn.backends.triton_tiled.dq import compute_dq
@@ -19,3 +20,4 @@ def compute_gradients(problem: Problem, saved: Outputs, upstream: Upstream, grad
     compute_dkv(problem, call, backflow, gradients.dk, gradients.dv)
     if gradients.dbias is not None:
         compute_dbias(problem, call, backflow, gradients.dbias)
+    mark_bad_rows(problem, call, view_of(gradients.dq), None)

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton_parts.amd import compiler_settings
-from attn.backends.triton_parts.arguments import Call, View, call_of, view_of
+from attn.backends.triton_parts.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton_parts.bad_tables import mark_bad_rows
 from attn.backends.triton_parts.codes import load_features
 from attn.backends.triton_parts.dropout import drop, keep_scale
 from attn.backends.triton_parts.hopper import entry_point
 from attn.backends.triton_parts.launch import launch
-from attn.backends.triton_parts.numerics import dot, dot_rows
+from attn.backends.triton_parts.numerics import add_product, dot_rows
 from attn.backends.triton_parts.rows import Operand, load_operand, load_tile, lse_offsets, query_rows, store_tile
 from attn.backends.triton_parts.schedule import query_program_count, take_query_tile
 from attn.backends.triton_parts.scores import score
@@ -23,14 +24,16 @@ from attn.core.problem import Outputs, Problem
 def compute_output(problem: Problem, outputs: Outputs) -> None:
     plan, tiles = plan_for("output", problem)
     programs = query_program_count(problem, tiles.block_m, plan.parts.value)
+    call, out = call_of(problem), view_of(outputs.out)
     with compiler_settings(problem):
-        launch(output_kernel, programs, tiles, call_of(problem), view_of(outputs.out), *outputs[1:], plan)
+        launch(output_kernel, programs, tiles, call, out, *outputs[1:], plan)
+    mark_bad_rows(problem, call, out, outputs.lse)
 
 
 @entry_point
 def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: Plan) -> None:
     sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
-    if first_query >= sequence.queries:
+    if (first_query >= sequence.queries) | (sequence.queries <= reveal(call.sizes.spare_queries)):
         return
     queries = first_query + tl.arange(0, plan.block_m)
     owned = queries < sequence.queries
@@ -49,7 +52,7 @@ def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor
             softmax, weights, decay = advance_softmax(call, softmax, scores)
             weights = drop(call, sequence, head, weights, queries[:, None], keys[None, :])
             v = load_features(call, call.value, call.value_coding, sequence, head, keys, present, first_v, plan.block_v)
-            weighted = dot(weights, v, weighted * decay[:, None], plan.precision)
+            weighted = add_product(weighted * decay[:, None], weights, v, plan.precision, plan.long_sums)
 
     normaliser = finish_softmax(call, softmax, head)
     factor = normaliser.factor * keep_scale(call)

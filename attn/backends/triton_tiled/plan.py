@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     parts: tl.constexpr
     block_sum: tl.constexpr
     precision: tl.constexpr
+    long_sums: tl.constexpr
 
 
 def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
@@ -34,13 +35,17 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
     if target.platform == "rocm":
         tiles = amd_tiles_for(kernel, target, query.itemsize, width, is_plain(problem))
     else:
-        dense_bytes = sum(dense.itemsize for dense in (mask.bias, mask.keep) if dense is not None)
+        dense_bytes = sum(dense.itemsize for dense in mask.dense_terms)
         tiles = tiles_for(kernel, target, query.itemsize, width, dense_bytes)
-    return _plan(kernel, tiles, head_dim, value_dim, precision_for(query.dtype, target, width)), tiles
+    if kernel == "dkv":
+        long_sums = problem.sums_many_queries(query.shape[3] // problem.key.shape[3])
+    else:  # An invariant sequence's bits must not change with the size of its cache.
+        long_sums = kernel != "dbias" and (problem.sums_many_keys or problem.batch_invariant)
+    return _plan(kernel, tiles, head_dim, value_dim, precision_for(query.dtype, target, width), long_sums), tiles
 
 
 @functools.cache
-def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision: str) -> Plan:
+def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision: str, long_sums: bool) -> Plan:
     if kernel != "output" and not tiles.block_sum and tiles.block_out < max(head_dim, value_dim):
         raise ValueError(
             f"the {kernel} kernel would compute its scores from {tiles.block_out} of {max(head_dim, value_dim)} "
@@ -50,6 +55,5 @@ def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision
     parts = ceil_div(result_dim, tiles.block_out)
     block_qk = padded(head_dim) if kernel == "output" else min(padded(head_dim), tiles.block_out)
     block_v = min(padded(value_dim), tiles.block_out)
-    return Plan(
-        *map(tl.constexpr, (tiles.block_m, tiles.block_n, block_qk, block_v, parts, tiles.block_sum, precision))
-    )
+    constants = tiles.block_m, tiles.block_n, block_qk, block_v, parts, tiles.block_sum, precision, long_sums
+    return Plan(*map(tl.constexpr, constants))

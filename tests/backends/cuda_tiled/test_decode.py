@@ -112,7 +112,7 @@ def test_case(on_the_cuda_kernel, name, spare):
 
 @pytest.mark.hopper
 def test_query_starts_that_descend_cannot_overflow_the_shares(on_the_cuda_kernel):
-    """Every other sequence claims all rows. Their steps pass 2^32, so the kernel must give up."""
+    """Every other sequence claims all rows. Their steps would pass 2^32."""
     count, table = 1100, {"dtype": torch.int32, "device": DEVICE}
     mask = attn.bias.SequenceMask(
         cu_seqlens_q=torch.arange(count + 1, **table),
@@ -124,7 +124,7 @@ def test_query_starts_that_descend_cannot_overflow_the_shares(on_the_cuda_kernel
     query = torch.ones(1, count, 8, 64, dtype=torch.bfloat16, device=DEVICE)
     cache, out = query.new_ones(4, 16, 1, 64), torch.zeros_like(query)
     attn.memory_efficient_attention(query, cache, cache, mask, out=out, op="split_k")
-    assert not out.any()
+    assert out.isnan().all()
 
 
 def halved(quantize):

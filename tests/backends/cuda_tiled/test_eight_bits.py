@@ -24,7 +24,7 @@ def table(*numbers, device=DEVICE):
 
 def packed(*starts, device=DEVICE):
     starts = table(*starts, device=device)
-    return MaskSpec(q_starts=starts, k_starts=starts, k_ends=starts[1:])
+    return MaskSpec(q_starts=starts, k_starts=starts, k_cumulative=True)
 
 
 def quantized(kernels, query, key, value, mask, precision):
@@ -41,10 +41,10 @@ def quantized(kernels, query, key, value, mask, precision):
     ("batch", "groups", "head_dim", "dtype", "precision", "mask"),
     [
         (2, 2, 128, torch.bfloat16, "fp8", MaskSpec),
-        (1, 1, 256, torch.bfloat16, "int8_fp8", lambda: packed(3, 140, 140, 141, 143, 290)),
-        (2, 1, 64, torch.float16, "fp8", lambda: MaskSpec(k_starts=table(-4, 170), k_lengths=table(129, 999))),
+        (1, 1, 256, torch.bfloat16, "int8_fp8", lambda: packed(0, 140, 140, 141, 143, 290)),
+        (2, 1, 64, torch.float16, "fp8", lambda: MaskSpec(k_starts=table(0, 170), k_lengths=table(129, 130))),
     ],
-    ids=["dense", "packed", "clamped_tables"],
+    ids=["dense", "packed", "padded"],
 )
 def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask, monkeypatch):
     pytest.importorskip("triton")

@@ -1,4 +1,4 @@
-"""What the conformance tests cannot see of the reference backend: its tiling, clamping, work and memory."""
+"""What the conformance tests cannot see of the reference backend: its tiling, work and memory."""
 
 from unittest import mock
 
@@ -13,7 +13,7 @@ import attn
 from attn.backends import reference
 from attn.backends.reference import passes, plan
 from attn.core.problem import Gradients, Outputs, Upstream
-from tests.harness import DEVICE, Case, arguments, check, make_inputs, run, watching
+from tests.harness import Case, arguments, check, make_inputs, watching
 from tests.harness.catalogue import CAUSAL, EVERY_FEATURE, PACKED
 from tests.harness.strategies import cases
 
@@ -37,17 +37,6 @@ def test_scattered_sequences_of_one_size_share_a_bundle(cache, bias):
     with mock.patch.object(plan, "Bundle", wraps=plan.Bundle) as bundle:
         check(case, "reference")
     assert bundle.call_count == 4  # two sizes in each pass
-
-
-def test_tables_are_clamped_to_the_tensors():
-    case = Case(queries=6, keys=(9, 0, 9), batch=3, dtype=torch.float32)
-
-    def attend(attn_bias, **keywords):
-        starts, ends = torch.tensor([[-5, 7, 0], [9, 2, 2**31 - 1]], dtype=torch.int32, device=DEVICE)
-        wild = attn.bias.SequenceMask(key_starts=starts, key_ends=ends)
-        return attn.memory_efficient_attention(attn_bias=wild, **keywords)
-
-    torch.testing.assert_close(run(case, "reference", attend=attend), run(case, "reference"))
 
 
 class Meter(TorchDispatchMode):

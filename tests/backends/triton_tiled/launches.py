@@ -44,7 +44,7 @@ def passes(variant, device="cpu"):
         query, key = (new(*tensor.shape[:-1], variant.head_dim + 3)[..., 3:] for tensor in (query, key))
     if "packed" in features:
         starts = new(sequences + 1, dtype=torch.int32)
-        mask |= {"q_starts": starts, "k_starts": starts, "k_ends": starts[1:]}
+        mask |= {"q_starts": starts, "k_starts": starts, "k_cumulative": True}
     if "paged" in features:
         key = key.view(-1, 16, *key.shape[2:])
         mask |= {"block_tables": new(sequences, length // 16, dtype=torch.int32), "page_size": 16}

@@ -64,6 +64,7 @@ struct Shared {
   Ring<1> dq_keys_ring;
   Ring<2> bias_ring;
   TileQueue queue;
+  u64 landed;
   Buffers<DqKeys, PAIRED> dq_keys;  // last, where it costs no padding if it is absent
 
   DEV auto& ring_of_dq_keys() {
@@ -96,7 +97,7 @@ DEV Slice query_slice(const Operand& of, const Tile& tile, int head) {
 // The loading warps
 
 DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
-  Scheduler<TILE_KEYS, true> scheduler{p.schedule, p.mask, shared.queue.claims};
+  Scheduler<TILE_KEYS, true> scheduler{p.schedule, p.mask, shared.queue.claims, false};  // bad tables gave a NaN LSE
   u32 round = 0, step = 0;
   for (Tile claimed; scheduler.next(claimed);) {
     if (claimed.row >= claimed.sequence.keys.length) continue;
@@ -104,33 +105,49 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
     claimed.row += side() * BLOCK_KEYS;
     // Keys that nothing sees visit one block of no queries, and need no path of their own.
     if (reach.length == 0) claimed.sequence.queries.length = 0;
-    claimed.column = reach.start, claimed.blocks = max(ceil_div(reach.length, BLOCK_QUERIES), 1);
-    const Tile& tile = shared.queue.post(round++, claimed);
-    for_each_block(p, tile, step, [&](int head, int query) {
-      fill(shared.q_ring, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
-      fill(shared.dout_ring, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
-    });
+    // Tensor cores truncate each addition, so a long sum is cut into tiles that add to dK and dV in memory.
+    const int most_blocks = SHARED_KEYS ? ceil_div(LONG_SUM / BLOCK_QUERIES, p.schedule.head_step) : MAX_LENGTH;
+    claimed.column = reach.start;
+    for (int left = max(ceil_div(reach.length, BLOCK_QUERIES), 1); left > 0; left -= claimed.blocks) {
+      claimed.blocks = SHARED_KEYS ? min(left, most_blocks) : left;
+      const Tile& tile = shared.queue.post(round++, claimed);
+      for_each_block(p, tile, step, [&](int head, int query) {
+        fill(shared.q_ring, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
+        fill(shared.dout_ring, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
+      });
+      if constexpr (!SHARED_KEYS) break;
+      claimed = tile;
+      claimed.column += claimed.blocks * BLOCK_QUERIES;
+    }
   }
   shared.queue.close(round);
 }
 
+// Keys that no query sees come as zeros.
 DEV void load_keys_and_values(const Params& p, Shared& shared) {
+  RowEraser eraser{shared.landed};
   shared.queue.for_each([&](const Tile& tile, u32 round) {
-    const Range keys = tile.sequence.keys;
-    const Slice k = p.k.slice(tile.kv_head, keys.start, keys.length);
-    const Slice v = p.v.slice(tile.kv_head, keys.start, keys.length);
+    const Range seen = p.mask.band(tile.sequence).seen();
+    const int behind_window = uniform(seen.start - tile.row);
+    const Slice k = p.k.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
+    const Slice v = p.v.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
+    const auto load = [&](auto& ring, auto* tiles, const Slice& from) {
+      eraser.fill(ring, tiles, round, behind_window, [&](auto& to, u32 barrier) {
+        if (ptx::elect_one()) from.load(to, barrier, tile.row);
+      });
+    };
     // A single buffer comes free only when it is needed again: have the rows in L2 by then.
     if (round > 0 && ptx::elect_one()) k.prefetch<KTile>(tile.row), v.prefetch<VTile>(tile.row);
-    if constexpr (K_STAGES > V_STAGES) fill(shared.k_ring, shared.k, round, k, tile.row);
-    fill(shared.v_ring, shared.v, round, v, tile.row);
-    if constexpr (K_STAGES <= V_STAGES) fill(shared.k_ring, shared.k, round, k, tile.row);
+    if constexpr (K_STAGES > V_STAGES) load(shared.k_ring, shared.k, k);
+    load(shared.v_ring, shared.v, v);
+    if constexpr (K_STAGES <= V_STAGES) load(shared.k_ring, shared.k, k);
     if constexpr (PAIRED) {
-      DqKeys& to = shared.dq_keys[shared.dq_keys_ring.reserve(round)];
-      if (ptx::elect_one()) {
-        const u32 barrier = shared.dq_keys_ring.expect(round, DqKeys::BYTES);
-        for (int owner = 0; owner < SIDES; owner++)
-          k.load(to, barrier, tile.row + (owner - side()) * BLOCK_KEYS, side() * DQ_COLUMNS, owner * BLOCK_KEYS);
-      }
+      const int erased = behind_window + side() * BLOCK_KEYS;
+      eraser.fill(shared.dq_keys_ring, &shared.dq_keys[0], round, erased, [&](DqKeys& to, u32 barrier) {
+        if (ptx::elect_one())
+          for (int owner = 0; owner < SIDES; owner++)
+            k.load(to, barrier, tile.row + (owner - side()) * BLOCK_KEYS, side() * DQ_COLUMNS, owner * BLOCK_KEYS);
+      });
     }
   });
 }
@@ -401,6 +418,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
+    ptx::barrier_init(address(shared.landed), 1);
     shared.k_ring.init(1, WARPS_PER_PRODUCT + (PAIRED ? 0 : QUERY_WARPS)), shared.dq_keys_ring.init(1, QUERY_WARPS);
     shared.v_ring.init(1, WARPS_PER_PRODUCT);
     shared.q_ring.init(1 + LANES, LANES * KEY_WARPS), shared.dout_ring.init(1, KEY_WARPS);

@@ -68,10 +68,12 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
     char bytes[KEYS * ROW_BYTES];
 
     static DEV u32 offset(int row, int column) { return (column / CHUNK * KEYS + row) * PITCH + column % CHUNK * 2; }
-    // Of the 8 columns from `column`, in row `lane() % 16` from `first`, which is a multiple of 16.
+    // A lane's address for `ldmatrix`, in the 16 x 16 square from `first` and `column`, which are multiples of 16.
+    // The chunk is added last, so that all chunks share the few swizzled offsets.
     DEV u32 swizzled(int first, int column) const {
       const u32 swizzle = (lane() % 16 * PITCH / CHUNK_BYTES) % (PITCH / 16) * 16;
-      return address(*this) + first * PITCH + (offset(lane() % 16, column) ^ swizzle);
+      const u32 in_chunk = (lane() % 16 * PITCH + column % CHUNK * 2 + lane() / 16 * 16) ^ swizzle;
+      return address(*this) + in_chunk + offset(first, column / CHUNK * CHUNK);
     }
   };
   struct alignas(COEFFICIENT_BYTES < 4 ? 4 : COEFFICIENT_BYTES) Coefficients {
@@ -174,7 +176,7 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
 
       DEV Words(const Rows& rows, int first) {
         UNROLL for (int n = 0; n < ROW_BYTES / 16; n += 2)
-          ptx::load_matrices<TRANSPOSE>(words[n], rows.swizzled(first, 8 * (n + lane() / 16)));
+          ptx::load_matrices<TRANSPOSE>(words[n], rows.swizzled(first, 8 * n));
       }
       DEV u32 of(int octet, int eight) const { return words[octet / PLANES][eight]; }
     };

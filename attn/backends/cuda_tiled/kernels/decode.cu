@@ -2,13 +2,14 @@
 //
 // Each block takes an equal share of all sequences' keys (shares.cuh). Its loading warps stream them through a ring,
 // and never pause between sequences. Its computing warps each take a step of every stage, and join their results at
-// the end of a piece. Where a unit was cut, the worker with its last keys joins its pieces: there is no second kernel.
+// the end of a piece. Where a unit was cut, the last worker to finish joins its pieces. There is no second kernel,
+// and no block waits for another.
 #include "partials.cuh"
 #include "queries.cuh"
 #include "scores.cuh"
 #include "shares.cuh"
 
-constexpr int STAGE_KEYS = WARPS * STEP_KEYS, COMPUTE_THREADS = LANES * WARPS;
+constexpr int STAGE_KEYS = WARPS * STEP_KEYS, KEYS_IN_A_SUM = WARPS * LONG_SUM, COMPUTE_THREADS = LANES * WARPS;
 constexpr int LOADERS = STAGES < 4 ? STAGES : 4;  // more could get two laps ahead, which a barrier's parity cannot tell
 constexpr int LOADER_REGISTERS = 88, COMPUTE_REGISTERS = 208;  // with 8 computing warps; with 4, all have plenty
 constexpr int BYTES_A_CYCLE = 24;  // about a block's share of memory's bandwidth
@@ -41,10 +42,13 @@ struct Shared {
   PartialRow partials[WARPS][ROWS];
   Ring<STAGES> ring;
   Keys::Scratch scratch;
-  Piece closing;
+  bool missing_page[STAGES];
+  Piece pieces[WARPS];
+  Piece to_join[2];  // only a share's first and last units can be cut
+  int joins;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
-static_assert(sizeof(Mailbox<ROWS>) <= MAILBOX_BYTES, "the host's sizes are off");
+static_assert(2 * sizeof(Mailbox<ROWS>) <= MAILBOX_BYTES, "the host's sizes are off");
 
 // One row of a piece: a query, and one of the heads that share the piece's keys.
 struct Row {
@@ -70,13 +74,17 @@ DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key
   const int keys = min(ceil_div(piece.end_key - key, WHOLE) * WHOLE, STAGE_KEYS), start = piece.sequence.keys.start;
   const int own = lane() * RUN, column = start + key + own, present = clamp(piece.end_key - key - own, 0, RUN);
   Head head = piece.kv_head;
-  if constexpr (PAGED) head.batch = own < keys && present > 0 ? p.pages.holding(piece.sequence.index, column) : 0;
+  bool missing = false;
+  if constexpr (PAGED) head.batch = p.pages.holding(piece.sequence.index, column, own < keys && present > 0, missing);
   const int row = present == 0 ? 0 : PAGED ? p.pages.size.remainder(column) : column;
   const KStages::Fetcher k_fetcher(p.k, head);
   const VStages::Fetcher v_fetcher(p.v, head);
 
   const u32 stage = shared.ring.reserve(step), barrier = shared.ring.barrier(step);
-  if (lane() == 0) shared.ring.expect(step, keys * (KStages::ROW_BYTES + VStages::ROW_BYTES));
+  if (lane() == 0) {
+    if constexpr (PAGED) shared.missing_page[stage] = missing;
+    shared.ring.expect(step, keys * (KStages::ROW_BYTES + VStages::ROW_BYTES));
+  }
   if (own < keys) {
     p.k.rows.slice(head, row, present).load(shared.k.rows[stage], barrier, 0, 0, own);
     p.v.rows.slice(head, row, present).load(shared.v.rows[stage], barrier, 0, 0, own);
@@ -125,9 +133,13 @@ struct Weighted {
   DEV void scale_rows(const float (&factor)[2]) {
     UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++) sums[i] *= factor[i % 2];
   }
-  DEV void store(PartialRow* own_rows, float scale) const {
-    UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++)
-      own_rows[i % 2].weighted[VStages::feature(i / 2, lane() / 4)] = sums[i] * scale;
+  // Starts again from zero. With `adds`, what the rows hold already is kept, times `earlier`.
+  DEV void move_to(PartialRow* own_rows, float scale, bool adds, const float (&earlier)[2]) {
+    UNROLL for (int i = 0; i < 2 * VStages::OCTETS; i++) {
+      float& to = own_rows[i % 2].weighted[VStages::feature(i / 2, lane() / 4)];
+      to = sums[i] * scale + (adds ? to * earlier[i % 2] : 0.f);
+      sums[i] = 0.f;
+    }
   }
 };
 
@@ -147,7 +159,7 @@ struct Attender {
     int2 seen[2];
     int diagonal[2];
     Weighted out;
-    RunningSoftmax<true> softmax = {{-INF, -INF}, {0.f, 0.f}};
+    OnlineSoftmax<true> softmax = {{-INF, -INF}, {0.f, 0.f}};
   } eights[EIGHTS];
 
   DEV Attender(const Params& p, const Shared& shared, const Piece& piece)
@@ -172,7 +184,7 @@ struct Attender {
 
   // The step from `key`, which is row `first` of its stage.
   DEV void add(int stage, int first, int key) {
-    Scores scores[EIGHTS], weights[EIGHTS];
+    Scores scores[EIGHTS];
     UNROLL for (int n = 0; n < STEP_KEYS; n += 16) multiply_keys(scores, n / 4, stage, first + n);
     UNROLL for (int e = 0; e < EIGHTS; e++) {
       auto& eight = eights[e];
@@ -181,11 +193,10 @@ struct Attender {
         UNROLL for (int i = 0; i < Scores::SIZE; i++)
           scores[e][i] -= eight.slope[Scores::half(i)] * abs(eight.diagonal[Scores::half(i)] - key_of(key, i));
       if (key + STEP_KEYS > seen_by_all.y || LEFT_EDGE && key < seen_by_all.x) hide(scores[e], key, eight.seen);
-      Packed<Scores::COLUMNS> unused;
-      eight.softmax.add<false>(scores[e], unused, eight.out, p.scoring.unit() * LOG2_E,
-                               [&](int i, float weight) { return weights[e][i] = weight; });
+      const Rescale change = eight.softmax.add_few(scores[e], p.scoring.unit() * LOG2_E);
+      if (change.needed) eight.out.scale_rows(change.factor);
     }
-    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) add_values(weights, n / 4, stage, first + n, key + n);
+    UNROLL for (int n = 0; n < STEP_KEYS; n += 16) add_values(scores, n / 4, stage, first + n, key + n);
   }
 
   static DEV void hide(Scores& scores, int key, const int2 (&seen)[2]) {
@@ -245,13 +256,21 @@ struct Attender {
     });
   }
 
-  DEV void store(PartialRow (&rows)[ROWS]) const {
+  DEV void make_nan() { UNROLL for (auto& eight : eights) eight.softmax.sum[0] = eight.softmax.sum[1] = NOT_A_NUMBER; }
+
+  // With `adds`, the rows hold this warp's results for the piece's earlier keys.
+  DEV void store(PartialRow (&rows)[ROWS], bool adds) {
     UNROLL for (int e = 0; e < EIGHTS; e++) {
       PartialRow* own = rows + 8 * e + first_column();
-      eights[e].out.store(own, VALUE_FORMAT == INT4 ? INT4_HEADROOM : values.whole_head);
+      const auto& softmax = eights[e].softmax;
+      float earlier[2];
+      UNROLL for (int i = 0; i < 2; i++)
+        earlier[i] = adds ? Softmax::shrinkage(own[i].max, softmax.max[i], p.scoring.unit() * LOG2_E) : 0.f;
+      eights[e].out.move_to(own, VALUE_FORMAT == INT4 ? INT4_HEADROOM : values.whole_head, adds, earlier);
+      __syncwarp();
       UNROLL for (int i = 0; i < 2; i++) {
-        const float sum = eights[e].softmax.whole_sum(i);
-        if (lane() < 4) own[i].top = eights[e].softmax.top[i], own[i].sum = sum;
+        const float sum = softmax.whole_sum(i);
+        if (lane() < 4) own[i].max = softmax.max[i], own[i].sum = sum;
       }
     }
   }
@@ -268,7 +287,7 @@ template <class Visit> DEV void for_each_result(const Piece& piece, Visit visit)
 DEV void write(const Params& p, const Piece& piece, int row_number, int feature, const Partial& whole) {
   const Row row(p, piece, row_number);
   const RowTotals totals =
-      Softmax::totals(whole.top, whole.sum, p.scoring.unit(), SINKS ? p.sinks[row.flat_head] : -INF);
+      Softmax::totals(whole.max, whole.sum, p.scoring.unit(), SINKS ? p.sinks[row.flat_head] : -INF);
   const float4 w = whole.weighted;
   const float4 values = {w.x * totals.inverse, w.y * totals.inverse, w.z * totals.inverse, w.w * totals.inverse};
   char* out = p.out.at(row.head, row.in_tensor);
@@ -278,63 +297,95 @@ DEV void write(const Params& p, const Piece& piece, int row_number, int feature,
     p.lse[((i64)row.head.batch * p.scoring.heads + row.flat_head) * p.mask.query_rows + row.in_tensor] = totals.lse;
 }
 
-// Waits only for lower blocks, which started earlier and post before they wait themselves.
-DEV void join_workers(const Params& p, const Piece& piece, int worker) {
-  const int others = worker - piece.opener;
-  const auto mailbox = [&](int n) -> auto& { return p.mailboxes[blockIdx.x - (others - n) * p.sharing.columns.value]; };
-  for (int n = threadIdx.x; n < others; n += COMPUTE_THREADS) mailbox(n).collect(p.mailbox_key);
-  meet();
+// A block has two mailboxes: for a unit that it opens, and for one that an earlier worker opened.
+DEV Mailbox<ROWS>& mailbox_of(const Params& p, const Shared& shared, const Piece& piece, int worker) {
+  const int block = worker * p.sharing.columns.value + shared.scratch.column;
+  return p.mailboxes[2 * block + (worker == piece.opener)];
+}
+
+// By one warp, once the piece is in its mailbox. Whoever then finds all of the unit's pieces posted is to join them:
+// the last to finish, at least. Should two find so, they write the same bits.
+DEV void post(const Params& p, Shared& shared, const Piece& piece, int worker) {
+  if (lane() == 0) ptx::store_release(&mailbox_of(p, shared, piece, worker).ready, p.mailbox_key);
+  __syncwarp();
+  ptx::fence_sequential();
+  bool posted = true;
+#pragma unroll 1
+  for (int other = piece.opener + lane(); other <= piece.closer; other += LANES)
+    posted &= ptx::load_acquire(&mailbox_of(p, shared, piece, other).ready) == p.mailbox_key;
+  if (__all_sync(ALL_LANES, posted) && lane() == 0) shared.to_join[shared.joins++] = piece;
+}
+
+DEV void join_workers(const Params& p, const Shared& shared, const Piece& piece) {
+  const int count = piece.closer - piece.opener + 1, stride = 2 * p.sharing.columns.value;
+  Mailbox<ROWS>* const first = &mailbox_of(p, shared, piece, piece.opener);
+  const auto mailbox = [=](int n) -> auto& { return first[n * stride - (n > 0)]; };
   for_each_result(piece, [&](int row, int feature) {
-    write(p, piece, row, feature, Partial::join<16>(others + 1, p.scoring.unit() * LOG2_E, [&](int n) {
-      return Partial::of((n < others ? mailbox(n).open : mailbox(n).closing)[row], feature);
+    write(p, piece, row, feature, Partial::join<16>(count, p.scoring.unit() * LOG2_E, [&](int n) {
+      return Partial::of(mailbox(n).rows[row], feature);
     }));
   });
+#pragma unroll 1
+  for (int n = threadIdx.x; n < count; n += COMPUTE_THREADS) mailbox(n).ready = 0;
+}
+
+// One warp's keys of a piece, into its rows of `partials`.
+DEV void attend(const Params& p, Shared& shared, const Piece& piece, int warp, u32& step) {
+  Attender attender(p, shared, piece);
+  if (RAGGED && piece.sequence.bad_tables) attender.make_nan();
+  for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++) {
+    const int stage = shared.ring.acquire(step), first = warp * STEP_KEYS;
+    if (PAGED && shared.missing_page[stage]) attender.make_nan();
+    if (key + first < piece.end_key) attender.add(stage, first, key + first);
+    shared.ring.release_to_tma(step);
+    // Tensor cores truncate each addition, so a long sum is moved out of their accumulators now and then.
+    if (const int done = key + STAGE_KEYS - piece.first_key; LONG_SUMS && done % KEYS_IN_A_SUM == 0)
+      attender.store(shared.partials[warp], done > KEYS_IN_A_SUM);
+  }
+  meet();  // the last piece's partials have been read
+  attender.store(shared.partials[warp], LONG_SUMS && piece.end_key - piece.first_key > KEYS_IN_A_SUM - STAGE_KEYS);
+}
+
+DEV void join_warps(const Params& p, Shared& shared, const Piece& piece, int worker, int warp) {
+  const bool whole = piece.opener == piece.closer;
+  for_each_result(piece, [&](int row, int feature) {
+    const Partial joined = Partial::join<WARPS>(WARPS, p.scoring.unit() * LOG2_E, [&](int n) {
+      return Partial::of(shared.partials[n][row], feature);
+    });
+    if (whole) write(p, piece, row, feature, joined);
+    else joined.store(mailbox_of(p, shared, piece, worker).rows[row], feature);
+  });
+  if (whole) return;
+  meet();
+  if (warp == 0) post(p, shared, piece, worker);
 }
 
 DEV void compute(const Params& p, Shared& shared, const Keys& share, int warp) {
-  Mailbox<ROWS>& mailbox = p.mailboxes[blockIdx.x];
-  bool closes_another = false;
   u32 step = 0;
   share.for_each_piece([&](const Piece& piece) {
-    Attender attender(p, shared, piece);
-    for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++) {
-      const int stage = shared.ring.acquire(step), first = warp * STEP_KEYS;
-      if (key + first < piece.end_key) attender.add(stage, first, key + first);
-      shared.ring.release_to_tma(step);
-    }
-    meet(), attender.store(shared.partials[warp]), meet();
-
-    const bool opens = piece.opener == share.worker;
-    for_each_result(piece, [&](int row, int feature) {
-      const Partial joined = Partial::join<WARPS>(WARPS, p.scoring.unit() * LOG2_E, [&](int n) {
-        return Partial::of(shared.partials[n][row], feature);
-      });
-      if (opens && piece.closes) write(p, piece, row, feature, joined);
-      else joined.store((piece.closes ? mailbox.closing : mailbox.open)[row], feature);
-    });
-    if (piece.closes && !opens) {
-      closes_another = true;
-      if (threadIdx.x == 0) shared.closing = piece;
-    } else if (!piece.closes) {
-      meet();
-      if (threadIdx.x == 0) mailbox.post(p.mailbox_key);
-    }
+    __syncwarp();
+    if (lane() == 0) shared.pieces[warp] = piece;  // where it takes no register from the loop over keys
+    attend(p, shared, piece, warp, step);
+    meet();
+    join_warps(p, shared, shared.pieces[warp], shared.scratch.worker, warp);
   });
-  // Last, by when the other workers are done too.
-  if (closes_another) meet(), join_workers(p, shared.closing, share.worker);
+  meet();
+#pragma unroll 1
+  for (int n = 0; n < shared.joins; n++) join_workers(p, shared, shared.to_join[n]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_decode(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) shared.ring.init(COEFFICIENTS ? 1 + LANES : 1, LANES * WARPS), ptx::fence_async();
+  if (threadIdx.x == 0) shared.joins = 0;
   if (threadIdx.x == LANES) ptx::prefetch_map(p.k.rows.map), ptx::prefetch_map(p.v.rows.map);
 
   // With no tables to read, the share can be found while earlier kernels still run.
   const bool has_tables = RAGGED || p.mask.offsets;
   if (has_tables) ptx::follow_earlier_kernels();
-  Keys share{p.sharing, p.mask};
-  const bool has_share = share.find(shared.scratch);
+  const Keys share{p.sharing, p.mask, shared.scratch};
+  const bool has_share = share.find();
   if (!has_tables) ptx::follow_earlier_kernels();
   if (!has_share) return;
 

@@ -81,11 +81,10 @@ DEV void load_blocks(const Blocks& from, Ring<STAGES>& ring, Codes* tiles, float
   }
 }
 
-DEV void schedule_and_load_keys(const Params& p, Shared& shared) {
+DEV void schedule_and_load_keys(const Params& p, Shared& shared, bool disordered) {
   u32 step = 0;
-  queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, BLOCK_KEYS>(p.schedule, p.mask, shared.queue, [&](const Tile& tile) {
-    load_blocks(p.k, shared.k_ring, shared.k, shared.k_scales, step, tile);
-  });
+  const auto load = [&](const Tile& tile) { load_blocks(p.k, shared.k_ring, shared.k, shared.k_scales, step, tile); };
+  queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, BLOCK_KEYS>(p.schedule, p.mask, disordered, shared.queue, load);
 }
 
 DEV void load_values(const Params& p, Shared& shared) {
@@ -132,8 +131,14 @@ struct Attender {
   PackedBytes<BLOCK_KEYS> probs;
   Accumulator<WIDE ? 8 : VALUE_DIM + 8> product;  // the last block's P V unless WIDE, and then its sums
   Accumulator<VALUE_DIM> out;
-  Softmax totals;      // `top` is the power of two that `sum` and `out` count in
+  Softmax totals;      // `max` is the power of two that `sum` and `out` count in
   float block_top[2];  // and this the one for `probs`
+
+  // Above its first use, or NVRTC 12.6 cannot deduce its type.
+  DEV auto where() const {
+    if constexpr (WIDE) return p.in_place;
+    else return Anywhere{};
+  }
 
   DEV void run() {
     if (!open_tile()) return;
@@ -194,10 +199,6 @@ struct Attender {
   DEV Descriptor<VTile> await_values() { return shared.v[shared.v_ring.acquire(step - 1)]; }
   DEV void release_values() { probs.pin(), shared.v_ring.release_after_reads(step - 1); }
 
-  DEV auto where() const {
-    if constexpr (WIDE) return p.in_place;
-    else return Anywhere{};
-  }
   DEV void issue_scores(Descriptor<KTile> keys) {
     const Descriptor queries(shared.q[shared.q_ring.stage(round)], warp / 4 * GROUP_ROWS);
     const auto from = [&](int k) { return queries.at(0, k); };
@@ -259,13 +260,8 @@ struct Attender {
     return coding;
   }
 
-  // Positive floats and -inf are ordered like their bits, and integers are compared three at a time.
   DEV float maximum(int half) const {
-    if constexpr (SCORE_ZERO == 0.f) return Softmax::maximum(scores, half, -INF);
-    int highest[2] = {__float_as_int(-INF), __float_as_int(-INF)};
-    UNROLL for (int i = 2 * half; i < scores.SIZE; i += 4)
-      highest[i / 4 % 2] = max(highest[i / 4 % 2], max(__float_as_int(scores[i]), __float_as_int(scores[i + 1])));
-    return row_max(__int_as_float(max(highest[0], highest[1])));
+    return SCORE_ZERO == 0.f ? Softmax::maximum(scores, half, -INF) : Softmax::maximum_of_bits(scores, half, -INF);
   }
 
   DEV void encode(const Coding& coding) {
@@ -281,17 +277,17 @@ struct Attender {
 
   DEV Weights weigh_block() {
     const float value_scale = shared.v_scales[shared.v_ring.stage(step - 1)];
-    const float rise = fmaxf(block_top[0] - totals.top[0], block_top[1] - totals.top[1]);
+    const float rise = fmaxf(block_top[0] - totals.max[0], block_top[1] - totals.max[1]);
     if (__builtin_expect(__any_sync(ALL_LANES, rise > STALE_TOP), false)) {
       float shrink[2];
       UNROLL for (int half = 0; half < 2; half++) {
-        const float higher = fmaxf(totals.top[half], block_top[half]);
-        shrink[half] = ptx::exp2(totals.top[half] - higher);
-        totals.top[half] = higher, totals.sum[half] *= shrink[half];
+        const float higher = fmaxf(totals.max[half], block_top[half]);
+        shrink[half] = ptx::exp2(totals.max[half] - higher);
+        totals.max[half] = higher, totals.sum[half] *= shrink[half];
       }
       out.scale_rows(shrink);
     }
-    const float2 weight = {ptx::exp2(block_top[0] - totals.top[0]), ptx::exp2(block_top[1] - totals.top[1])};
+    const float2 weight = {ptx::exp2(block_top[0] - totals.max[0]), ptx::exp2(block_top[1] - totals.max[1])};
     return {weight, {weight.x * value_scale, weight.y * value_scale}};
   }
 
@@ -321,7 +317,7 @@ struct Attender {
   DEV void store(const Tile& finished) {
     const Range queries = finished.sequence.queries;
     const int row = first_row(finished);
-    const float sink = SINKS ? p.sinks[finished.head] : -INF;
+    const float sink = sink_of<false>(p.sinks, finished);
     float factor[2], lse[2];
     UNROLL for (int half = 0; half < 2; half++) {
       // What centring K took from all of a row's scores alike.
@@ -340,6 +336,7 @@ struct Attender {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward8(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
+  const bool disordered = p.mask.is_disordered();
   if (threadIdx.x == 0) {
     shared.q_ring.init(1 + LANES, LANES * COMPUTE_WARPS);  // the codes and the row terms arrive apart
     shared.k_ring.init(1, LANES * COMPUTE_WARPS), shared.v_ring.init(1, LANES * COMPUTE_WARPS);
@@ -352,7 +349,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward8(const __g
   const int warp = warp_index();
   if (warp < 4) {
     ptx::set_registers<LOADER_REGISTERS>();
-    if (warp == 0) schedule_and_load_keys(p, shared);
+    if (warp == 0) schedule_and_load_keys(p, shared, disordered);
     else if (warp == 1) load_values(p, shared);
     else if (warp == 2) load_queries(p, shared);
   } else {

@@ -26,6 +26,9 @@ struct Band {
     return first < end ? Range{start, end - start} : Range{0, 0};
   }
 
+  // The columns that any row sees. The others may hold NaN, which a weight of 0 would not remove.
+  DEV Range seen() const { return rows > 0 ? reach<1>(0, rows) : Range{0, 0}; }
+
   // The columns that all of a warp's rows from `row` see. A block inside them needs no masking.
   DEV int2 interior(int row) const { return {row + WARP_ROWS - 1 + before, min(row + after + 1, columns)}; }
 
@@ -48,28 +51,45 @@ struct Sequence {
   int index;
   Range queries, keys;
   int offset;
+  bool bad_tables;  // they name keys that are not there, so its rows must be NaN
 };
 
-// Tables may hold anything, so each value is clamped to the tensors as it is read.
+// Tables may hold anything. Each value is clamped as it is read, so that nothing outside the tensors is touched.
 struct Mask {
-  const int *q_starts, *k_starts, *k_ends, *k_lengths, *offsets;
-  int sequences, query_rows, key_capacity, left, right, bottom_right, offset;
+  const int *q_starts, *k_starts, *k_ends, *k_lengths, *offsets;  // with `k_lengths`, `k_ends` is only a limit
+  int sequences, query_rows, key_capacity, left, right, bottom_right, offset, k_cumulative;
 
-  // Packed rows before the first sequence and after the last count as sequences -1 and n, which have no keys.
-  DEV Range queries(int s) const {
+  // Packed rows after the last sequence count as sequence n, which has no keys. When the tables are `disordered`,
+  // every row is that sequence's, and NaN.
+  DEV Range queries(int s, bool disordered) const {
     if constexpr (!PACKED) return {0, query_rows};
-    return Range::within(s < 0 ? 0 : q_starts[s], s < sequences ? q_starts[s + 1] : query_rows, query_rows);
+    if (disordered) return {0, s < sequences ? 0 : query_rows};
+    return Range::within(q_starts[s], s < sequences ? q_starts[s + 1] : query_rows, query_rows);
   }
-  DEV Range keys(int s) const {
-    if constexpr (!RAGGED) return {0, key_capacity};
-    if (s < 0 || s >= sequences) return {0, 0};
-    const i64 start = k_starts ? k_starts[s] : 0;
-    return Range::within(start, k_ends ? k_ends[s] : k_lengths ? start + k_lengths[s] : key_capacity, key_capacity);
+  DEV Sequence sequence(int s, bool disordered) const {
+    Sequence found{min(s, sequences - 1), queries(s, disordered), {0, RAGGED ? 0 : key_capacity}, 0, disordered};
+    if (RAGGED && s < sequences) {
+      const i64 start = k_starts ? k_starts[s] : 0, given_end = k_ends ? k_ends[s] : key_capacity;
+      const i64 end = k_lengths ? start + k_lengths[s] : given_end;
+      const int limit = clamp(given_end, 0, key_capacity);
+      found.keys = Range::within(start, end, limit);
+      found.bad_tables = start < 0 || end < start || end > limit;
+    }
+    const int own = offsets ? clamp(offsets[found.index], -MAX_LENGTH, MAX_LENGTH) : 0;
+    found.offset = (bottom_right ? found.keys.length - found.queries.length : 0) + offset + own;
+    return found;
   }
-  DEV Sequence sequence(int s) const {
-    const Range q = queries(s), k = keys(s);
-    const int index = clamp(s, 0, sequences - 1), own = offsets ? clamp(offsets[index], -MAX_LENGTH, MAX_LENGTH) : 0;
-    return {index, q, k, (bottom_right ? k.length - q.length : 0) + offset + own};
+  // By the whole block: whether cumulative tables fail to cut the rows into sequences. No row can then be trusted.
+  DEV bool is_disordered() const {
+    if constexpr (!PACKED) return false;
+    bool found = false;
+#pragma unroll 1
+    for (int s = threadIdx.x; s < sequences; s += THREADS) {
+      const int start = q_starts[s], end = q_starts[s + 1];
+      found |= (s == 0 && start != 0) | (end < start) | (end > query_rows);
+      if (k_cumulative) found |= k_starts[s + 1] < k_starts[s];
+    }
+    return __syncthreads_or(found);
   }
   DEV Band band(const Sequence& s) const {
     return {s.queries.length, s.keys.length, s.offset - left, s.offset + right};

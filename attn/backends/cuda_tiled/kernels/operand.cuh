@@ -66,3 +66,30 @@ DEV void fill(Ring<STAGES>& ring, Tile* tiles, u32 step, const Slice& from, int 
   if (ptx::elect_one()) from.load(tile, ring.expect(step, Tile::BYTES), row, column);
   if (timeline) timeline->mark(WAIT);
 }
+
+// TMA bounds only the end of a slice, so a tile may start with keys behind every query's window. Such a tile lands on
+// a barrier of its own, and the producer zeroes those rows before it hands the tile on.
+struct RowEraser {
+  u64& landed;
+  u32 parity = 0;
+
+  // `load(tile, barrier)` is called by the whole warp, and must ask for the whole tile.
+  template <int STAGES, class Tile, class Load>
+  DEV void fill(Ring<STAGES>& ring, Tile* tiles, u32 step, int rows, Load load) {
+    Tile& tile = tiles[ring.reserve(step)];
+    const bool erases = LEFT_BOUND && rows > 0;
+    const u32 barrier = erases ? address(landed) : ring.barrier(step);
+    ptx::barrier_expect(lane() == 0, barrier, Tile::BYTES);
+    load(tile, barrier);
+    __syncwarp();
+    if (!erases) return;
+    ptx::barrier_wait(barrier, parity++ % 2);
+#pragma unroll 1
+    for (int byte = 16 * lane(); byte < min(rows, Tile::ROWS) * CHUNK_BYTES; byte += 16 * LANES)
+      UNROLL for (int column = 0; column < Tile::COLUMNS; column += CHUNK)
+        (uint4&)tile.bytes[Tile::offset(0, column) + byte] = {};
+    ptx::fence_async();
+    __syncwarp();
+    ptx::barrier_arrive(lane() == 0, ring.barrier(step));
+  }
+};

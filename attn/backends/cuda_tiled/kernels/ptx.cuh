@@ -3,6 +3,7 @@
 #include "config.cuh"
 
 #define INF __int_as_float(0x7f800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr int LANES = 32;
 constexpr u32 ALL_LANES = ~0u;
@@ -244,6 +245,8 @@ DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::
 DEV void store_release(u64* to, u64 value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
+// Of two threads that each store, fence and then load, at least one sees the other's store.
+DEV void fence_sequential() { asm volatile("fence.sc.gpu;" ::: "memory"); }
 DEV u64 load_acquire(const u64* from) {
   u64 value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");

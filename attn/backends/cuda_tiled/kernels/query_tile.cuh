@@ -27,3 +27,9 @@ DEV void store_by_row(float* to, float upper, float lower, const Scoring& scorin
   const i64 index = scoring.flat_head(tile) * mask.query_rows + queries.start + own_row;
   ptx::store(to && lane() % 4 < 2 && own_row < queries.length, to + index, half ? lower : upper);
 }
+
+// A tile's sink as `Softmax::finish` takes it. That is also the way by which bad tables make its rows NaN.
+template <bool PAGED> DEV float sink_of(const float* sinks, const Tile& tile) {
+  if ((RAGGED || PAGED) && tile.sequence.bad_tables) return NOT_A_NUMBER;
+  return SINKS ? sinks[tile.head] : -INF;
+}

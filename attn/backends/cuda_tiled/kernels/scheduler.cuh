@@ -17,8 +17,11 @@ struct Pages {
   Divisor size;
   int count;
 
-  DEV int holding(int sequence, int column) const {
-    return clamp(table[sequence * stride + size.quotient(column)], 0, count - 1);
+  // By a whole warp, for each lane that `wants` one. Sets `missing` if any of their ids names no page.
+  DEV int holding(int sequence, int column, bool wants, bool& missing) const {
+    const int id = wants ? table[sequence * stride + size.quotient(column)] : 0;
+    missing = __any_sync(ALL_LANES, (u32)id >= (u32)count);
+    return missing ? 0 : id;
   }
 };
 
@@ -48,8 +51,9 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
   const Schedule& schedule;
   const Mask& mask;
   Claims& claims;
+  const bool disordered;
   int round = 0;
-  int sequence = BY_KEYS ? 0 : -1, passed = 0;  // a packed batch: where the search stands, and the tiles before it
+  int sequence = 0, passed = 0;  // a packed batch: where the search stands, and the tiles before it
 
   // All but `blocks` and `column`. False when no tile is left.
   DEV bool next(Tile& tile) {
@@ -70,7 +74,7 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
     const int rank = rest / width;
     tile.row = (BY_KEYS ? rank : row_blocks - 1 - rank) * ROWS;
     name_heads(tile, first + rest - rank * width);
-    tile.sequence = mask.sequence(PACKED ? sequence : tile.query_head.batch);
+    tile.sequence = mask.sequence(PACKED ? sequence : tile.query_head.batch, disordered);
     return true;
   }
 
@@ -97,7 +101,7 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
   DEV bool find_sequence(int& id, int& row_blocks) {
     for (const int end = mask.sequences + !BY_KEYS; sequence < end; sequence += LANES) {
       const int s = sequence + lane();
-      const int length = s < end ? (BY_KEYS ? mask.keys(s) : mask.queries(s)).length : 0;
+      const int length = s < end ? (BY_KEYS ? mask.sequence(s, false).keys : mask.queries(s, disordered)).length : 0;
       const int own = length > schedule.spare_rows ? ceil_div(length, ROWS) : 0;
       const int through = running_total(own);
       const int skipped = __popc(__ballot_sync(ALL_LANES, passed + through * (int)schedule.heads.value <= id));
@@ -130,14 +134,15 @@ struct TileQueue {
     ring.init(LANES, LANES * reading_warps);
     if constexpr (PAIRED) claims[0].init();
   }
-  DEV const Tile& post(u32 round, const Tile& tile) {
+  DEV Tile& post(u32 round, const Tile& tile) {
     Tile& slot = tiles[ring.reserve(round)];
     if (lane() == 0) slot = tile;
     ring.publish(round);
     return take(round);  // the other lanes must wait for lane 0's write too
   }
   DEV void close(u32 round) { post(round, Tile{}); }
-  DEV const Tile& take(u32 round) { return tiles[ring.acquire(round)]; }
+  DEV Tile& take(u32 round) { return tiles[ring.acquire(round)]; }
+  DEV const Tile& taken(u32 round) const { return tiles[ring.stage(round)]; }
   DEV void done(u32 round) { ring.release_after_reads(round); }
 
   template <class Visit> DEV void for_each(Visit visit) {
@@ -151,13 +156,13 @@ struct TileQueue {
 
 // Claims a forward pass's tiles of ROWS queries, finds their blocks of keys, and queues each before it visits it.
 template <int ROWS, int KEYS, int ALIGNMENT, class Visit>
-DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, TileQueue& queue, Visit visit) {
-  Scheduler<ROWS, false> scheduler{schedule, mask, queue.claims};
+DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, bool disordered, TileQueue& queue, Visit visit) {
+  Scheduler<ROWS, false> scheduler{schedule, mask, queue.claims, disordered};
   u32 round = 0;
   for (Tile tile; scheduler.next(tile); round++) {
     const Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, ROWS);
-    // Rows that see nothing visit one block of no keys, and need no path of their own.
-    if (reach.length == 0) tile.sequence.keys.length = 0;
+    // Later keys are not read. Rows that see nothing visit one block of no keys, and need no path of their own.
+    tile.sequence.keys.length = reach.start + reach.length;
     tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, KEYS), 1);
     visit(queue.post(round, tile));
   }

@@ -13,7 +13,7 @@ struct Dense {
 };
 
 struct Scoring {
-  Dense bias, keep;
+  Dense bias, second_bias, keep;
   const float* slopes;
   i64 slope_sequence_stride, slope_head_stride;
   const u32* seed;
@@ -88,6 +88,8 @@ template <bool BY_KEYS, int N>
 DEV void add_terms(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS>& place) {
   if constexpr (BIAS == GATHERED_BIAS)
     gather(s.bias, scores, place, [&](int i, const char* element) { scores[i] += ptx::element<BIAS_TYPE>(element); });
+  if constexpr (SECOND_BIAS)
+    gather(s.second_bias, scores, place, [&](int i, const char* at) { scores[i] += ptx::element<SECOND_BIAS_TYPE>(at); });
   if constexpr (ALIBI) {
     const Sequence& sequence = place.tile.sequence;
     const float slope = s.slope(sequence, place.tile.head + place.head);
