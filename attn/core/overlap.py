@@ -86,16 +86,16 @@ def _is_sum(total: int, axes: Iterable[Axis]) -> bool:
         else:
             joined.append((stride, last))
 
+    # The larger strides reach only multiples of their common divisor, and the smaller ones must make up the rest.
+    for cut in range(len(joined)):
+        if total % math.gcd(*(stride for stride, _ in joined[cut:])) > _reach(joined[:cut]):
+            return False
+
     rests, tries = {total}, 0
     while joined:
-        divisor = math.gcd(*(stride for stride, _ in joined))
         stride, last = joined.pop()
         reach = _reach(joined)
-        indices = {
-            rest: range(max(0, -((reach - rest) // stride)), min(last, rest // stride) + 1)
-            for rest in rests
-            if rest % divisor == 0
-        }
+        indices = {rest: range(max(0, -((reach - rest) // stride)), min(last, rest // stride) + 1) for rest in rests}
         if (tries := tries + sum(map(len, indices.values()))) > MOST_TRIES:
             return True
         rests = {rest - index * stride for rest, some in indices.items() for index in some}
