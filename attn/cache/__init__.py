@@ -2,6 +2,7 @@
 
 One write passes through `_write` (the checks), becomes a `_job.Job`, and runs in `_kernel` or its twin `_torch`.
 `_paged` joins the bookkeeping of `_pages`, the memory of `_store` and the device tables of `_tables`.
+A write that only a GPU finds impossible is raised later, by `attn.core.lost_writes`.
 """
 
 from attn.cache._paged import PagedKVCache

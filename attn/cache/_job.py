@@ -1,12 +1,16 @@
 """One checked write, as the kernel and its twin receive it, and the way to whichever of them serves the device."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.backends.triton_parts.availability import machine_refusals
+from attn.core.lost_writes import raise_pending
+from attn.core.memo import Memo
+from attn.core.overlap import overlaps, overlaps_itself
 from attn.core.target import target_of
 from attn.ops.library import LIBRARY
 from attn.ops.routes import any_lazy, is_watched
@@ -25,8 +29,9 @@ class Transfer(NamedTuple):
 class Places(NamedTuple):
     """Each token's slot and position, listed or following from its sequence. All are contiguous and 1-D.
 
-    Token i of the nq in sequence s is its key j = i + k_lengths[s] - nq. That is slot `k_starts[s] + j` if this
-    lies before `k_starts[s + 1]`, and unless positions are listed it is position `j + first_positions[s]`.
+    Token i of the nq in sequence s is its key j = i + k_lengths[s] - nq. That is slot `k_starts[s] + j`, which
+    must lie before `k_starts[s + 1]`, and unless positions are listed it is position `j + first_positions[s]`.
+    A sequence of one token and no keys is an idle place in a batch of decodes, and like slot -1 stores nothing.
     """
 
     slots: Tensor | None = None
@@ -54,6 +59,9 @@ class Job(NamedTuple):
     rotation: Rotation
 
 
+_apart: Memo[None] = Memo(1024)  # the layouts of jobs whose tensors were found not to overlap
+
+
 def run(job: Job) -> None:
     assert job.key.source is not None
     flat = *job.query, *job.key, *job.value, *job.places, *job.rotation
@@ -69,8 +77,10 @@ def has_kernel(device: torch.device) -> bool:
 
 
 def _execute(job: Job, key: Tensor) -> None:
+    raise_pending()
     if key.shape[0] == 0 or key.shape[1] == 0:
         return
+    _claim(job)
     if has_kernel(key.device):
         from attn.cache import _kernel
 
@@ -80,6 +90,43 @@ def _execute(job: Job, key: Tensor) -> None:
         from attn.cache import _torch
 
         _torch.write(job)
+
+
+def _claim(job: Job) -> None:
+    """Checks what only real tensors can tell. A model passes the same addresses at every step."""
+    tensors = *job.query[:2], *job.key[:4], *job.value[:4], *job.places, job.rotation.frequencies
+    layouts = [None if t is None else (t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
+    if (signature := (job.key.fitted, job.value.fitted, *layouts)) not in _apart:
+        _check_apart(job)
+        _apart.remember(signature, None)
+    transfers = job.query, job.key, job.value
+    # The kernel writes behind autograd's back. This lets it notice if it had saved the old contents.
+    torch.autograd.graph.increment_version([each.target for each in transfers if each.target is not None])
+
+
+def _check_apart(job: Job) -> None:
+    """Programs run in any order, so none may write what another reads or writes."""
+    written = {"out": job.query.target, "key_cache": job.key.target, "value_cache": job.value.target}
+    read = {"key": job.key.source, "value": job.value.source, "rope.frequencies": job.rotation.frequencies}
+    read |= job.places._asdict()
+    if not _is_in_place(job.query):
+        read["query"] = job.query.source
+    for name, transfer in (("key_cache", job.key), ("value_cache", job.value)):
+        coefficients = {f"the scale of {name}": transfer.scale, f"the shift of {name}": transfer.shift}
+        (written if transfer.fitted else read).update(coefficients)
+
+    named = [(name, tensor) for name, tensor in (written | read).items() if tensor is not None]
+    for (name, tensor), (other_name, other) in itertools.combinations_with_replacement(named, 2):
+        if name in written and (overlaps_itself(tensor) if name == other_name else overlaps(tensor, other)):
+            sharer = "itself" if name == other_name else other_name
+            raise ValueError(f"{name} is written to, so it must not share memory with {sharer}")
+
+
+def _is_in_place(query: Transfer) -> bool:
+    source, target = query[:2]
+    if source is None or target is None or (source.data_ptr(), source.dtype) != (target.data_ptr(), target.dtype):
+        return False
+    return all(size == 1 or a == b for size, a, b in zip(source.shape, source.stride(), target.stride(), strict=True))
 
 
 def _write_op(*flat: Any) -> None:

@@ -1,6 +1,7 @@
 """The fused write: RoPE, quantization and the store by slot, for Q, K and V in one launch.
 
 A program takes a few heads of one token's query, key or value, as a tile [head, group, feature of the group].
+A token that cannot land leaves its cause in `notes`, for `attn.core.lost_writes` to raise.
 """
 
 from typing import Any, NamedTuple
@@ -16,10 +17,18 @@ from attn.backends.triton_parts.numerics import INFINITY, narrow, widen
 from attn.backends.triton_parts.rows import address
 from attn.cache._job import Job, Places, Transfer
 from attn.cache._torch import ENCODING_OF_DTYPE
+from attn.core import lost_writes, quantized
 from attn.core.arithmetic import ceil_div
+from attn.core.lost_writes import Cause
 
 TILE_ELEMENTS = 1024
 SETTINGS = Tiles(block_m=1, block_n=1, warps=2, stages=1)
+# The earlier tokens whose slots a token compares with its own. To ask them all would take quadratic time.
+NEIGHBOURS = tl.constexpr(256)
+EMPTY_SCALE = tl.constexpr(quantized.EMPTY_SCALE)
+SLOT, SHARED_SLOT, LENGTH, SCALE, NAN = (
+    tl.constexpr(cause.value) for cause in (Cause.SLOT, Cause.SHARED_SLOT, Cause.LENGTH, Cause.SCALE, Cause.NAN)
+)
 
 
 class Codes(NamedTuple):
@@ -67,7 +76,7 @@ def write(job: Job) -> None:
     if frequencies is not None:
         turn = Turn(frequencies, magnitude, *map(tl.constexpr, (len(frequencies), interleaved, first_feature)))
     sequences = 0 if job.places.k_lengths is None else len(job.places.k_lengths)
-    arguments = *parts, job.places, turn, hide(rows), hide(sequences), *programs
+    arguments = *parts, job.places, turn, lost_writes.notes(), hide(rows), hide(sequences), *programs
     launch(write_kv_kernel, batch * rows * sum(programs), SETTINGS, *arguments)
 
 
@@ -110,6 +119,7 @@ def write_kv_kernel(
     value: Part,
     places: Places,
     turn: Turn,
+    notes: tl.tensor,
     hidden_rows: tl.int64,
     hidden_sequences: tl.int64,
     query_programs: tl.constexpr,
@@ -120,18 +130,36 @@ def write_kv_kernel(
     programs: tl.constexpr = query_programs + key_programs + value_programs
     token, block = tl.program_id(0) // programs, tl.program_id(0) % programs
     rows = reveal(hidden_rows)
-    slot, position = locate(places, token, reveal(hidden_sequences))
+    slot, position = locate(places, token, reveal(hidden_sequences), notes)
+    if block == 0:
+        check_slot(key, places, token, slot, notes)
     if block < key_programs:
-        move(key, block, token, rows, slot, turn, position)
+        move(key, block, token, rows, slot, turn, position, notes)
     elif block < key_programs + value_programs:
         if value_programs:
-            move(value, block - key_programs, token, rows, slot, None, position)
+            move(value, block - key_programs, token, rows, slot, None, position, notes)
     elif query_programs:
-        move(query, block - key_programs - value_programs, token, rows, token.to(tl.int64), turn, position)
+        move(query, block - key_programs - value_programs, token, rows, token.to(tl.int64), turn, position, notes)
 
 
 @triton.jit
-def locate(places: Places, token: tl.tensor, sequences: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def note(notes: tl.tensor, cause: tl.constexpr, lost: tl.tensor) -> None:
+    """Of a tile, the threads that lost something store, which spares a reduction."""
+    tl.store(notes + cause + tl.zeros_like(lost.to(tl.int32)), 1, lost)
+
+
+@triton.jit
+def check_slot(key: Part, places: Places, token: tl.tensor, slot: tl.tensor, notes: tl.tensor) -> None:
+    capacity = reveal(key.target_batch).to(tl.int64) * reveal(key.target_rows)
+    note(notes, SLOT, (slot < -1) | (slot >= capacity))
+    if places.slots is not None:
+        earlier = token - 1 - tl.arange(0, NEIGHBOURS)
+        shared = tl.load(places.slots + earlier, earlier >= 0, -1) == slot
+        note(notes, SHARED_SLOT, shared & (slot >= 0) & (slot < capacity))
+
+
+@triton.jit
+def locate(places: Places, token: tl.tensor, sequences: tl.tensor, notes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The token's slot, which may lie outside the cache, and its position."""
     if places.slots is not None:
         slot = tl.load(places.slots + token).to(tl.int64)
@@ -142,11 +170,14 @@ def locate(places: Places, token: tl.tensor, sequences: tl.tensor) -> tuple[tl.t
             middle = (sequence + end) // 2
             reached = tl.load(places.q_starts + middle) <= token
             sequence, end = tl.where(reached, middle, sequence), tl.where(reached, end, middle)
-        end_token = tl.load(places.q_starts + sequence + 1)
-        owned = (tl.load(places.q_starts + sequence) <= token) & (token < end_token)
-        position = tl.load(places.k_lengths + sequence).to(tl.int64) + token - end_token
+        first_token, end_token = tl.load(places.q_starts + sequence), tl.load(places.q_starts + sequence + 1)
+        owned = (first_token <= token) & (token < end_token)
+        length = tl.load(places.k_lengths + sequence).to(tl.int64)
+        position = length + token - end_token
         slot = tl.load(places.k_starts + sequence) + position
-        slot = tl.where(owned & (position >= 0) & (slot < tl.load(places.k_starts + sequence + 1)), slot, -1)
+        fits = (position >= 0) & (slot < tl.load(places.k_starts + sequence + 1))
+        note(notes, LENGTH, owned & (fits == 0) & ((length != 0) | (end_token - first_token != 1)))
+        slot = tl.where(owned & fits, slot, -1)
         if places.first_positions is not None:
             position += tl.load(places.first_positions + sequence)
         position = tl.where(owned, position, 0)
@@ -157,7 +188,14 @@ def locate(places: Places, token: tl.tensor, sequences: tl.tensor) -> tuple[tl.t
 
 @triton.jit
 def move(
-    part: Part, block: tl.tensor, token: tl.tensor, rows: tl.tensor, slot: tl.tensor, turn: Turn, position: tl.tensor
+    part: Part,
+    block: tl.tensor,
+    token: tl.tensor,
+    rows: tl.tensor,
+    slot: tl.tensor,
+    turn: Turn,
+    position: tl.tensor,
+    notes: tl.tensor,
 ) -> None:
     page_size = reveal(part.target_rows).to(tl.int64)
     if (slot >= 0) & (slot < reveal(part.target_batch) * page_size):
@@ -174,7 +212,7 @@ def move(
             target = head_start(part.target, page, row, head, part.heads)
             tl.store(target + feature * part.target.last_stride, convert(x, target.dtype.element_ty), inside)
         else:
-            store_codes(part, x.to(tl.float32), inside, page, row, head)
+            store_codes(part, x.to(tl.float32), inside, page, row, head, notes)
 
 
 @triton.jit
@@ -232,8 +270,10 @@ def rotate(
 
 
 @triton.jit
-def store_codes(part: Part, x: tl.tensor, inside: tl.tensor, page: tl.tensor, row: tl.tensor, head: tl.tensor) -> None:
-    """The rule of `attn.core.quantized.encode`, with the coefficients as they are stored."""
+def store_codes(
+    part: Part, x: tl.tensor, inside: tl.tensor, page: tl.tensor, row: tl.tensor, head: tl.tensor, notes: tl.tensor
+) -> None:
+    """The rules of `encode` and `losses` in `attn.core.quantized`, with the coefficients as they are stored."""
     group, is_group = features_of(part, 1, 1)
     listed = (head < part.all_heads) & is_group
     if part.codes.fitted:
@@ -241,8 +281,13 @@ def store_codes(part: Part, x: tl.tensor, inside: tl.tensor, page: tl.tensor, ro
     else:
         scale, shift = None, None
     scale = exchange(part, part.scale, scale, page, row, head, group, listed)
+    if not part.codes.fitted and not part.codes.floating:
+        note(notes, NAN, inside & (x != x) & (tl.abs(scale) < INFINITY))
     if part.shift is not None:
         x -= exchange(part, part.shift, shift, page, row, head, group, listed)
+    if not part.codes.fitted:
+        usable = (tl.abs(scale) > EMPTY_SCALE) & (tl.abs(scale) < INFINITY)
+        note(notes, SCALE, inside & (tl.abs(x) > 0) & (usable == 0))
     steps = divide(x, tl.where(scale == 0, 1.0, scale))
     bounded = tl.where(steps == steps, tl.minimum(tl.maximum(steps, part.codes.lowest), part.codes.highest), 0.0)
     if part.codes.floating:  # noqa: SIM108

@@ -13,6 +13,7 @@ from attn.cache import _checks as checks
 from attn.cache._job import Places
 from attn.cache._rope import Rope, geometric_frequencies
 from attn.cache._write import Cache, write
+from attn.core.lost_writes import MESSAGES, Cause
 from attn.core.quantized import QuantizedKV
 from attn.ops.routes import is_watched
 
@@ -73,7 +74,8 @@ def rope_padded(
     Args:
         xq, xk, xv: The new tokens of all sequences, [1, M, (G,) H, D].
         cache_k, cache_v: [1, sequences * padding, (G,) H, D].
-        attn_bias: The mask for the attention that follows, so its key lengths include the new tokens.
+        attn_bias: The mask for the attention that follows, so its key lengths include the new tokens. A sequence
+            with one token and a length of 0 is padding.
         linear_scale: Divides the positions.
         use_dynamic_scaling: Stretches the long waves as Llama 3 does, by the four `dynamic_` arguments.
         out_q: Where the turned queries go. It may be `xq`.
@@ -103,6 +105,7 @@ def rope_padded(
     sequences = mask.k_lengths.shape[0]
     if sequences == 0 and xq.shape[1] > 0:
         raise ValueError(f"attn_bias has no sequence for the {xq.shape[1]} tokens of xq")
+    _check_lengths(attn_bias)
     if first_seqpos is not None:
         checks.index_tensor("first_seqpos", first_seqpos, (sequences,), xk.device)
         first_seqpos = first_seqpos.contiguous()
@@ -128,6 +131,20 @@ def rope_padded(
     turned = write(xq, xk, xv, cache_k, cache_v, places, Rope(frequencies, interleaved=bool(adjacents)), out_q)
     assert turned is not None
     return turned
+
+
+def _check_lengths(mask: BlockDiagonalPaddedKeysMask) -> None:
+    """If the host has them. Otherwise the write finds out."""
+    queries, keys = mask.q_seqinfo, mask.k_seqinfo
+    if torch.compiler.is_compiling() or keys.min_seqlen >= queries.max_seqlen:
+        return
+    if queries._is_current() and keys._is_current():
+        for sequence, (first, end) in enumerate(queries.intervals()):
+            new, length = end - first, keys.seqlen_py[sequence]
+            if new > max(length, 1):
+                raise ValueError(
+                    f"{MESSAGES[Cause.LENGTH]}, but sequence {sequence} has {new} new tokens and length {length}"
+                )
 
 
 def _frequencies_on(device: torch.device, spectrum: _Spectrum) -> Tensor:

@@ -1,23 +1,62 @@
-"""The write in PyTorch, for devices that Triton does not serve. `_kernel` follows it step by step."""
+"""The write in PyTorch, for devices that Triton does not serve. `_kernel` follows it step by step.
+
+This one can wait for its device, so it raises for a token that cannot land before it writes any.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.cache._job import Job, Places, Rotation, Transfer
-from attn.core.quantized import ENCODINGS, Encoding, encode
+from attn.core.lost_writes import MESSAGES, Cause
+from attn.core.quantized import ENCODINGS, Encoding, encode, losses
 
 ENCODING_OF_DTYPE = {encoding.dtype: encoding for encoding in ENCODINGS.values()}
 
 
+class Assignment(NamedTuple):
+    target: Tensor
+    index: Any
+    values: Tensor
+
+
 def write(job: Job) -> None:
-    assert job.key.source is not None
-    slots, positions = _locate(job.places, job.key.source.shape[0] * job.key.source.shape[1])
-    if job.query.source is not None and job.query.target is not None:
-        query = _rotate(job.query.source.flatten(0, 1), positions, job.rotation)
-        job.query.target.copy_(query.view(job.query.target.shape))
-    _store(job.key, _rotate(job.key.source.flatten(0, 1), positions, job.rotation), slots)
-    if job.value.source is not None:
-        _store(job.value, job.value.source.flatten(0, 1), slots)
+    query, key, value, places, rotation = job
+    assert key.source is not None and key.target is not None
+    slots, positions = _locate(places, key.source.shape[0] * key.source.shape[1])
+    pages, page_size = key.target.shape[:2]
+    kept = slots != -1
+    slots = slots[kept]
+    _refuse(Cause.SLOT, (slots < 0) | (slots >= pages * page_size), "slot", slots)
+    ordered = slots.sort().values
+    _refuse(Cause.SHARED_SLOT, ordered[1:] == ordered[:-1], "slot", ordered)
+
+    place = slots // page_size, slots % page_size
+    assignments = _stores(key, _rotate(key.source.flatten(0, 1), positions, rotation)[kept], place, slots)
+    if value.source is not None:
+        assignments += _stores(value, value.source.flatten(0, 1)[kept], place, slots)
+    if query.source is not None and query.target is not None:
+        turned = _rotate(query.source.flatten(0, 1), positions, rotation)
+        assignments.append(Assignment(query.target, ..., turned.view(query.target.shape)))
+    _assign_all_or_none(assignments)
+
+
+def _refuse(cause: Cause, lost: Tensor, name: str, numbers: Tensor) -> None:
+    """`numbers` names each row of `lost`."""
+    if lost.any():
+        raise ValueError(f"{MESSAGES[cause]} ({name} {int(numbers[lost.nonzero()[0, 0]])})")
+
+
+def _assign_all_or_none(assignments: list[Assignment]) -> None:
+    before = [Assignment(target, index, target[index].clone()) for target, index, _ in assignments]
+    try:
+        for target, index, values in assignments:
+            target[index] = values
+    except BaseException:
+        for target, index, values in before:
+            target[index] = values
+        raise
 
 
 def _locate(places: Places, tokens: int) -> tuple[Tensor, Tensor | None]:
@@ -27,10 +66,13 @@ def _locate(places: Places, tokens: int) -> tuple[Tensor, Tensor | None]:
     q_starts, k_starts = places.q_starts.long(), places.k_starts.long()
     token = torch.arange(tokens, device=q_starts.device)
     sequence = torch.searchsorted(q_starts[1:-1], token, right=True)
-    owned = (q_starts[sequence] <= token) & (token < q_starts[sequence + 1])
-    key = token + places.k_lengths[sequence] - q_starts[sequence + 1]
+    first, end, length = q_starts[sequence], q_starts[sequence + 1], places.k_lengths[sequence]
+    owned = (first <= token) & (token < end)
+    key = token + length - end
     slots = k_starts[sequence] + key
-    slots = torch.where(owned & (key >= 0) & (slots < k_starts[sequence + 1]), slots, -1)
+    stored = owned & ((length != 0) | (end - first != 1))
+    _refuse(Cause.LENGTH, stored & ((key < 0) | (slots >= k_starts[sequence + 1])), "sequence", sequence)
+    slots = torch.where(stored, slots, -1)
     if places.positions is not None:
         return slots, places.positions
     if places.first_positions is not None:
@@ -52,26 +94,28 @@ def _rotate(rows: Tensor, positions: Tensor | None, rotation: Rotation) -> Tenso
     return rows
 
 
-def _store(transfer: Transfer, rows: Tensor, slots: Tensor) -> None:
+def _stores(transfer: Transfer, rows: Tensor, place: tuple[Tensor, Tensor], slots: Tensor) -> list[Assignment]:
     _, cache, scale, shift, fitted = transfer
     assert cache is not None
-    pages, page_size = cache.shape[:2]
-    inside = (slots >= 0) & (slots < pages * page_size)
-    rows, slots = rows[inside], slots[inside]
-    place = slots // page_size, slots % page_size
     if scale is None:
-        cache[place] = rows.to(cache.dtype)
-        return
-    encoding = ENCODING_OF_DTYPE[cache.dtype]
+        return [Assignment(cache, place, rows.to(cache.dtype))]
+    encoding, assignments = ENCODING_OF_DTYPE[cache.dtype], []
     if fitted:
-        _fit(rows.float().unflatten(-1, (scale.shape[-1], -1)), encoding, scale, shift, place)
-    shape = (*cache.shape[:-1], -1)
-    codes = encode(rows, encoding, scale.expand(shape)[place], None if shift is None else shift.expand(shape)[place])
-    cache.view(torch.uint8)[place] = codes.view(torch.uint8)  # not every device indexes float8
+        scales, shifts = _fit(rows.float().unflatten(-1, (scale.shape[-1], -1)), encoding, scale, shift)
+        assignments.append(Assignment(scale, place, scales))
+        if shift is not None and shifts is not None:
+            assignments.append(Assignment(shift, place, shifts))
+    else:
+        shape = (*cache.shape[:-1], -1)
+        scales, shifts = scale.expand(shape)[place], None if shift is None else shift.expand(shape)[place]
+        for cause, lost in losses(rows, encoding, scales, shifts).items():
+            _refuse(cause, lost, "slot", slots)
+    codes = encode(rows, encoding, scales, shifts).view(torch.uint8)  # not every device indexes float8
+    return [*assignments, Assignment(cache.view(torch.uint8), place, codes)]
 
 
-def _fit(groups: Tensor, encoding: Encoding, scale: Tensor, shift: Tensor | None, place: tuple[Tensor, Tensor]) -> None:
-    """Spreads the codes over each group's range: about zero if there is no shift."""
+def _fit(groups: Tensor, encoding: Encoding, scale: Tensor, shift: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Coefficients like these that spread the codes over each group's range: about zero if there is no shift."""
     largest = torch.finfo(scale.dtype).max
     if shift is None:
         step = groups.abs().amax(-1) / encoding.highest
@@ -79,5 +123,5 @@ def _fit(groups: Tensor, encoding: Encoding, scale: Tensor, shift: Tensor | None
         reach = torch.finfo(shift.dtype).max
         low, high = groups.amin(-1).clamp(-reach, reach), groups.amax(-1).clamp(-reach, reach)
         step = (high - low) / (encoding.highest - encoding.lowest)
-        shift[place] = (low - encoding.lowest * step).to(shift.dtype)
-    scale[place] = step.clamp(max=largest).to(scale.dtype)
+        shift = (low - encoding.lowest * step).to(shift.dtype)
+    return step.clamp(max=largest).to(scale.dtype), shift

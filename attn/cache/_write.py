@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn.api.checks import check_dense, check_device, check_float_dtype, check_float_tensor
+from attn.bias._steps import check_not_ended
 from attn.cache import _checks as checks
 from attn.cache._job import Job, Places, Rotation, Transfer, run
 from attn.cache._rope import Rope
@@ -34,16 +35,21 @@ def write_kv(
         key_cache, value_cache: [pages, page_size, (G,) H, K], with any strides. The coefficients of a `QuantizedKV`
             are fitted to each token if it has them for each slot and head. Otherwise they are used as they are,
             and values past their range saturate.
-        slots: [tokens], int32 or int64: `page * page_size + row`. A slot outside the cache, such as -1, is skipped.
+        slots: [tokens], int32 or int64: `page * page_size + row`. A slot of -1 is padding, and is skipped.
         query: Like `key`, with its own heads, to be turned by `rope` as well.
         rope: Turns the query, and the key before it is stored. It needs `positions`, [tokens].
-        out: Where the turned query goes. It may be `query` itself.
+        out: Where the turned query goes. It may be `query` itself, but shares no memory with anything else.
 
     Returns:
         The turned query, if one is given.
+
+    Raises:
+        ValueError: If a token cannot land: its slot is outside the cache or another token's, or fixed coefficients
+            cannot hold it. The kernel cannot raise, so on a GPU a later call does.
     """
     tokens = count_tokens(key)
     checks.index_tensor("slots", slots, (tokens,), key.device)
+    check_not_ended("slots", slots)
     if (rope is None) != (positions is None):
         raise ValueError(f"rope and positions go together, but {'rope' if rope is None else 'positions'} is None")
     if positions is not None:

@@ -28,12 +28,6 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return not tensor.is_contiguous() and _repeats(tensor.shape, tensor.stride())
 
 
-def extent(tensor: Tensor) -> tuple[int, int]:
-    """The first address and the one after the last, for a caller that has many pairs to rule out."""
-    start = tensor.data_ptr()
-    return start, start + _span(tensor.shape, tensor.stride(), tensor.itemsize)
-
-
 @functools.lru_cache(1024)
 def _span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
     return 0 if 0 in shape else _reach(_axes(shape, strides, itemsize)) + itemsize

@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from attn.core import lost_writes
 from attn.core.arithmetic import broadcasts_to
+from attn.core.lost_writes import Cause
 
 Format = Literal["int8", "fp8_e4m3", "int4"]
 Granularity = Literal["layer", "head", "token"]
@@ -26,6 +28,8 @@ ENCODINGS: dict[str, Encoding] = {
     "int4": Encoding(torch.uint8, 0, 15, 2),
 }
 COEFFICIENT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# The scale that calibration gives to samples of zeros. Like 0, it holds nothing else.
+EMPTY_SCALE = torch.finfo(torch.float32).tiny
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,8 +94,13 @@ class QuantizedKV:
         Unless `scale` is given, coefficients are fitted to each of the `groups` (by default 1) of each layer, head or
         token (the default): a float32 scale to the largest magnitude for 8 bits, and a float16 scale and shift to
         the range for 4.
+
+        Raises:
+            ValueError: If a given scale is zero or not finite under values other than 0, or integer codes would have
+                to hold NaN. On a GPU a later call raises it.
         """
-        encoding = encoding_of(format)
+        lost_writes.raise_pending()
+        encoding, fixed = encoding_of(format), scale is not None
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.ndim < 2:
             raise ValueError(f"tensor must be a float tensor of shape [..., H, K], not {_describe(tensor)}")
         if tensor.layout is not torch.strided or tensor.shape[-1] == 0:
@@ -108,6 +117,9 @@ class QuantizedKV:
         codes = tensor.new_empty(*tensor.shape[:-1], tensor.shape[-1] // encoding.per_byte, dtype=encoding.dtype)
         quantized = cls(codes, format, scale, shift)
         codes.copy_(encode(tensor.detach(), encoding, scale, shift))
+        if fixed:
+            for cause, lost in losses(tensor.detach(), encoding, scale, shift).items():
+                torch.ops.attn.report_lost_write(codes, lost.any(), cause.value)
         return quantized
 
     @classmethod
@@ -183,6 +195,22 @@ torch.utils._pytree.register_pytree_node(
 )
 
 
+def _report(codes: Tensor, lost: Tensor, cause: int) -> None:
+    lost_writes.report(Cause(cause), lost)
+
+
+def _report_batched(info: Any, dims: Any, *arguments: Any) -> tuple[None, None]:
+    return torch.ops.attn.report_lost_write(*arguments), None
+
+
+# An op, since a compiler cannot branch on values. It claims to write the codes, or it would be dropped as dead code.
+_LIBRARY = torch.library.Library("attn", "FRAGMENT")
+_LIBRARY.define("report_lost_write(Tensor(a!) codes, Tensor lost, int cause) -> ()")
+_LIBRARY.impl("report_lost_write", _report, "CompositeExplicitAutograd")
+torch.library.register_fake("attn::report_lost_write", lambda *arguments: None, lib=_LIBRARY)
+torch.library.register_vmap("attn::report_lost_write", _report_batched, lib=_LIBRARY)
+
+
 def encoding_of(format: str) -> Encoding:
     if not isinstance(format, str) or format not in ENCODINGS:
         raise ValueError(f"format must be one of {list(ENCODINGS)}, not {format!r}")
@@ -205,6 +233,17 @@ def encode(tensor: Tensor, encoding: Encoding, scale: Tensor, shift: Tensor | No
         return steps.to(encoding.dtype)
     codes = steps.nan_to_num(0).round().to(encoding.dtype)
     return codes if encoding.per_byte == 1 else codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def losses(tensor: Tensor, encoding: Encoding, scale: Tensor, shift: Tensor | None) -> dict[Cause, Tensor]:
+    """Where `encode` under fixed coefficients would store something other than the nearest code."""
+    scale = _by_group(scale).float().abs()
+    grouped = tensor.unflatten(-1, (scale.shape[-2], -1))
+    sizes = (grouped if shift is None else grouped.float() - _by_group(shift).float()).abs()
+    found = {Cause.SCALE: (sizes > 0) & ~((scale > EMPTY_SCALE) & scale.isfinite())}
+    if not encoding.dtype.is_floating_point:
+        found[Cause.NAN] = grouped.isnan() & scale.isfinite()
+    return found
 
 
 def decode(codes: Tensor, scale: Tensor, shift: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,8 @@ from unittest import mock
 import pytest
 
 from attn.cache import _job
+from attn.core.lost_writes import raise_pending
+from tests.cache.plain import synchronize
 from tests.harness.case import DEVICE, GPU
 
 
@@ -22,3 +24,5 @@ def device(request):
         launch = patches.enter_context(mock.patch.object(_kernel, "launch", wraps=_kernel.launch))
         yield DEVICE
     assert launch.called, "the kernel never ran"
+    synchronize()
+    raise_pending()  # the kernel noted no loss that the test did not ask for

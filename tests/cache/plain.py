@@ -1,6 +1,11 @@
 """The rules, written the slow and obvious way in float64 on the CPU."""
 
+import contextlib
+
+import pytest
 import torch
+
+from attn.core.lost_writes import raise_pending
 
 
 def random(*shape, dtype=torch.float32, device="cpu", seed=0):
@@ -33,3 +38,17 @@ def assert_near(actual, expected, tolerance=None):
     """By default, within the rounding of `actual`'s dtype and of float32 angles."""
     tolerance = max(torch.finfo(actual.dtype).eps, 2e-5) if tolerance is None else tolerance
     torch.testing.assert_close(actual.cpu().double(), expected.cpu().double(), atol=tolerance, rtol=tolerance)
+
+
+def synchronize():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def lost(message):
+    """The block raises, or has a kernel that leaves a note."""
+    with pytest.raises(ValueError, match=message):
+        yield
+        synchronize()
+        raise_pending()

@@ -5,7 +5,8 @@ import torch
 
 from attn.bias import BlockDiagonalCausalWithOffsetPaddedKeysMask, LowerTriangularMask
 from attn.cache import _rope_padded, rope_padded
-from tests.cache.plain import assert_near, random, turned
+from tests.cache.plain import assert_near, lost, random, turned
+from tests.harness.case import DEVICE
 
 FEATURES, PADDING = 16, 10
 NEW, LENGTHS = [2, 0, 1, 3], [5, 4, 10, 3]
@@ -73,15 +74,30 @@ def test_groups_with_expanded_heads(device):
 
 
 @pytest.mark.parametrize(
-    ("lengths", "written"), [([1, 4, 11, 2**31 - 1], {0: 1}), ([-(2**31), 0, 0, 11], {38: 3, 39: 4})]
+    "lengths", [[1, 4, 10, 3], [5, 4, 10, 0], [5, 4, 11, 3], [-(2**31), 4, 10, 3], [5, 4, 10, 2**31 - 1]]
 )
-def test_bad_lengths_on_the_device_stay_inside_their_sequence(device, lengths, written):
+def test_bad_lengths_on_the_device_are_reported_and_stay_inside_their_sequence(device, lengths):
     given = arguments(device)
     given["attn_bias"].k_seqinfo.seqlen.copy_(torch.tensor(lengths))
+    with lost("must count its new tokens and fit in its padding"):
+        rope_padded(**given)
+    for rows, own in zip(given["cache_v"][0].split(PADDING), given["xv"][0].split(NEW), strict=True):
+        assert torch.isin(rows[rows != 0], own).all()
+
+
+def test_lengths_that_the_host_knows_are_refused_at_once():
+    given = arguments(DEVICE)
+    given["attn_bias"].k_seqinfo.from_seqlens_padded_inplace([5, 4, 10, 2])
+    with pytest.raises(ValueError, match="sequence 3 has 3 new tokens and length 2"):
+        rope_padded(**given)
+    assert not given["cache_v"].any()
+
+
+def test_an_idle_decode_is_padding(device):
+    given = arguments(device)
+    given["attn_bias"].k_seqinfo.from_seqlens_padded_inplace([5, 0, 0, 3])
     rope_padded(**given)
-    expected = torch.zeros_like(given["cache_v"])
-    expected[0, list(written)] = given["xv"][0, list(written.values())]
-    assert torch.equal(given["cache_v"], expected)
+    assert given["cache_v"][0, :, 0, 0].nonzero().flatten().tolist() == [3, 4, 30, 31, 32]
 
 
 def test_compiles():

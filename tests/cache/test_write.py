@@ -1,9 +1,11 @@
+import contextlib
+
 import pytest
 import torch
 
 from attn import QuantizedKV
 from attn.cache import Rope, write_kv
-from tests.cache.plain import assert_near, random, turned
+from tests.cache.plain import assert_near, lost, random, turned
 from tests.harness.far import far_apart, takes_gigabytes
 
 PAGES, PAGE_SIZE, HEADS = 3, 4, 3
@@ -26,15 +28,82 @@ def assert_same_codes(cache, expected, slots=SLOTS):
     assert torch.equal(at(cache.codes.view(torch.uint8), slots), expected.codes.view(torch.uint8))
 
 
-def test_bad_slots_touch_nothing(device):
+def test_padding_touches_nothing(device):
     arena = torch.full((2, PAGES + 2, PAGE_SIZE, HEADS, 8), 7.0, device=device)
-    slots = [5, -1, 12, 11, -(2**40), 2**32 + 1, 2**63 - 1, -4]
-    key, value = random(2, len(slots), HEADS, 8, device=device)
+    key, value = random(2, 4, HEADS, 8, device=device)
     expected = arena.clone()
     expected[:, 2, 1], expected[:, 3, 3] = torch.stack([key[0], value[0]]), torch.stack([key[3], value[3]])
 
-    assert write_kv(key, value, *arena[:, 1:-1], indices(slots, device)) is None
+    assert write_kv(key, value, *arena[:, 1:-1], indices([5, -1, -1, 11], device)) is None
     assert torch.equal(arena, expected)
+
+
+@pytest.mark.parametrize("slot", [12, -2, -(2**40), 2**32 + 1, 2**63 - 1])
+def test_a_slot_outside_the_cache_is_reported(device, slot):
+    arena = torch.zeros(PAGES + 2, PAGE_SIZE, HEADS, 8, device=device)
+    with lost("slot lies outside the cache"):
+        write_kv(random(2, HEADS, 8, device=device), None, arena[1:-1], None, indices([-1, slot], device))
+    assert not arena.any()
+
+
+def test_two_tokens_for_one_slot_are_reported(device):
+    with lost("two tokens have the same slot"):
+        write_kv(random(4, HEADS, 8, device=device), None, blank(8, device), None, indices([3, 1, -1, 3], device))
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3", "int4"])
+@pytest.mark.parametrize("scale", [0.0, torch.finfo(torch.float32).tiny, torch.inf, torch.nan])
+def test_a_head_with_no_usable_scale_takes_only_zeros(device, format, scale):
+    scales = torch.tensor([[1.0], [scale], [1.0]], device=device)
+    cache, key = QuantizedKV.quantize(blank(8, device), format, scale=scales), torch.ones(1, HEADS, 8, device=device)
+    with lost("a fixed scale is zero or not finite"):
+        write_kv(key, None, cache, None, indices([0], device))
+    key[:, 1] = 0
+    write_kv(key, None, cache, None, indices([0], device))
+    assert at(cache.dequantize(), [0])[0, ::2].eq(1).all()
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8_e4m3", "int4"])
+def test_nan_under_a_fixed_scale_is_kept_or_reported(device, format):
+    cache = QuantizedKV.quantize(blank(8, device), format, scale=torch.ones((), device=device))
+    key = torch.ones(2, HEADS, 8, device=device)
+    key[1, 2, 5] = torch.nan
+    write_kv(key, None, cache, None, indices([0, -1], device))  # padding may hold anything
+    with contextlib.nullcontext() if format == "fp8_e4m3" else lost("holds NaN"):
+        write_kv(key, None, cache, None, indices([0, 1], device))
+    assert cache.dequantize().isnan().sum() == (format == "fp8_e4m3")
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cpu_refuses_a_lost_token_before_it_writes_any(compiled):
+    torch.compiler.reset()
+    write = torch.compile(write_kv, fullgraph=True, backend="aot_eager") if compiled else write_kv
+    given = arguments(value_cache=coded(torch.int8, "int8", 1))
+    given["value"][3, 0, 0], query = torch.nan, given["query"].clone()
+    with pytest.raises(ValueError, match=r"holds NaN.*\(slot 2\)"):
+        write(**given, out=given["query"])
+    assert not given["key_cache"].any() and not given["value_cache"].codes.any()
+    assert torch.equal(given["query"], query)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_graph_reports_a_lost_write_without_waiting(compiled):
+    torch.compiler.reset()
+    write = torch.compile(write_kv, fullgraph=True) if compiled else write_kv
+    key, cache, slots = random(4, HEADS, 8, device="cuda"), blank(8, "cuda"), indices(SLOTS, "cuda")
+    write(key, None, cache, None, slots)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        write(key, None, cache, None, slots)
+    for _ in range(2):
+        slots[0] = 12
+        graph.replay()
+        slots[0] = 1
+        graph.replay()
+        torch.cuda.synchronize()
+        with pytest.raises(ValueError, match=r"an earlier write.*outside the cache"):
+            write_kv(key, None, cache, None, slots)
+        write_kv(key, None, cache, None, slots)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +272,32 @@ def test_bad_arguments_write_nothing(changes, message):
     with pytest.raises(ValueError, match=message):
         write_kv(**given)
     assert not given["key_cache"].any()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (lambda given: {"query": given["key"], "out": given["key"]}, "out .* share memory with key"),
+        (lambda given: {"out": given["value"]}, "out .* share memory with value"),
+        (lambda given: {"out": given["query"].view(HEADS, 4, 8).transpose(0, 1)}, "out .* with query"),
+        (lambda given: {"out": given["key_cache"][1]}, "out .* with key_cache"),
+        (lambda given: {"value": given["key_cache"][2]}, "key_cache .* with value"),
+        (lambda given: {"value_cache": given["key_cache"]}, "key_cache .* with value_cache"),
+        (lambda given: {"value_cache": torch.zeros(6, HEADS, 8).unfold(0, 4, 1).movedim(3, 1)}, "with itself"),
+        (lambda given: {"positions": given["key_cache"].view(torch.int32)[0, 0, 0, :4]}, "with positions"),
+        (lambda given: two_caches_with_one_scale(), "the scale of key_cache .* with the scale of value_cache"),
+    ],
+)
+def test_what_is_written_shares_no_memory(changes, message):
+    given = arguments()
+    with pytest.raises(ValueError, match=message):
+        write_kv(**given | changes(given))
+    assert not given["key_cache"].any()
+
+
+def two_caches_with_one_scale():
+    keys = coded(torch.int8, "int8", PAGES, PAGE_SIZE, HEADS, 1)
+    return {"key_cache": keys, "value_cache": QuantizedKV(keys.codes.clone(), "int8", keys.scale)}
 
 
 @pytest.mark.parametrize(

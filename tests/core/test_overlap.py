@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from attn.core.overlap import extent, overlaps, overlaps_itself
+from attn.core.overlap import overlaps, overlaps_itself
 
 BUFFER = torch.zeros(4096, dtype=torch.uint8)
 
@@ -31,7 +31,6 @@ def test_agrees_with_a_list_of_every_byte():
         held = bytes_of(a)
         assert overlaps(a, b) == bool(set(held) & set(bytes_of(b)))
         assert overlaps_itself(a) == (len(set(held)) < len(held))
-        assert not held or extent(a) == (min(held), max(held) + 1)
 
 
 @pytest.mark.parametrize("axis", range(4))

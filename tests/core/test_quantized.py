@@ -7,6 +7,8 @@ import torch
 
 import attn
 from attn import QuantizedKV
+from tests.cache.plain import lost
+from tests.harness.case import DEVICE
 
 FORMATS = ("int8", "fp8_e4m3", "int4")
 
@@ -41,6 +43,35 @@ def test_zeros_and_empty_tensors(format):
     assert not QuantizedKV.quantize(torch.zeros(1, 2, 2, 8), format).dequantize().any()
     for per in ("layer", "head", "token"):
         assert QuantizedKV.quantize(torch.zeros(1, 0, 2, 8), format, per=per).dequantize().shape == (1, 0, 2, 8)
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda function: function, compiled, torch.vmap], ids=["eager", "compile", "vmap"]
+)
+@pytest.mark.parametrize(
+    ("value", "scale", "message"), [(1, 0, "fixed scale"), (1, torch.inf, "fixed scale"), (torch.nan, 1, "holds NaN")]
+)
+def test_a_given_scale_loses_nothing_in_silence(transform, value, scale, message):
+    tensor, scales = torch.ones(2, 3, 8, device=DEVICE), torch.ones(2, 3, 1, device=DEVICE)
+    quantize = transform(lambda tensor, scale: QuantizedKV.quantize(tensor, "int8", scale=scale).codes)
+    assert quantize(tensor, scales).eq(1).all()
+    tensor[1, 2, 3], scales[1, 2] = value, scale
+    with lost(message):
+        quantize(tensor, scales)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_fitted_coefficients_can_be_given_again(format):
+    tensor = normal(3, 2, 8)
+    tensor[0], tensor[1, 0] = 0, torch.nan
+    fitted = QuantizedKV.quantize(tensor, format)
+    again = QuantizedKV.quantize(tensor, format, scale=fitted.scale, shift=fitted.shift)
+    torch.testing.assert_close(again.dequantize(), fitted.dequantize(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_xformers_words_are_viewed_in_place():
