@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn.bias import _checks as checks
+from attn.bias import _steps as steps
 from attn.bias._base import AttentionBias, Shape
 from attn.bias._checks import MaskError
 from attn.bias._tracing import is_exporting
@@ -96,6 +97,8 @@ class SequenceMask(AttentionBias):
         if self.block_tables is not None:
             page_size = checks.integer("page_size", self.page_size, 1)
             checks.pages(self.block_tables, page_size, sequences, k_len, device)
+            steps.check_not_ended("attn_bias", self.block_tables)
+            steps.check_rows(q_starts, q_len)
         # Only batch elements and ranges laid end to end are certain to be apart.
         overlap = self.block_tables is not None or (q_starts is not None and starts is not None)
         cumulative = False

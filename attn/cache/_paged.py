@@ -1,28 +1,48 @@
 """`PagedKVCache`: the keys and values of many sequences, in pages that they take, share and give back."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from attn.api.checks import check_float_dtype
 from attn.bias import SequenceMask
+from attn.bias._tracing import is_exporting
 from attn.cache import _checks as checks
 from attn.cache import _state
-from attn.cache._pages import Holding, PagePool
+from attn.cache._pages import PagePool
 from attn.cache._rope import Rope
-from attn.cache._store import Quantization, Store, quantization_of
+from attn.cache._store import Quantization, Store, quantization_of, set_calibrations
 from attn.cache._tables import Step, Tables
 from attn.cache._write import Cache, count_tokens, write_kv
+from attn.core import lost_writes
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
 from attn.core.quantized import Format, QuantizedKV
 from attn.core.storage import Unstorable
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _exclusive(
+    method: Callable[Concatenate["PagedKVCache", _Arguments], _Result],
+) -> Callable[Concatenate["PagedKVCache", _Arguments], _Result]:
+    """Keeps two threads from taking the same page."""
+
+    @functools.wraps(method)
+    def locked(cache: "PagedKVCache", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with cache._lock:
+            return method(cache, *args, **kwargs)
+
+    return locked
+
 
 class PagedKVCache(Unstorable):
-    """A KV cache for every layer of a model. One thread at a time may use it.
+    """A KV cache for every layer of a model. It has one step at a time, whichever thread began it.
 
         step = cache.reserve({sequence: new_tokens, ...})           # once for each forward pass
         query = cache.append(layer, key, value, step, query=query, rope=rope)       # in each layer
@@ -71,6 +91,7 @@ class PagedKVCache(Unstorable):
         if values_in_keys:
             _check_values_in_keys(keys, values, head_dim, value_dim)
 
+        self._lock = threading.RLock()
         self._pool = PagePool(self.pages, self.page_size)
         self._max_tokens = 2 * capacity + self.max_batch  # leaves room to pad any step to a power of two
         with torch.inference_mode(False):  # or they could be changed only in inference mode
@@ -90,6 +111,11 @@ class PagedKVCache(Unstorable):
 
     __iter__ = None  # Python would otherwise iterate by `__getitem__`, and a loop might be meant for the sequences
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        with self._lock:
+            memo[id(self._lock)] = threading.RLock()
+            return super().__deepcopy__(memo)
+
     def __repr__(self) -> str:
         return (
             f"PagedKVCache({self.layers} layers on {self.device}, {len(self.sequences)} sequences, "
@@ -97,8 +123,9 @@ class PagedKVCache(Unstorable):
         )
 
     @property
+    @_exclusive
     def free_pages(self) -> int:
-        return len(self._pool.free)
+        return self._pool.free_pages
 
     @property
     def sequences(self) -> list[int]:
@@ -112,28 +139,34 @@ class PagedKVCache(Unstorable):
     def length(self, sequence: int) -> int:
         return self._pool[sequence].length
 
+    @_exclusive
     def allocate(self) -> int:
         """Starts an empty sequence, and returns its id."""
-        return self._pool.add(Holding())
+        return self._pool.allocate()
 
+    @_exclusive
     def fork(self, sequence: int, length: int | None = None) -> int:
         """Starts a sequence that shares the first `length` tokens of another, by default all. It takes no page."""
         return self._pool.fork(sequence, length)
 
+    @_exclusive
     def truncate(self, sequence: int, length: int) -> None:
         """Forgets the tokens from position `length` on."""
         self._pool.truncate(sequence, length)
 
+    @_exclusive
     def free(self, sequence: int) -> None:
         """Ends a sequence. Each of its pages is free once no other holds it."""
         self._pool.remove(sequence)
 
+    @_exclusive
     def reserve(
         self, new_tokens: Mapping[int, int], *, pad_sequences: int | None = None, pad_tokens: int | None = None
     ) -> Step:
         """Lengthens sequences, and describes the forward pass that must then `append` their tokens in every layer.
 
-        Steps of the same padded sizes have the very same tensors, so one CUDA graph serves them all.
+        Until a token is appended, it reads as NaN. Steps of the same padded sizes have their tensors at the same
+        addresses, so one CUDA graph serves them all.
 
         Raises:
             OutOfPages: And nothing has changed.
@@ -142,18 +175,36 @@ class PagedKVCache(Unstorable):
         for sequence, count in counts.items():
             if self.max_length < (length := self.length(sequence) + count) <= self.pages * self.page_size:
                 raise ValueError(f"sequence {sequence} would have {length} tokens, but max_length is {self.max_length}")
-        tokens = sum(counts.values())
+        tokens = rows = sum(counts.values())
         if pad_tokens is not None:
-            tokens = checks.integer("pad_tokens", pad_tokens, tokens, max(tokens, self._max_tokens))
-        if copies := self._pool.grow(counts):
-            sources, targets = (self._tables.upload(pages) for pages in zip(*copies, strict=True))
+            rows = checks.integer("pad_tokens", pad_tokens, tokens, max(tokens, self._max_tokens))
+        self._check_appended(counts)
+        growth = self._pool.plan(counts)
+        lists = self._tables.lists(growth.holdings, counts, sequences, rows)
+        # This touches only slots that no sequence holds yet, so until `grow` a failure leaves nothing behind.
+        if growth.copies:
+            sources, targets = (self._tables.upload(pages) for pages in zip(*growth.copies, strict=True))
             for store in self._stores.values():
                 store.copy_pages(sources, targets)
-        return self._tables.step(counts, sequences, tokens, reusable=sequences is not None and pad_tokens is not None)
+        slots = lists.slots[:tokens].long()
+        for store in self._stores.values():
+            store.blank(slots)
+        step = self._tables.begin(lists, growth.holdings, counts, padded=pad_sequences is not None, causal=True)
+        try:
+            self._pool.grow(growth)
+        except BaseException:
+            self._tables.end()  # or a graph could still write by it
+            raise
+        return step
 
+    @_exclusive
     def prefix_mask(self, queries: Mapping[int, int], *, pad_sequences: int | None = None) -> SequenceMask:
         """Lets so many queries of each sequence see all of it, for `tree_attention`. It ends the current step."""
-        return self._tables.mask(*self._batch("queries", queries, pad_sequences), causal=False)
+        counts, sequences = self._batch("queries", queries, pad_sequences)
+        holdings = {sequence: self._pool[sequence] for sequence in counts}
+        self._check_appended(counts)
+        lists = self._tables.lists(holdings, counts, sequences, tokens=0)
+        return self._tables.begin(lists, holdings, counts, padded=pad_sequences is not None, causal=False).mask
 
     def append(
         self,
@@ -170,11 +221,16 @@ class PagedKVCache(Unstorable):
         keys, values = self[self._layer(layer)]
         if not isinstance(step, Step):
             raise ValueError(f"step must be the Step that reserve() returned, not {type(step).__name__}")
-        # Compiled code would guard on the answer, and so compile again at every step.
-        if not torch.compiler.is_compiling() and step.slots is not self._tables.current_slots:
+        if is_exporting():
+            raise ValueError(
+                "an exported append() would write to the program's own copy of the pages: "
+                "pass cache[layer] and the step as inputs, and call write_kv"
+            )
+        # Compiled code guards on whether the two are one tensor, which is so at every step.
+        if (current := self._tables.current) is None or step.slots is not current.slots:
             raise ValueError(
                 "step is not this cache's current one: it is another cache's, or a later reserve() or prefix_mask() "
-                "has rewritten its tables"
+                "has ended it"
             )
         if (tokens := count_tokens(key)) != step.slots.shape[0]:
             raise ValueError(f"key has {tokens} tokens, but the step has {step.slots.shape[0]}")
@@ -187,19 +243,26 @@ class PagedKVCache(Unstorable):
         positions = None if rope is None else step.positions
         return write_kv(key, value, keys, value_cache, step.slots, query=query, rope=rope, positions=positions, out=out)
 
+    @_exclusive
     def gather(self, layer: int, sequence: int) -> tuple[Tensor, Tensor]:
         """A copy of a sequence's keys and values, [length, kv_heads, dim] each, in the cache's `dtype`."""
-        holding = self._pool[sequence]
+        lost_writes.raise_pending()
+        holding, layer = self._pool[sequence], self._layer(layer)
         pages = self._tables.upload(holding.pages or [0])
 
-        def read(cache: Cache) -> Tensor:
-            if isinstance(cache, QuantizedKV):
-                return cache.map_rows(lambda rows: rows[pages]).dequantize(self.dtype)
-            return cache[pages]
+        def read(cache: Cache, store: Store) -> Tensor:
+            if not isinstance(cache, QuantizedKV):
+                return cache[pages].flatten(0, 1)[: holding.length]
+            rows = cache.map_rows(lambda rows: rows[pages]).dequantize(self.dtype).flatten(0, 1)[: holding.length]
+            if store.pattern is not None:
+                slots = self._tables.upload(self._pool.slots(holding, range(holding.length)))
+                rows.masked_fill_(store.holds_pattern(slots, layer)[:, None, None], torch.nan)
+            return rows
 
-        keys, values = (read(cache).flatten(0, 1)[: holding.length] for cache in self[self._layer(layer)])
-        return keys, values
+        keys, values = self[layer]
+        return read(keys, self._stores["key"]), read(values, self._stores.get("value", self._stores["key"]))
 
+    @_exclusive
     def calibrate(self, layer: int, key: Tensor, value: Tensor | None, *, headroom: float = 1.0) -> None:
         """Widens a layer's fixed scales to cover `headroom` times these samples, [..., kv_heads, dim].
 
@@ -214,6 +277,7 @@ class PagedKVCache(Unstorable):
         """The formats and the calibrated scales, without the tokens. `torch.save` can write it."""
         return _state.state_of(self._stores)
 
+    @_exclusive
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes the scales of a cache with the same layers, heads and formats; or raises, and changes nothing."""
         self._set_calibrations(_state.calibrations_in(state, self._stores))
@@ -221,15 +285,29 @@ class PagedKVCache(Unstorable):
     def _set_calibrations(self, calibrations: Mapping[str, Tensor]) -> None:
         if calibrations and (used := self.pages - self.free_pages):
             raise RuntimeError(f"new scales would change the tokens in {used} pages: free their sequences first")
-        for name, calibration in calibrations.items():
-            self._stores[name].set_calibration(calibration)
+        if calibrations:
+            set_calibrations({self._stores[name]: calibration for name, calibration in calibrations.items()})
+
+    def _check_appended(self, sequences: Iterable[int]) -> None:
+        """Where neither keys nor values can be NaN, attention would not show a token that never came."""
+        if any(store.pattern is None for store in self._stores.values()):
+            return
+        # A layer takes all of a step's tokens or none, so the first speaks for them.
+        holdings = [self._pool[sequence] for sequence in sequences]
+        firsts = [self._pool.slots(each, [each.latest])[0] for each in holdings if each.latest < each.length]
+        slots = self._tables.upload(firsts)
+        blanks = (store.holds_pattern(slots, slice(None)) for store in self._stores.values())
+        blank = functools.reduce(torch.logical_and, blanks)
+        for layer in set[int]().union(*(store.uncalibrated for store in self._stores.values())):
+            blank[layer].zero_()  # such a layer is not in use
+        lost_writes.report(lost_writes.Cause.NOT_APPENDED, blank)
 
     def _layer(self, layer: int) -> int:
         return checks.integer("layer", layer, 0, self.layers - 1)
 
-    def _batch(
-        self, name: str, counts: Mapping[int, int], pad_sequences: int | None
-    ) -> tuple[dict[int, int], int | None]:
+    def _batch(self, name: str, counts: Mapping[int, int], pad_sequences: int | None) -> tuple[dict[int, int], int]:
+        """The counts, and the number of sequences with any padding."""
+        lost_writes.raise_pending()
         if not isinstance(counts, Mapping):
             raise ValueError(f"{name} must be a dictionary from sequences to counts, not {type(counts).__name__}")
         if len(counts) > self.max_batch:
@@ -238,7 +316,7 @@ class PagedKVCache(Unstorable):
             sequence: checks.integer(f"{name}[{sequence!r}]", n, 0, MAX_LENGTH) for sequence, n in counts.items()
         }
         if pad_sequences is None:
-            return checked, None
+            return checked, len(checked)
         return checked, checks.integer("pad_sequences", pad_sequences, len(checked), self.max_batch)
 
 

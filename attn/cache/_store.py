@@ -1,5 +1,6 @@
 """The memory of a paged cache's keys, or of its values, and the formats that it can have."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from attn.api.checks import check_dense
 from attn.cache import _checks as checks
-from attn.core.quantized import Format, Granularity, QuantizedKV, encoding_of
+from attn.core.quantized import EMPTY_SCALE, Format, Granularity, QuantizedKV, encoding_of
+
+E4M3_NAN = 0x7F
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,9 @@ class Store:
         # Calibrated scales: the host's copy, [layer, heads or 1, groups], is 0 until a layer has them.
         self.calibration: Tensor | None = None
         self.uncalibrated: set[int] = set()
+        # What a slot holds from its reservation until its token comes, for each of `paged`. None leaves that one alone.
+        self.blanks: list[float | None] = [torch.nan]
+        self.pattern: Tensor | None = None
         if quantization is None:
             self.paged = [torch.zeros(shape, dtype=dtype, device=device)]
             self.layers = list(self.paged[0])
@@ -71,6 +77,7 @@ class Store:
         if quantization.per == "token":
             kinds = [torch.float16, torch.float16] if format == "int4" else [torch.float32]
             self.paged += [_coefficients(rows, quantization.groups, kind, device) for kind in kinds]
+            self.blanks = [None, *[torch.nan] * len(kinds)]
             self.layers = [QuantizedKV(codes[n], format, *(t[n] for t in self.paged[1:])) for n in range(layers)]
         else:
             heads = self.heads if quantization.per == "head" else 1
@@ -79,10 +86,27 @@ class Store:
             # A tensor for each layer: slices of one would differ in alignment, and so compile different kernels.
             self.scales = [scale.to(device, copy=True) for scale in self.calibration]
             self.layers = [QuantizedKV(codes[n], format, self.scales[n]) for n in range(layers)]
+            self.blanks = [E4M3_NAN if format == "fp8_e4m3" else None]
+            if format == "int8":  # It has no NaN, so its blank is a row of codes that no real token comes to.
+                numbers = torch.arange(self.heads * features, device=device).view(self.heads, features)
+                self.pattern = ((numbers * 37 + 11) % 127).to(torch.uint8)
 
     def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
         for tensor in self.paged:
             tensor[:, targets] = tensor[:, sources]
+
+    def blank(self, slots: Tensor) -> None:
+        """Erases these slots in every layer, so that a token that never comes is not their last holder's."""
+        for tensor, blank in zip(self.paged, self.blanks, strict=True):
+            if blank is not None:
+                _by_slot(tensor).index_fill_(1, slots, blank)
+        if self.pattern is not None:
+            _by_slot(self.paged[0])[:, slots] = self.pattern
+
+    def holds_pattern(self, slots: Tensor, layers: int | slice) -> Tensor:
+        """[(layers,) slots]: which are still blank, in a store that has no NaN."""
+        assert self.pattern is not None
+        return _by_slot(self.paged[0])[layers][..., slots, :, :].eq(self.pattern).flatten(-2).all(-1)
 
     def widened(self, name: str, layer: int, sample: Any, headroom: float) -> Tensor | None:
         """The calibration, with this layer's scales grown to cover `sample`. Nothing changes until it is set."""
@@ -100,15 +124,30 @@ class Store:
         if not scales.isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity in layer {layer}, so it gives no range to calibrate to")
         calibration = self.calibration.clone()
-        calibration[layer] = calibration[layer].maximum(scales).clamp(min=torch.finfo(torch.float32).tiny)
+        calibration[layer] = calibration[layer].maximum(scales).clamp(min=EMPTY_SCALE)
         return calibration
 
-    def set_calibration(self, calibration: Tensor) -> None:
-        """In place, for the graphs that read the scales."""
-        self.calibration = calibration
-        self.uncalibrated = {layer for layer, scale in enumerate(calibration) if not scale.all()}
-        for scale, new in zip(self.scales, calibration, strict=True):
-            scale.copy_(new)
+
+def set_calibrations(calibrations: Mapping[Store, Tensor]) -> None:
+    """In every store or in none, and in place, for the graphs that read the scales."""
+    before = {store: store.calibration for store in calibrations if store.calibration is not None}
+    try:
+        _set_calibrations(calibrations)
+    except BaseException:
+        _set_calibrations(before)
+        raise
+
+
+def _set_calibrations(calibrations: Mapping[Store, Tensor]) -> None:
+    missing = [{layer for layer, scale in enumerate(new) if not scale.all()} for new in calibrations.values()]
+    scales = [scale for store in calibrations for scale in store.scales]
+    torch._foreach_copy_(scales, [scale for new in calibrations.values() for scale in new])
+    for (store, new), layers in zip(calibrations.items(), missing, strict=True):
+        store.calibration, store.uncalibrated = new, layers
+
+
+def _by_slot(paged: Tensor) -> Tensor:
+    return paged.view(paged.shape[0], -1, *paged.shape[3:])
 
 
 def _coefficients(rows: list[int], groups: int, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,21 +1,31 @@
-"""The tables that kernels read. They are allocated once, so a CUDA graph can keep their addresses."""
+"""The tables that kernels read, lent out for one step at a time.
 
+Padded steps view tables that are allocated once, so a CUDA graph can keep their addresses. Others have their own.
+When a step ends, the host notes it, and its lengths and slots are spoilt for the programs that see only tensors.
+"""
+
+import threading
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn.bias import SequenceMask
-from attn.cache._pages import PagePool
+from attn.bias._steps import StepFacts, attach
+from attn.cache._pages import Holding, PagePool
+from attn.core.mask import MAX_LENGTH
 from attn.core.storage import Unstorable
+
+ENDED = MAX_LENGTH + 1  # as a slot it is past any cache, and as a length past any table
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step(Unstorable):
-    """One forward pass over new tokens. Its tensors are views of the cache's tables, which the next step rewrites."""
+    """One forward pass over new tokens. It ends at the cache's next `reserve` or `prefix_mask`."""
 
     mask: SequenceMask  # causal, over queries packed in the order of the reservation
     slots: Tensor  # [tokens], -1 for padding
@@ -30,68 +40,107 @@ class Step(Unstorable):
 torch.export.register_dataclass(Step, serialized_type_name="attn.cache.Step")
 
 
+class Lists(NamedTuple):
+    """A step's tables of one dimension."""
+
+    q_starts: Tensor
+    lengths: Tensor
+    slots: Tensor
+    positions: Tensor
+
+
 class Tables:
     def __init__(self, pool: PagePool, max_batch: int, max_length: int, max_tokens: int, device: torch.device) -> None:
-        def table(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=device)
-
         self.pool, self.device = pool, device
-        self.q_starts, self.lengths = table(max_batch + 1), table(max_batch)
-        self.pages = table(max_batch, pool.pages_for(max_length))
-        self.slots, self.positions = table(max_tokens), table(max_tokens)
-        # A step is known by its view of the slots. Padded steps of the same sizes stand for each other, so share one.
-        self.current_slots: Tensor | None = None
-        self._padded_slots: dict[tuple[int | None, int], Tensor] = {}
+        self.current: Lists | None = None
+        self._facts: StepFacts | None = None
+        self._padded = Lists(*map(self._zeros, (max_batch + 1, max_batch, max_tokens, max_tokens)))
+        self._pages = self._zeros(max_batch, pool.pages_for(max_length))
+        self._pages_by_thread = {threading.get_ident(): self._pages}
 
-    def step(self, counts: Mapping[int, int], sequences: int | None, tokens: int, reusable: bool) -> Step:
-        """For the last `counts` tokens of each sequence, padded to `sequences` and `tokens`."""
+    def lists(self, holdings: Mapping[int, Holding], counts: Mapping[int, int], sequences: int, tokens: int) -> Lists:
+        """For `counts` queries of each sequence, padded to `sequences`. With `tokens`, they are its last tokens."""
         slots, positions = array("i"), array("i")
-        for sequence, count in counts.items():
-            holding = self.pool[sequence]
-            slots.extend(self.pool.slots(holding, holding.length - count))
-            positions.extend(range(holding.length - count, holding.length))
-        self._fill(self.slots[:tokens], slots, -1)
-        self._fill(self.positions[:tokens], positions, 0)
-        mask, view = self.mask(counts, sequences, causal=True), self.slots[:tokens]
-        self.current_slots = self._padded_slots.setdefault((sequences, tokens), view) if reusable else view
-        return Step(mask=mask, slots=self.current_slots, positions=self.positions[:tokens])
+        for sequence, holding in holdings.items() if tokens else ():
+            new = range(holding.length - counts[sequence], holding.length)
+            slots.extend(self.pool.slots(holding, new))
+            positions.extend(new)
+        return Lists(
+            self.upload(accumulate(counts.values(), initial=0), sequences + 1, sum(counts.values())),
+            self.upload((holding.length for holding in holdings.values()), sequences, 0),
+            self.upload(slots, tokens, -1),
+            self.upload(positions, tokens, 0),
+        )
 
-    def mask(self, queries: Mapping[int, int], sequences: int | None, causal: bool) -> SequenceMask:
-        holdings = [self.pool[sequence] for sequence in queries]
-        self.current_slots = None
+    def begin(
+        self, lists: Lists, holdings: Mapping[int, Holding], counts: Mapping[int, int], padded: bool, causal: bool
+    ) -> Step:
+        """Ends the current step, once all that the next needs is allocated."""
+        table = self._page_table(padded)[: len(lists.lengths)]
+        rows, columns, pages = self._entries(holdings.values())
+        self.end()
+        table[rows, columns] = pages
+        if padded:
+            lists = Lists(*(whole[: len(part)].copy_(part) for whole, part in zip(self._padded, lists, strict=True)))
+        q_starts = list(accumulate(counts.values(), initial=0))
+        # A padded prefix mask has no tokens of its own to pad, so it leaves any rows to the caller's padding.
+        most_rows = len(lists.slots) if causal else MAX_LENGTH if padded else q_starts[-1]
+        facts = StepFacts(ended=False, q_starts=q_starts, most_rows=most_rows)
+        attach(facts, lists.q_starts, lists.slots, table)
+        self.current, self._facts = lists, facts
         # Padding is for a graph, whose plan must last while the keys grow. Otherwise a rounded bound lets plans repeat.
-        most_keys = None
-        if sequences is None:
-            sequences = len(holdings)
-            most_keys = 1 << (max((holding.length for holding in holdings), default=0) - 1).bit_length()
-        starts, lengths = self.q_starts[: sequences + 1], self.lengths[:sequences]
-        self._fill(starts, accumulate(queries.values(), initial=0), sum(queries.values()))
-        self._fill(lengths, (holding.length for holding in holdings), 0)
-        # Entries past a sequence's length are never used, so only the corner that holds pages is sent.
-        width = max((len(holding.pages) for holding in holdings), default=0)
-        rows = array("i")
-        for holding in holdings:
-            rows += holding.pages + array("i", [0]) * (width - len(holding.pages))
-        self._fill(self.pages[: len(holdings), :width], rows, 0)
-        return SequenceMask(
-            cu_seqlens_q=starts,
-            key_lengths=lengths,
-            block_tables=self.pages[:sequences],
+        longest = max((holding.length for holding in holdings.values()), default=0)
+        mask = SequenceMask(
+            cu_seqlens_q=lists.q_starts,
+            key_lengths=lists.lengths,
+            block_tables=table,
             page_size=self.pool.page_size,
             causal=causal,
-            max_seqlen_q=max(queries.values(), default=0),
-            max_seqlen_k=most_keys,
+            max_seqlen_q=max(counts.values(), default=0),
+            max_seqlen_k=None if padded else 1 << (longest - 1).bit_length(),
         )
+        return Step(mask=mask, slots=lists.slots, positions=lists.positions)
 
-    def upload(self, values: Iterable[int]) -> Tensor:
-        """One or more values on the device, without waiting for it."""
-        host = torch.frombuffer(array("i", values), dtype=torch.int32)
-        return (
-            host.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else host.to(self.device)
-        )
+    def upload(self, values: Iterable[int], size: int = 0, padding: int = 0) -> Tensor:
+        """The values on the device, padded to `size`, without waiting for it."""
+        entries = array("i", values)
+        entries += array("i", [padding]) * (size - len(entries))
+        if not entries:
+            return self._zeros(0)
+        with torch.inference_mode(False):
+            host = torch.frombuffer(entries, dtype=torch.int32)
+            if self.device.type == "cuda":
+                return host.pin_memory().to(self.device, non_blocking=True)
+            return host.to(self.device, copy=True)
 
-    def _fill(self, table: Tensor, values: Iterable[int], padding: int) -> None:
-        if table.numel():
-            entries = array("i", values)
-            entries += array("i", [padding]) * (table.numel() - len(entries))
-            table.copy_(self.upload(entries).view(table.shape))
+    def end(self) -> None:
+        if self.current is None or self._facts is None:
+            return
+        self._facts["ended"] = True
+        for table in (self.current.lengths, self.current.slots):
+            table.fill_(ENDED)
+            if table.is_cuda:  # it is about to be freed, perhaps to another stream
+                table.record_stream(torch.cuda.current_stream(self.device))
+        self.current = None
+
+    def _entries(self, holdings: Collection[Holding]) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows, columns and pages. Entries past a sequence's length are never used, so only those held are sent."""
+        held = array("i")
+        for holding in holdings:
+            held += holding.pages
+        firsts = self.upload(accumulate((len(holding.pages) for holding in holdings), initial=0))
+        entries = torch.arange(len(held), dtype=torch.int32, device=self.device)
+        rows = torch.searchsorted(firsts[1:], entries, right=True)
+        return rows, entries - firsts[rows], self.upload(held)
+
+    def _page_table(self, padded: bool) -> Tensor:
+        """A GPU's stream orders a step's end with its attention. On a CPU, another thread may still be reading."""
+        if padded or self.device.type != "cpu":
+            return self._pages
+        if (thread := threading.get_ident()) not in self._pages_by_thread:
+            self._pages_by_thread[thread] = self._zeros(*self._pages.shape)
+        return self._pages_by_thread[thread]
+
+    def _zeros(self, *shape: int) -> Tensor:
+        with torch.inference_mode(False):  # or it could be changed only in inference mode
+            return torch.zeros(shape, dtype=torch.int32, device=self.device)

@@ -52,6 +52,15 @@ class Engine:
                     f"but a sequence holds from 1 to {self.cache.max_length}"
                 )
         self.waiting += (Request(number, len(prompt), list(prompt)) for number, prompt in enumerate(prompts))
+        try:
+            yield from self._serve(new_tokens, stops)
+        finally:
+            # A failure or a caller who stops early must not leave these requests to the next call.
+            self.waiting.clear()
+            while self.running:
+                self._remove(self.running[-1])
+
+    def _serve(self, new_tokens: int, stops: Collection[int]) -> Iterator[Request]:
         while self.waiting or self.running:
             # One at a time, so that each finds the prefix that the one before has written.
             if self.waiting and len(self.running) < self.cache.max_batch:
@@ -72,8 +81,8 @@ class Engine:
         self.running.append(request)
 
     def _remove(self, request: Request) -> None:
-        self.cache.free(request.sequence)
         self.running.remove(request)
+        self.cache.free(request.sequence)
 
     def _step(self) -> list[Request]:
         """Runs the model once. Returns the requests that got a new token."""

@@ -192,7 +192,7 @@ def test_a_step_that_has_ended_or_is_another_caches_is_refused(padding):
     cache.prefix_mask({second: 1})
     with pytest.raises(ValueError, match="not this cache's current"):
         cache.append(0, ROWS, ROWS, current)
-    assert not cache[0][0].any()
+    assert not cache[0][0].nan_to_num().any()
 
 
 def test_append_takes_as_many_tokens_as_the_step_has():
@@ -200,21 +200,19 @@ def test_append_takes_as_many_tokens_as_the_step_has():
     step = cache.reserve({cache.allocate(): 3})
     with pytest.raises(ValueError, match="key has 2 tokens, but the step has 3"):
         cache.append(0, ROWS, ROWS, step)
-    assert not cache[0][0].any()
+    assert not cache[0][0].nan_to_num().any()
 
 
-def test_a_padded_step_stands_for_a_later_one_of_its_sizes():
+def test_a_step_lasts_through_a_refusal_and_through_copies_of_its_fields():
     cache = small()
-    first, second = cache.allocate(), cache.allocate()
-    early = cache.reserve({first: 1}, **PADDED)
-    cache.reserve({first: 1})
-    cache.reserve({second: 2}, **PADDED)
+    sequence = cache.allocate()
+    current = cache.reserve({sequence: 2}, **PADDED)
     with pytest.raises(OutOfPages):
-        cache.reserve({first: 1000})
-    for step in (early, dataclasses.replace(early, mask=None), pytree.tree_map(lambda tensor: tensor, early)):
+        cache.reserve({sequence: 1000})
+    for step in (current, dataclasses.replace(current, mask=None), pytree.tree_map(lambda tensor: tensor, current)):
         cache.append(0, ROWS, ROWS, step)
-    assert cache.gather(0, second)[0].all()
-    assert len(pytree.tree_leaves(early)) == 5 and not isinstance(early, tuple)
+    assert torch.equal(cache.gather(0, sequence)[0], ROWS[0])
+    assert len(pytree.tree_leaves(current)) == 5 and not isinstance(current, tuple)
 
 
 def test_compiled_steps_share_a_graph():

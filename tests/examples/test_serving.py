@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -48,6 +50,15 @@ def test_requests_are_put_back_when_pages_run_out(llama, expected):
     replies, tally = run(llama, pages=16)
     assert replies == expected
     assert tally["requests put back"] > 0
+
+
+def test_a_failed_run_leaves_nothing_to_the_next(llama, expected):
+    engine = Engine(PagedLlama(llama, pages=64, page_size=4, max_batch=3), step_tokens=24)
+    failing = mock.patch.object(llama.model.layers[1].mlp, "forward", side_effect=torch.OutOfMemoryError)
+    with failing, pytest.raises(torch.OutOfMemoryError):
+        list(engine.generate(PROMPTS, NEW_TOKENS, ()))
+    assert engine.cache.free_pages == 64
+    assert [request.reply for request in engine.generate(PROMPTS[2:3], NEW_TOKENS, ())] == expected[2:3]
 
 
 def test_a_stop_token_ends_a_reply(llama, expected):
