@@ -1,6 +1,7 @@
 """Checks that the cache's functions share."""
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,14 +19,17 @@ def integer(name: str, value: Any, least: int | None = None, most: int | None = 
         raise ValueError(*error.args) from None
 
 
-def listed(name: str, values: Any) -> list[Any]:
+def listed(name: str, values: Any, longest: int) -> list[Any]:
     if isinstance(values, Tensor | str) or not isinstance(values, Iterable):
         raise ValueError(f"{name} must be a list, not {values!r}")
-    return list(values)
+    entries = list(islice(values, longest + 1))
+    if len(entries) > longest:
+        raise ValueError(f"{name} may have at most {longest} entries")
+    return entries
 
 
-def integers(name: str, values: Any, least: int) -> list[int]:
-    return [integer(f"each entry of {name}", value, least) for value in listed(name, values)]
+def integers(name: str, values: Any, longest: int, most: int | None = None) -> list[int]:
+    return [integer(f"each entry of {name}", value, 0, most) for value in listed(name, values, longest)]
 
 
 def positive(name: str, value: Any) -> float:

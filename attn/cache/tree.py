@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 
 from attn.cache import _checks as checks
+from attn.core.mask import MAX_LENGTH
 
 __all__ = ["TreeAttnMetadata", "construct_full_tree_choices", "construct_tree_choices", "get_full_tree_size"]
 
 Path = tuple[int, ...]
+
+# A tree's bias is square: 256 MB in float32 for this many nodes.
+MAX_NODES, MAX_DEPTH = 8192, 1024
 
 
 @dataclass
@@ -49,13 +53,13 @@ class TreeAttnMetadata:
         """`tree_choices` holds the path of every node but the root, in any order. `dtype` is the bias's."""
         paths = _sorted_paths(tree_choices)
         number = {path: node for node, path in enumerate(paths)}
-        lineages = [[number[path[:depth]] for depth in range(len(path) + 1)] for path in paths]
-        parents = [lineage[-2] for lineage in lineages[1:]]
+        parents = [number[path[:-1]] for path in paths[1:]]
         children: list[list[int]] = [[] for _ in paths]
-        ranks = []
+        ranks, lineages = [], [[0]]
         for node, parent in enumerate(parents, 1):
             ranks.append(len(children[parent]))
             children[parent].append(node)
+            lineages.append([*lineages[parent], node])
 
         levels = [list(level) for _, level in itertools.groupby(paths, len)]
         level_sizes = [len(level) for level in levels]
@@ -66,14 +70,15 @@ class TreeAttnMetadata:
 
         branches = sorted(lineage for lineage, below in zip(lineages, children, strict=True) if not below)
         child_counts = [len(below) for below in children]
-        child_rows = [[node - 1 for node in below] or [0] for below in children]
-        widest = max(map(len, child_rows))
         bias = torch.full((len(paths), len(paths)), -math.inf, dtype=dtype, device="cpu")
         for node, lineage in enumerate(lineages):
             bias[node, lineage] = 0
 
         indices = functools.partial(torch.tensor, dtype=torch.int64, device=device)
         counts = indices(child_counts)
+        # Siblings have consecutive numbers.
+        first_child, last_child = (indices([[below[end] - 1 if below else 0] for below in children]) for end in (0, -1))
+        child_rows = (first_child + indices(range(max(1, *child_counts)))).clamp_(max=last_child)
         return cls(
             tree_choices=paths[1:],
             attention_bias=bias.to(counts.device),
@@ -82,7 +87,7 @@ class TreeAttnMetadata:
             path_lengths=[len(branch) for branch in branches],
             tree_seq_position_ids=indices([len(path) for path in paths], dtype=torch.int32),
             parent_node_indices=indices(parents),
-            child_node_indices=indices([row + row[-1:] * (widest - len(row)) for row in child_rows]),
+            child_node_indices=child_rows,
             num_children_per_node=counts,
             candidate_idx=indices(ranks),
             num_nodes_per_level=indices(level_sizes),
@@ -110,8 +115,8 @@ _cached = functools.lru_cache(maxsize=64)(TreeAttnMetadata.from_tree_choices)
 def _sorted_paths(tree_choices: Iterable[Sequence[int]]) -> list[Path]:
     """With the root's first."""
     paths: set[Path] = {()}
-    for choice in checks.listed("tree_choices", tree_choices):
-        path = tuple(checks.integers("a path in tree_choices", choice, 0))
+    for choice in checks.listed("tree_choices", tree_choices, MAX_NODES - 1):
+        path = tuple(checks.integers("a path in tree_choices", choice, MAX_DEPTH, MAX_LENGTH))
         if path in paths:
             raise ValueError(f"tree_choices must list each node once and omit the root, but has {path} too often")
         paths.add(path)
@@ -124,16 +129,22 @@ def _sorted_paths(tree_choices: Iterable[Sequence[int]]) -> list[Path]:
 
 def construct_tree_choices(branching: Sequence[int]) -> list[Path]:
     """Every path of a tree whose nodes at depth d have `branching[d]` children each."""
-    fans = [range(fan) for fan in checks.integers("branching", branching, 0)]
-    return [path for depth in range(len(fans)) for path in itertools.product(*fans[: depth + 1])]
+    paths: list[Path] = []
+    level: list[Path] = [()]
+    for depth, fan in enumerate(checks.integers("branching", branching, MAX_DEPTH), 1):
+        if (nodes := 1 + len(paths) + len(level) * fan) > MAX_NODES:
+            raise ValueError(f"a tree may have {MAX_NODES} nodes, but this one has {nodes} down to depth {depth}")
+        level = [(*path, candidate) for path in level for candidate in range(fan)]
+        paths += level
+    return paths
 
 
 def construct_full_tree_choices(tree_depth: int, branching: int) -> list[Path]:
     """Every path of a tree with `tree_depth` levels below its root."""
-    return construct_tree_choices([branching] * checks.integer("tree_depth", tree_depth, 0))
+    return construct_tree_choices([branching] * checks.integer("tree_depth", tree_depth, 0, MAX_DEPTH))
 
 
 def get_full_tree_size(tree_depth: int, branching: int) -> int:
     """The nodes in `tree_depth` levels. As in xformers, the root's level counts here."""
-    fan = checks.integer("branching", branching, 0)
-    return sum(fan**level for level in range(checks.integer("tree_depth", tree_depth, 0)))
+    fan = checks.integer("branching", branching, 0, MAX_LENGTH)
+    return sum(fan**level for level in range(checks.integer("tree_depth", tree_depth, 0, MAX_DEPTH + 1)))

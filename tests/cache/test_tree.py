@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -58,6 +59,28 @@ def test_bad_trees(choices, message):
         TreeAttnMetadata.from_tree_choices(choices)
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: construct_full_tree_choices(16, 8),
+        lambda: construct_full_tree_choices(10**12, 1),
+        lambda: construct_tree_choices([2, 10**12]),
+        lambda: construct_tree_choices(itertools.repeat(1)),
+        lambda: get_full_tree_size(10**12, 2),
+        lambda: TreeAttnMetadata.from_tree_choices((n,) for n in itertools.count()),
+        lambda: TreeAttnMetadata.from_tree_choices_cached([itertools.repeat(0)]),
+        lambda: TreeAttnMetadata.from_tree_choices([(2**63,)]),
+    ],
+)
+def test_a_tree_too_large_to_hold_is_refused(build):
+    with pytest.raises(ValueError, match=r"at most|may have 8192 nodes"):
+        build()
+
+
+def test_a_tree_ends_at_a_level_with_no_nodes():
+    assert construct_tree_choices([2, 0, 10**12]) == [(0,), (1,)]
+
+
 def tensors(queries=6, device=DEVICE):
     spec_k, spec_v = random(2, 3, 6, 2, 16, device=device, seed=1)
     cache_k, cache_v = random(2, 3, PADDING, 2, 16, device=device, seed=2)
@@ -84,6 +107,60 @@ def biases(queries=6, device=DEVICE):
 def test_padded_cache(queries):
     given = tensors(queries)
     assert_near(tree_attention(*given, *biases(queries)), expected(*given))
+
+
+@pytest.mark.parametrize("kind", ["padded", "with a term", "from tensors", "quantized", "compiled"])
+def test_a_head_major_cache_is_read_where_it_lies(kind):
+    *drafts, cache_k, cache_v = tensors()
+    caches, (tree, mask) = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (cache_k, cache_v)], biases()
+    run = tree_attention
+    if kind == "with a term":
+        mask = mask + torch.zeros(3 * PADDING, device=DEVICE)
+    elif kind == "from tensors":
+        keys = {"key_starts": mask.k_seqinfo.seqstart[:-1], "key_lengths": mask.k_seqinfo.seqlen}
+        mask = SequenceMask(cu_seqlens_q=mask.q_seqinfo.seqstart, **keys)
+    elif kind == "quantized":
+        caches = [attn.QuantizedKV.quantize(x, "int8") for x in caches]
+        caches = [x.map_rows(lambda rows: rows.transpose(1, 2).contiguous().transpose(1, 2)) for x in caches]
+        cache_k, cache_v = (x.dequantize() for x in caches)
+    elif kind == "compiled":
+        torch.compiler.reset()
+        run = torch.compile(tree_attention, fullgraph=True, backend="aot_eager")
+    assert_near(run(*drafts, *caches, tree, mask), expected(*drafts, cache_k, cache_v))
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["head-major", "expanded"])
+def test_scratch_does_not_grow_with_the_cache(shared):
+    cache, drafts = torch.zeros(2, 4, 8192, 64).transpose(1, 2), random(2, 2, 4, 64)
+    cache = cache[:1].expand(2, -1, -1, -1) if shared else cache
+    mask = BlockDiagonalPaddedKeysMask.from_seqlens([2, 2], 8192, [10, 10], device="cpu")
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        tree_attention(drafts, drafts, drafts, cache, cache, torch.zeros(2, 2), mask)
+    assert max(event.nbytes() for event in profile.kineto_results.events()) < 1 << 20
+
+
+@pytest.mark.parametrize("counts", [[1, 1, 1], [5, 7, 6], [6, 6, 2]])
+@pytest.mark.parametrize("kind", ["cache", "padded cache", "xformers", "tensors", "compiled"])
+def test_a_prefix_mask_for_other_counts(kind, counts):
+    *drafts, cache_k, cache_v = tensors()
+    if "cache" in kind:
+        cache = PagedKVCache(layers=1, kv_heads=2, head_dim=16, pages=8, device=DEVICE)
+        queries, (cache_k, cache_v) = {cache.allocate(): count for count in counts}, cache[0]
+        mask = cache.prefix_mask(queries, pad_sequences=4 if kind == "padded cache" else None)
+    else:
+        mask = BlockDiagonalPaddedKeysMask.from_seqlens(counts, PADDING, LENGTHS, device=DEVICE)
+    if kind in ("tensors", "compiled"):
+        keys = {"key_starts": mask.k_seqinfo.seqstart[:-1], "key_lengths": mask.k_seqinfo.seqlen}
+        mask = SequenceMask(cu_seqlens_q=mask.q_seqinfo.seqstart, **keys)
+    given = *drafts, cache_k, cache_v, biases()[0], mask
+    if kind == "compiled":
+        torch.compiler.reset()
+        assert torch.compile(tree_attention, fullgraph=True, backend="aot_eager")(*given).isnan().all()
+    elif kind == "tensors" and cache_k.is_cuda:
+        assert tree_attention(*given).isnan().all()
+    else:
+        with pytest.raises(ValueError, match=r"6 drafts for each sequence|query has 18"):
+            tree_attention(*given)
 
 
 def test_groups_with_expanded_heads():
