@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention`, with torch's signature and layouts."""
 
+import itertools
 import math
 from typing import Any
 
@@ -11,7 +12,9 @@ from attn.api.attention import memory_efficient_attention
 from attn.api.checks import check_dense, check_device, check_float_dtype
 from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTriangularMask, SequenceMask
 from attn.bias._checks import is_causal_bias
+from attn.bias._tracing import is_exporting
 from attn.core.arithmetic import broadcasts_to
+from attn.integrations._context_parallel import refuse_context_parallel
 
 
 def scaled_dot_product_attention(
@@ -41,6 +44,9 @@ def scaled_dot_product_attention(
     Returns:
         [..., H, L, Ev], contiguous if `query` is. A row that sees no key is 0.
     """
+    refuse_context_parallel()
+    _check_flag("is_causal", is_causal)
+    _check_flag("enable_gqa", enable_gqa)
     if isinstance(query, Tensor) and query.is_nested:
         return _jagged_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -48,17 +54,24 @@ def scaled_dot_product_attention(
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be [..., length, head dim], not {list(tensor.shape)}")
     given = query, key, value
-    rank, contiguous = max(query.ndim, key.ndim, value.ndim), query.is_contiguous()
+    rank, contiguous = max(query.ndim, key.ndim, value.ndim), _is_contiguous(query)
     batch = _batch_shape(query, key, value)
     query, key, value = _match_heads([_one_batch_dim(tensor, batch) for tensor in (query, key, value)], enable_gqa)
     shape = (*batch, *query.shape[1:3], value.shape[3])[-rank:]
-    bias = _bias_of(attn_mask, is_causal, batch, query.shape[2], key.shape[2])
+    dense = attn_mask is not None and not is_causal_bias(attn_mask)
+    if dense:
+        _check_mask_kind(attn_mask, batch)
 
     operands = query, key, value
     # A DTensor may be sharded over its heads, which then cannot join its batch.
     heads_can_join = attn_mask is None and query.shape[1] == key.shape[1] and not hasattr(query, "to_local")
     try:
-        if heads_can_join and all(tensor.is_contiguous() for tensor in operands):
+        if dense and attn_mask is not None and _would_be_copied(attn_mask, batch):
+            unjoined = [tensor.unflatten(0, batch) for tensor in operands]
+            out = _in_batch_dims(*unjoined, attn_mask, is_causal, dropout_p, scale)
+            return out.contiguous() if contiguous else out
+        bias = _bias_of(attn_mask, is_causal, batch, query.shape[2], key.shape[2])
+        if heads_can_join and all(_is_contiguous(tensor) for tensor in operands):
             # With the heads counted as batch elements, the result is written straight into torch's layout.
             query, key, value = (tensor.flatten(0, 1) for tensor in operands)
             return memory_efficient_attention(query, key, value, bias, dropout_p, scale).view(shape)
@@ -67,6 +80,38 @@ def scaled_dot_product_attention(
     except ValueError as error:
         raise _in_torchs_terms(error, *given, attn_mask, dropout_p, (*shape[:-1], given[1].shape[-2])) from None
     return out.contiguous() if contiguous else out
+
+
+def _check_flag(name: str, flag: Any) -> None:
+    """torch.compile guards a branch, but other tracers freeze it. To a strict export, a SymBool's type is bool."""
+    if flag is not True and flag is not False and (is_exporting() or isinstance(flag, Tensor | torch.SymBool)):
+        raise ValueError(f"{name} must be a bool that no size or tensor decides: a traced program would freeze it")
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    """`Tensor.is_contiguous` also asks whether it is empty, which an exported program may not know."""
+    return torch._prims_common.is_contiguous_or_false(tensor) if is_exporting() else tensor.is_contiguous()
+
+
+def _would_be_copied(mask: Tensor, batch: tuple[int, ...]) -> bool:
+    """Whether joining the batch dimensions would fill out queries x keys."""
+    if len(batch) < 2 or mask.ndim < 4 or mask.shape[-2] == 1 or mask.shape[-1] == 1:
+        return False
+    strides = mask.expand(*batch, -1, -1, -1).stride()
+    dims = [(size, strides[dim]) for dim, size in enumerate(batch) if size != 1]
+    return 0 not in batch and any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(dims))
+
+
+def _in_batch_dims(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, is_causal: bool, p: float, scale: float | None
+) -> Tensor:
+    """A call has room for two batch dimensions, the second as its groups of heads. Any more take a call each."""
+    mask = mask[(None,) * (query.ndim - mask.ndim)]
+    if query.ndim > 5:
+        parts = zip(query, key, value, mask.expand(query.shape[0], *mask.shape[1:]), strict=True)
+        return torch.stack([_in_batch_dims(q, k, v, m, is_causal, p, scale) for q, k, v, m in parts])
+    query, key, value = (tensor.movedim(3, 1) for tensor in (query, key, value))
+    return memory_efficient_attention(query, key, value, _dense_bias(mask, is_causal), p, scale).movedim(1, 3)
 
 
 def _in_torchs_terms(
@@ -89,6 +134,14 @@ def _in_torchs_terms(
     except ValueError as renamed:
         return renamed
     return error
+
+
+def _check_mask_kind(mask: Any, batch: tuple[int, ...]) -> None:
+    check_dense("attn_mask", mask)
+    if mask.dtype is not torch.bool and not mask.is_floating_point():
+        raise ValueError(f"attn_mask must be bool or float, not {mask.dtype}")
+    if not broadcasts_to(mask.shape[:-3], batch):
+        raise ValueError(f"attn_mask of shape {list(mask.shape)} does not broadcast to the batch, {list(batch)}")
 
 
 def _check_mask(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> None:
@@ -142,13 +195,11 @@ def _bias_of(
         return LowerTriangularMask() if is_causal else None
     if is_causal_bias(mask):
         return _causal_bias(mask, is_causal, queries, keys)
-    check_dense("attn_mask", mask)
-    if mask.dtype is not torch.bool and not mask.is_floating_point():
-        raise ValueError(f"attn_mask must be bool or float, not {mask.dtype}")
     leading = tuple(mask.shape[:-3])
-    if not broadcasts_to(leading, batch):
-        raise ValueError(f"attn_mask of shape {list(mask.shape)} does not broadcast to the batch, {list(batch)}")
-    mask = _one_batch_dim(mask, leading if math.prod(leading) == 1 else batch)
+    return _dense_bias(_one_batch_dim(mask, leading if math.prod(leading) == 1 else batch), is_causal)
+
+
+def _dense_bias(mask: Tensor, is_causal: bool) -> AttentionBias | Tensor:
     if not is_causal:
         return mask
     return LowerTriangularMask() & mask if mask.dtype is torch.bool else LowerTriangularMask() + mask
@@ -183,4 +234,5 @@ def _jagged_attention(
         out = memory_efficient_attention(q, k, v, bias, p, scale)
     except ValueError as error:
         raise _in_torchs_terms(error, query, key, value, None, p, ()) from None
-    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets()).transpose(1, 2)
+    bounds = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets(), **bounds).transpose(1, 2)

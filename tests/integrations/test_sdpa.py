@@ -1,4 +1,5 @@
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
 from attn import scaled_dot_product_attention as ours
+from attn.integrations import _sdpa
 
 SHAPES = {  # the dimensions before the length: of query, key and value
     "none": ((), (), ()),
@@ -133,3 +135,77 @@ def test_it_compiles_whole():
 def test_bad_arguments_are_named(name, options, message):
     with pytest.raises(ValueError, match=message):
         ours(**dict(zip(("query", "key", "value"), operands(name), strict=True)) | options)
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, first, second):
+        return self.function(first, second)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("flag", ["is_causal", "enable_gqa"])
+def test_export_refuses_a_flag_that_depends_on_a_length(flag, strict):
+    module = Calls(lambda query, key: ours(query, key, key, **{flag: query.shape[2] > 1}))
+    lengths = {2: torch.export.Dim("queries", min=1, max=64)}, None
+    with pytest.raises((ValueError, torch._dynamo.exc.Unsupported), match=f"{flag} must be a bool"):
+        torch.export.export(module, tuple(torch.randn(2, 1, 2, 6, 8)), dynamic_shapes=lengths, strict=strict)
+
+
+def test_a_compiled_flag_follows_the_length():
+    torch.compiler.reset()
+    run = torch.compile(lambda q, k: ours(q, k, k, is_causal=q.shape[2] > 2), dynamic=True, backend="aot_eager")
+    key = torch.randn(1, 3, 6, 8)
+    for query in (key[:, :, :4].clone(), key[:, :, :2].clone()):
+        assert_close(run(query, key), theirs(query, key, key, is_causal=query.shape[2] > 2))
+
+
+def test_export_with_a_batch_that_depends_on_the_data():
+    module = Calls(lambda images, real: ours(*[images[real].transpose(1, 2)] * 3))
+    images = torch.randn(4, 6, 2, 8)
+    program = torch.export.export(module, (images, torch.tensor([True, False, True, True]))).module()
+    assert_close(program(images, torch.arange(4) < 2), theirs(*[images[:2].transpose(1, 2)] * 3))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "leading"), [((2, 3), (2, 1, 4)), ((2, 3), (3, 1)), ((2, 3, 2), (2, 1, 2, 1)), ((2, 3, 2), (3, 1, 4))]
+)
+def test_a_mask_that_broadcasts_over_some_batch_dims_is_not_copied(batch, leading, is_causal):
+    query, key = torch.randn(*batch, 4, 5, 8, requires_grad=True), torch.randn(*batch, 2, 7, 8, requires_grad=True)
+    mask = torch.randn(*leading, 5, 7, requires_grad=True)
+    with mock.patch.object(_sdpa, "memory_efficient_attention", wraps=_sdpa.memory_efficient_attention) as spy:
+        out = ours(query, key, key, mask, is_causal=is_causal, enable_gqa=True)
+    expected = theirs(query, key, key, mask + torch.ones(5, 7).tril().log() if is_causal else mask, enable_gqa=True)
+    assert_close(*((x, *torch.autograd.grad(x.square().sum(), (query, key, mask))) for x in (out, expected)))
+    assert out.is_contiguous()
+    if not is_causal:
+        assert {call.args[3].untyped_storage().data_ptr() for call in spy.call_args_list} == {mask.data_ptr()}
+
+
+def test_a_jagged_result_knows_its_longest_sequence():
+    x = torch.nested.nested_tensor([torch.randn(n, 2, 8) for n in (3, 7, 5)], layout=torch.jagged).transpose(1, 2)
+    assert ours(x, x, x).transpose(1, 2).to_padded_tensor(0.0).shape == (3, 7, 2, 8)
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torchs_context_parallel_is_refused(compiled):
+    from torch.distributed.tensor.experimental import context_parallel
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.compiler.reset()
+    x, run = torch.randn(1, 2, 8, 8), torch.compile(ours, backend="aot_eager") if compiled else ours
+    shard = x[:, :, :4].clone()
+    run(shard, shard, shard)
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
+        with context_parallel(mesh, buffers=[x], buffer_seq_dims=[2]), pytest.raises(ValueError, match="this rank"):
+            run(shard, shard, shard)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close(run(x, x, x), theirs(x, x, x))

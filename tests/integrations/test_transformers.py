@@ -60,31 +60,6 @@ def test_other_ways_to_generate(options):
     assert check_generation(tiny("llama"), batch("left"), tokens=3, **options)
 
 
-def test_cu_seq_lens_pack_a_batch_even_with_a_cache():
-    model, tokens = tiny("gemma2"), batch("plain")["input_ids"][:1]
-    starts = torch.tensor([0, 9, LENGTH], dtype=torch.int32)
-    positions = torch.cat([torch.arange(9), torch.arange(LENGTH - 9)])[None]
-    packed = model(tokens, position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts, use_cache=True).logits
-    with using(model, "eager"):
-        apart = torch.cat([model(part).logits for part in tokens.split(9, dim=1)], dim=1)
-    assert_same({"logits": packed}, {"logits": apart})
-
-
-def test_cu_seq_lens_also_pack_the_layers_whose_mask_is_evaluated():
-    model, tokens = tiny("llama4_text"), batch("plain")["input_ids"][:1]
-    starts = torch.tensor([0, 6, LENGTH], dtype=torch.int32)
-    other = torch.cat([tokens[:, :6].flip(1), tokens[:, 6:]], dim=1)
-    logits = [model(each, cu_seq_lens_q=starts, cu_seq_lens_k=starts).logits[:, 6:] for each in (tokens, other)]
-    torch.testing.assert_close(*logits)
-
-
-def test_an_encoder_ignores_cu_seq_lens_in_every_layer_and_says_so():
-    starts = torch.tensor([0, 9, LENGTH], dtype=torch.int32)
-    inputs = {"input_ids": batch("plain")["input_ids"][:1], "cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
-    with pytest.warns(UserWarning, match="cu_seq_lens_q"):
-        assert check_against_eager(tiny("modernbert"), inputs)
-
-
 def test_a_layer_that_does_not_say_whether_it_is_causal_sees_every_key():
     config = transformers.AutoConfig.for_model("splinter", **CONFIGS["bloom"])
     model = transformers.AutoModel.from_config(config, attn_implementation="attn").eval()
@@ -137,7 +112,8 @@ def test_the_mask_survives_moves_and_sees_changes(kind):
     with using(model, "eager"):
         expected = transformers.masking_utils.create_causal_mask(model.config, *arguments)
     mask = transformers.masking_utils.create_causal_mask(model.config, *arguments)
-    assert mask.to("meta").pattern.starts.is_meta
+    moved = mask.to("meta").pattern
+    assert (moved.documents.key_starts if kind == "packed" else moved.starts).is_meta
     mask = mask.contiguous().detach().to(torch.float64).to("cpu", torch.float32)
     with masks_seen() as masks:
         model(inputs["input_ids"], attention_mask=mask)

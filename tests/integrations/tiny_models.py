@@ -34,6 +34,7 @@ CONFIGS = {
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"},
     "modernbert": {**_SIZES, "local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
     "llama4_text": {**_GROUPED, "attention_chunk_size": 4, "intermediate_size_mlp": 32, "moe_layers": []},
+    "bert": _SIZES,
     "bloom": _SIZES,
 }
 
@@ -41,7 +42,7 @@ CONFIGS = {
 def tiny(name, device="cpu", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
-    maker = transformers.AutoModelForMaskedLM if name == "modernbert" else transformers.AutoModelForCausalLM
+    maker = transformers.AutoModelForMaskedLM if "bert" in name else transformers.AutoModelForCausalLM
     return maker.from_config(config, attn_implementation="attn").to(device).eval()
 
 

@@ -3,6 +3,7 @@
 transformers builds a mask once for each forward pass, and hands it to every layer:
 
     _rules      what the closures that describe a mask mean
+    _documents  where packed documents lie
     _pattern    that meaning, the padding and the packing as tables of linear size
     _mask       the mask builder, and the stand-in tensor that carries a pattern to the layers
     _attention  what a layer calls

@@ -1,16 +1,35 @@
 """The attention function that each layer of a transformers model calls."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attn import memory_efficient_attention
-from attn.bias import AttentionBias, SequenceMask
+from attn.bias import AttentionBias
+from attn.integrations._context_parallel import refuse_context_parallel
 from attn.integrations.transformers._deferred import deferred_attention
 from attn.integrations.transformers._mask import LazyMask, with_values
-from attn.integrations.transformers._pattern import Pattern
+from attn.integrations.transformers._pattern import Pattern, end_to_end
+
+Window = int | tuple[int, int] | None
+
+
+class _Layer(NamedTuple):
+    """What decides a layer's mask, apart from the tensors that describe it."""
+
+    shape: tuple[int, int, int]  # batch, queries, keys
+    device: torch.device
+    causal: bool
+    window: Window
+    has_row_terms: bool  # a position bias or sinks, which need the batch to stay in rows
+
+
+class _Choice(NamedTuple):
+    mask: AttentionBias | None = None
+    flattens: bool = False  # whether the mask is for the rows laid end to end
+    deferred: Pattern | None = None
 
 
 def attend(
@@ -22,11 +41,14 @@ def attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: Window = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From [B, H, M, K] to [B, M, H, K]. `s_aux` holds a sink for each head, and `sinks` one for each row."""
@@ -34,62 +56,116 @@ def attend(
         raise NotImplementedError("attn cannot select keys by indices or block_indices, and the model gave no mask")
     if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
         warnings.warn("attn returns no attention weights: use attn_implementation='eager' for those", stacklevel=2)
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    shape = (*query.shape[:-1], value.shape[-1])
-    queries, keys = query.shape[1], key.shape[1]
-
+    batch, _, queries, _ = query.shape
     # Layers that do not say, such as Splinter's and Mllama's cross-attention, see every key under eager attention.
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    pattern: Pattern | None = None
-    if attention_mask is None:
-        reach = None if sliding_window is None else sliding_window - 1
-        pattern = Pattern(reach, 0 if causal else reach, keys - queries)
-    elif isinstance(attention_mask, LazyMask) and attention_mask.dense is None:
-        pattern = _pattern_for(attention_mask, query, key)
+    has_row_terms = position_bias is not None or sinks is not None
+    layer = (batch, queries, key.shape[2]), query.device, causal, sliding_window, has_row_terms
+    mask, flattens, deferred = _choose_once(module, attention_mask, layer, position_ids, cu_seq_lens_q, cu_seq_lens_k)
 
-    # A model hands its options to every layer, so those of an encoder may describe the text of a decoder.
-    starts = kwargs.get("cu_seq_lens_q")
-    if starts is not None and not (causal and shape[0] == 1 and queries == keys):
-        if (pattern is None or pattern.documents is None) and not torch.compiler.is_compiling():
-            warnings.warn("attn follows cu_seq_lens_q only in a decoder's self-attention on one row", stacklevel=2)
-        starts = None
-    starts = None if starts is None else starts.to(query.device, torch.int32)
-
-    if pattern is None:
-        mask = _combined(SequenceMask(cu_seqlens_q=starts), with_values(attention_mask))
-    elif starts is not None:
-        mask = _packed_by_caller(pattern, starts)
-    elif position_bias is not None or sinks is not None:
-        mask = pattern.by_row()
-    elif isinstance(pattern.tally, Tensor):
-        return deferred_attention(query, key, value, pattern, dropout, scaling, softcap, s_aux), None
-    else:
-        mask, (query, key, value) = pattern.arrange(query, key, value)
-    if position_bias is not None:
-        mask = mask + position_bias
-
-    arguments = query, key, value, mask, dropout, scaling
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if deferred is not None:
+        return deferred_attention(query, key, value, deferred, dropout, scaling, softcap, s_aux), None
+    if flattens:
+        query, key, value = end_to_end(query), end_to_end(key), end_to_end(value)
+    bias = mask if position_bias is None else position_bias if mask is None else mask + position_bias
     if sinks is None:
-        return memory_efficient_attention(*arguments, softcap=softcap, sinks=s_aux).view(shape), None
-    out, lse = memory_efficient_attention(*arguments, softcap=softcap, sinks=s_aux, return_lse=True)
+        out = memory_efficient_attention(query, key, value, bias, dropout, scaling, softcap=softcap, sinks=s_aux)
+        return out.view(batch, queries, *out.shape[2:]) if flattens else out, None
+    out, lse = memory_efficient_attention(
+        query, key, value, bias, dropout, scaling, softcap=softcap, sinks=s_aux, return_lse=True
+    )
     share = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
     return (out * share).to(out.dtype), None
 
 
-def _pattern_for(mask: LazyMask, query: Tensor, key: Tensor) -> Pattern | None:
-    """None if the mask was built for another shape, and is meant to broadcast."""
-    batch, _, queries, keys = mask.shape
-    if batch != query.shape[0] or queries != query.shape[1] or keys != key.shape[1]:
-        return None
-    return mask.pattern if mask.device == query.device else mask.pattern.to(query.device)
+def _choose_once(module: Any, mask: Tensor | None, layer: tuple[Any, ...], *packing: Tensor | None) -> _Choice:
+    """The first layer chooses for those that follow. If it comes again, so has a new pass, maybe with new values."""
+    if not isinstance(mask, LazyMask) or torch.compiler.is_compiling():
+        return _choose(module, mask, _Layer(*layer), *packing)
+    call = layer, id(mask.dense), *map(id, packing)
+    first, chosen_for, choice, _ = mask.memo
+    if first == id(module) or chosen_for != call:
+        choice = _choose(module, mask, _Layer(*layer), *packing)
+        mask.memo = id(module), call, choice, packing  # held, so that no other tensor gets their ids
+    return choice
 
 
-def _combined(mask: SequenceMask, dense: Tensor) -> AttentionBias:
+def _choose(
+    module: Any,
+    mask: Tensor | None,
+    layer: _Layer,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+) -> _Choice:
+    refuse_context_parallel()
+    batch, queries, keys = layer.shape
+    pattern, dense = _band_of(layer) if mask is None else getattr(mask, "pattern", None), None
+    # A mask that was built for another shape is meant to broadcast.
+    is_ours = pattern is not None and (pattern.batch, pattern.queries, pattern.keys) == layer.shape
+    if pattern is None or not is_ours:
+        pattern = Pattern(*layer.shape, offset=keys - queries)
+    elif mask is not None and mask.device != layer.device:
+        pattern = pattern.to(layer.device)
+    if mask is not None and not (is_ours and isinstance(mask, LazyMask) and mask.dense is None):
+        dense = with_values(mask)
+        pattern = pattern._replace(right=0 if layer.causal else None)  # a causal layer's keys may lie in a cache
+
+    if cu_seq_lens_q is not None:
+        cu_seq_lens_q = cu_seq_lens_q.to(layer.device, torch.int32)
+        cu_seq_lens_k = cu_seq_lens_q if cu_seq_lens_k is None else cu_seq_lens_k.to(layer.device, torch.int32)
+        _check_lengths(cu_seq_lens_q, cu_seq_lens_k)
+        pattern = pattern.packed_by_lengths(cu_seq_lens_q, cu_seq_lens_k, _attends_to_its_text(module, pattern))
+    elif is_ours and position_ids is not None and _may_pack(position_ids, pattern):
+        pattern = pattern.packed_by_positions(position_ids.to(layer.device))
+
+    if dense is not None:  # it holds the band and the padding
+        pattern = Pattern(*layer.shape, documents=pattern.documents)
+    if (pattern.extents is not None or pattern.count is not None) and not layer.has_row_terms:
+        return _Choice(deferred=pattern)
+    flattens = pattern.documents is not None and batch > 1
+    if dense is None and not (flattens and layer.has_row_terms):
+        return _Choice(pattern.fastest(), flattens)
+    chosen = (None if flattens else pattern.fastest()) or pattern.by_row()
+    return _Choice(chosen if dense is None else _combined(chosen, dense))
+
+
+def _band_of(layer: _Layer) -> Pattern:
+    """A window is a size, or FlashAttention's (left, right), in which -1 is no limit."""
+    left = right = None
+    if isinstance(layer.window, tuple):
+        left, right = (None if reach < 0 else reach for reach in layer.window)
+    elif layer.window is not None:
+        left = right = layer.window - 1
+    _, queries, keys = layer.shape
+    return Pattern(*layer.shape, left, 0 if layer.causal else right, keys - queries)
+
+
+def _may_pack(position_ids: Tensor, pattern: Pattern) -> bool:
+    """FlashAttention's path reads positions in a single row. Those with more axes are an image's coordinates."""
+    if pattern.documents is not None or pattern.batch != 1 or pattern.queries < 2:
+        return False
+    return position_ids.shape == (1, pattern.queries) and (pattern.right == 0 or pattern.queries == pattern.keys)
+
+
+def _attends_to_its_text(module: Any, pattern: Pattern) -> bool:
+    """A model hands its options to every layer, a vision tower's too, and `generate` hands them to every step."""
+    if pattern.right == 0:
+        return pattern.queries > 1
+    config = getattr(module, "config", None)
+    return pattern.queries == pattern.keys and hasattr(config, "vocab_size") and not config.is_encoder_decoder  # type: ignore[union-attr]
+
+
+def _check_lengths(cu_seq_lens_q: Tensor, cu_seq_lens_k: Tensor) -> None:
+    if cu_seq_lens_q.ndim != 1 or cu_seq_lens_q.shape[0] < 2 or cu_seq_lens_q.shape != cu_seq_lens_k.shape:
+        raise ValueError(
+            "cu_seq_lens_q and cu_seq_lens_k must both be [documents + 1], "
+            f"not {list(cu_seq_lens_q.shape)} and {list(cu_seq_lens_k.shape)}"
+        )
+
+
+def _combined(mask: AttentionBias, dense: Tensor) -> AttentionBias:
     if dense.dtype is not torch.bool and not dense.is_floating_point():
         raise ValueError(f"a 4-D attention_mask must be bool (True keeps a key) or float (added), not {dense.dtype}")
     return mask & dense if dense.dtype is torch.bool else mask + dense
-
-
-def _packed_by_caller(pattern: Pattern, starts: Tensor) -> AttentionBias:
-    mask = SequenceMask(cu_seqlens_q=starts, window_left=pattern.left, window_right=pattern.right)
-    return mask if pattern.padding is None else mask & pattern.padding[:, None, None, :]

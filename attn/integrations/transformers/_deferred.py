@@ -1,7 +1,7 @@
 """Attention as an op that chooses its mask when it runs.
 
-The fastest mask depends on `Pattern.tally`, which is data. Branching on that would break a compiled graph, so these
-ops branch inside, and a compiled model launches the same kernels as an eager one.
+The fastest mask depends on `Pattern.extents` and `count`, which are data. Branching on them would break a compiled
+graph, so these ops branch inside, and a compiled model launches the same kernels as an eager one.
 """
 
 from typing import Any
@@ -11,13 +11,14 @@ from torch import Tensor
 
 from attn import attention_backward, memory_efficient_attention_forward_requires_grad
 from attn.api.autocast import autocast_dtype, cast_kv
-from attn.integrations.transformers._pattern import Pattern
+from attn.integrations.transformers._documents import Documents
+from attn.integrations.transformers._pattern import Pattern, end_to_end
 
 # The tensors come first, and the differentiable ones first of all.
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor? offsets, Tensor? padding, "
-    "Tensor? documents, Tensor starts, Tensor? ends, Tensor tally, "
-    "SymInt? left, SymInt? right, float p, float? scale, float? softcap"
+    "Tensor? starts, Tensor? ends, Tensor? cu_seqlens_q, Tensor? key_starts, Tensor? key_ends, Tensor? extents, "
+    "Tensor? count, SymInt? left, SymInt? right, SymInt offset, bool holes, float p, float? scale, float? softcap"
 )
 _TENSORS = _ARGUMENTS.count("Tensor")
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a replay would keep the choice that was made at capture
@@ -35,18 +36,24 @@ def deferred_attention(
 ) -> Tensor:
     if (dtype := autocast_dtype(query)) is not None and query.dtype is not torch.float64:
         query, key, value = query.to(dtype), cast_kv(key, dtype), cast_kv(value, dtype)
-    left, right, offset, *tables = pattern
     seed = torch.randint(1 << 62, (1,), device=query.device) if p > 0 else None
-    offsets = offset if isinstance(offset, Tensor) else None
-    tensors = query, key, value, sinks, seed, offsets, *tables
-    return torch.ops.attn.deferred_forward(*tensors, left, right, float(p), scale, softcap)[0]
+    offsets, offset = (pattern.offset, 0) if isinstance(pattern.offset, Tensor) else (None, pattern.offset)
+    documents = (None, None, None) if pattern.documents is None else pattern.documents
+    tables = pattern.padding, pattern.starts, pattern.ends, *documents, pattern.extents, pattern.count
+    options = pattern.left, pattern.right, offset, pattern.holes, float(p), scale, softcap
+    return torch.ops.attn.deferred_forward(query, key, value, sinks, seed, offsets, *tables, *options)[0]
 
 
 def _resolve(arguments: tuple[Any, ...], *others: Tensor) -> tuple[list[Tensor], dict[str, Any]]:
     """`others`, Q, K and V in the layout of the chosen mask, and the rest of the call."""
-    query, key, value, sinks, seed, offsets, *tables, tally, left, right, p, scale, softcap = arguments
-    pattern = Pattern(left, right, 0 if offsets is None else offsets, *tables)._replace(tally=int(tally))
-    mask, tensors = pattern.arrange(*others, query, key, value)
+    query, key, value, sinks, seed, offsets, padding, starts, ends, *tables, extents, count = arguments[:_TENSORS]
+    left, right, offset, holes, p, scale, softcap = arguments[_TENSORS:]
+    band = left, right, offset if offsets is None else offsets
+    documents = None if tables[0] is None else Documents(*tables)
+    shape = query.shape[0], query.shape[1], key.shape[1]
+    pattern = Pattern(*shape, *band, padding, starts, ends, holes, documents, extents, count).settled()
+    tensors = [x if pattern.documents is None else end_to_end(x) for x in (*others, query, key, value)]
+    mask = pattern.fastest()
     return tensors, {"attn_bias": mask, "p": p, "scale": scale, "softcap": softcap, "sinks": sinks, "seed": seed}
 
 

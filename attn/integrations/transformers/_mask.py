@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
+from transformers.utils.import_utils import is_fake_tensor
 
 from attn.integrations.transformers._pattern import Pattern
 from attn.integrations.transformers._rules import MaskFunction, rule_of
@@ -30,12 +30,14 @@ class LazyMask(Tensor):
 
     pattern: Pattern
     dense: Tensor | None
+    memo: tuple[Any, ...] = (None,) * 4  # what the first layer of a forward pass made of it
 
     @staticmethod
-    def of(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> "LazyMask":
+    def of(pattern: Pattern, dtype: torch.dtype, device: torch.device | str, dense: Tensor | None) -> "LazyMask":
+        shape = pattern.batch, 1, pattern.queries, pattern.keys
         # NaN, so that anything which reaches around `__torch_function__` cannot go unnoticed.
         mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
-        mask.pattern, mask.dense = pattern, None
+        mask.pattern, mask.dense = pattern, dense
         return mask
 
     @classmethod
@@ -47,11 +49,12 @@ class LazyMask(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         mask = args[0] if args else None
-        if isinstance(mask, LazyMask) and mask.dense is None:
+        if isinstance(mask, LazyMask) and (mask.dense is None or not mask.dense.requires_grad):
             if name in ("contiguous", "detach"):
                 return mask
             if name == "to" and (like := _empty_like(mask).to(*args[1:], **kwargs)).is_floating_point():
-                return LazyMask.of(mask.pattern.to(like.device), mask.shape, like.dtype, like.device)
+                dense = None if mask.dense is None else mask.dense.to(*args[1:], **kwargs)
+                return LazyMask.of(mask.pattern.to(like.device), like.dtype, like.device, dense)
         return func(*with_values(args), **{key: with_values(value) for key, value in kwargs.items()})
 
 
@@ -84,30 +87,43 @@ def build_mask(
     device: torch.device | str = "cpu",
     **hints: Any,
 ) -> Tensor | None:
-    """A `LazyMask` if the function is one that we know, and otherwise what eager attention would get."""
+    """A `LazyMask`, which holds eager attention's values as well if the function is not one that we know."""
     rule = rule_of(mask_function)
     if rule is not None and rule.documents is not None:
         # Under `use_vmap` the numbers are a model's own, and one document may then lie in several places.
         alone = attention_mask is None and q_length == kv_length == rule.documents.shape[1]
         rule = rule if alone and not hints.get("use_vmap") else None
-    if rule is None or (rule.restarts and rule.documents is None) or 0 in (batch_size, q_length, kv_length):
+    if rule is not None and rule.restarts and rule.documents is None:
+        rule = None
+    # A fake tensor, which torch.export traces with, cannot become a `LazyMask`.
+    is_fake = not torch.compiler.is_dynamo_compiling() and is_fake_tensor(torch.empty(0))
+    is_empty = 0 in (batch_size, q_length, kv_length)
+    dense = None
+    if rule is None or is_fake or is_empty:
         place = batch_size, q_length, kv_length, q_offset, kv_offset
-        return masking_utils.eager_mask(*place, mask_function, attention_mask, dtype, device=device, **hints)
+        dense = masking_utils.eager_mask(*place, mask_function, attention_mask, dtype, device=device, **hints)
+        if dense is None or is_empty:
+            return dense
 
     offset = q_offset - kv_offset  # a copy, as it must be: the first layer advances a static cache's own tensor
     if isinstance(offset, Tensor):
         offset = offset.to(device, torch.int32).expand(batch_size).contiguous()
-    pattern = Pattern(rule.left, rule.right, offset)
+    left, right = (None, None) if rule is None else (rule.left, rule.right)
+    pattern = Pattern(batch_size, q_length, kv_length, left, right, offset)
     unmasked_is_none = hints.get("allow_is_bidirectional_skip", False)
-    if attention_mask is not None:
+    # Beside a dense mask the padding serves only to find documents, and one query has none.
+    if attention_mask is not None and (dense is None or q_length > 1):
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         padding = padding[:, kv_offset : kv_offset + kv_length].to(device, torch.bool).expand(batch_size, -1)
         # transformers forbids skipping where a compiled step needs every mask in the same form.
-        may_skip = unmasked_is_none or hints.get("allow_is_causal_skip", False)
-        if not may_skip or is_tracing(padding) or not padding.all():
-            pattern = pattern.padded(padding)
-    elif rule.documents is not None:
-        pattern = pattern.packed(rule.documents.to(device))
-    if unmasked_is_none and pattern.starts is None and rule.left is None and rule.right is None:
+        pattern = pattern.padded(padding, keep_form=not (unmasked_is_none or hints.get("allow_is_causal_skip", False)))
+    elif rule is not None and rule.documents is not None:
+        documents = rule.documents.to(device)
+        pattern = pattern.packed(torch.diff(documents, prepend=documents[:, :1] - 1) != 0)
+    if is_fake:
+        dense.pattern = pattern  # type: ignore[union-attr]
+        return dense
+    hides_nothing = pattern.padding is None and pattern.documents is None and left is None and right is None
+    if unmasked_is_none and hides_nothing and dense is None:
         return None
-    return LazyMask.of(pattern, (batch_size, 1, q_length, kv_length), dtype, device)
+    return LazyMask.of(pattern, dtype, device, dense)

@@ -7,73 +7,147 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from attn.bias import AttentionBias, SequenceMask
+from attn.integrations.transformers._documents import Documents, cu_seqlens_from, in_cache, or_whole_rows
 
 
 class Pattern(NamedTuple):
+    batch: int
+    queries: int
+    keys: int
     left: int | None = None
     right: int | None = None
-    offset: int | Tensor = 0  # of the diagonal from a row's first real key; a tensor is int32 [B]
+    offset: int | Tensor = 0  # of the diagonal from a row's first slot; a tensor is int32 [B]
 
     padding: Tensor | None = None  # bool [B, Mk], True on real tokens
-    documents: Tensor | None = None  # [B, M]; never together with padding
-    # Padded: where each row's real tokens start and end. Packed: where each document starts, with the rows laid end
-    # to end. There is room for as many documents as tokens, and the spare ones are empty.
-    starts: Tensor | None = None
+    starts: Tensor | None = None  # of each row's real tokens
     ends: Tensor | None = None
-    # How many rows have padding between real tokens, or how many documents there are. Knowing it only makes
-    # attention faster. While compiling it is a tensor on the CPU, and it is None when the host may not wait.
-    tally: int | Tensor | None = None
+    holes: bool = True  # whether padding may lie between real tokens
+    documents: Documents | None = None
 
-    def padded(self, padding: Tensor) -> "Pattern":
-        keys = padding.shape[1]
-        columns = torch.arange(keys, dtype=torch.int32, device=padding.device)
-        ends = torch.where(padding, columns + 1, 0).amax(1)
-        starts = torch.where(padding, columns, ends[:, None]).amin(1)
-        tally = _on_host((padding.sum(1) != ends - starts).sum())
-        return Pattern(self.left, self.right, self.offset - starts, padding, None, starts, ends, tally)
+    # What `settled` reads to choose a faster mask. A compiled graph cannot branch on them, so it leaves them here.
+    extents: Tensor | None = None  # [3, B]: `starts`, `ends`, and the number of real tokens
+    count: Tensor | None = None  # of the documents that are not spare
 
-    def packed(self, documents: Tensor) -> "Pattern":
-        opens = (torch.diff(documents, prepend=documents[:, :1] - 1) != 0).flatten()
-        tokens = opens.shape[0]
-        rows = torch.arange(tokens, dtype=torch.int32, device=opens.device)
-        slots = torch.where(opens, opens.cumsum(0) - 1, tokens + 1)  # other tokens go to a slot that is cut off
-        starts = rows.new_full((tokens + 2,), tokens).scatter(0, slots, rows)[:-1]
-        return Pattern(self.left, self.right, 0, None, documents, starts, None, _on_host(opens.sum()))
+    def padded(self, padding: Tensor, keep_form: bool) -> "Pattern":
+        real = padding.int()
+        starts = real.argmax(1).int()
+        ends = (real * torch.arange(1, self.keys + 1, dtype=torch.int32, device=real.device)).amax(1)
+        extents = _for_host(torch.stack([starts, ends, real.sum(1, dtype=torch.int32)]))
+        pattern = self._replace(padding=padding, starts=starts, ends=ends, extents=extents)
+        return pattern if torch.compiler.is_compiling() else pattern.settled(keep_form)
+
+    def packed(self, opens: Tensor) -> "Pattern":
+        """`opens`, [B, Mq], is True on each document's first token."""
+        count = _for_host(opens.sum().reshape(1))
+        if count is not None and not torch.compiler.is_compiling() and int(count) == self.batch:
+            return self
+        starts = cu_seqlens_from(opens)
+        pattern = self._replace(documents=self._located(starts, starts), count=count)
+        return pattern if torch.compiler.is_compiling() else pattern.settled()
+
+    def packed_by_positions(self, position_ids: Tensor) -> "Pattern":
+        """As in FlashAttention's path, a document opens at each lowest position, unless the row has padding."""
+        opens = position_ids == position_ids.min()
+        if self.padding is not None:
+            opens = opens & (self.padding.sum() >= self._used())
+        return self.packed(opens | (torch.arange(self.queries, device=opens.device) == 0))
+
+    def packed_by_lengths(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, trusted: bool) -> "Pattern":
+        """Lengths that are not `trusted` may be meant for other tensors, and count only if they fit these."""
+        follow = None
+        if not trusted:
+            follow = cu_seqlens_q[-1] == self.batch * self.queries
+            if self.right != 0:
+                follow = follow & (cu_seqlens_k[-1] == self.batch * self.keys)
+        elif self.padding is not None:
+            # Lengths that stop short of a real token count an unpadded batch, which the padding already describes.
+            left_out = self.batch * self.queries - cu_seqlens_q[-1]
+            last = self.keys if self.ends is None else self.ends[-1]
+            follow = left_out <= self._used() - last
+        if follow is not None:
+            cu_seqlens_q = or_whole_rows(cu_seqlens_q, follow, self.batch, self.queries)
+            cu_seqlens_k = or_whole_rows(cu_seqlens_k, follow, self.batch, self.queries if self._cached else self.keys)
+        return self._replace(documents=self._located(cu_seqlens_q, cu_seqlens_k), count=None)
+
+    @property
+    def _cached(self) -> bool:
+        return self.right == 0 and self.queries != self.keys
+
+    def _used(self) -> int | Tensor:
+        """How many of a row's slots hold a token, real or padding."""
+        if not self._cached:
+            return self.keys
+        return (self.offset[0] if isinstance(self.offset, Tensor) else self.offset) + self.queries
+
+    def _located(self, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Documents:
+        if not self._cached:
+            return Documents(cu_seqlens_q, cu_seqlens_k)
+        return in_cache(cu_seqlens_q, cu_seqlens_k, (self.batch, self.queries, self.keys), self._used())
+
+    def settled(self, keep_form: bool = False) -> "Pattern":
+        """The same pattern without the tables that turn out to hide nothing, or with them if it must `keep_form`."""
+        pattern = self
+        if self.extents is not None:
+            starts, ends, real = self.extents.tolist()
+            pattern = pattern._replace(holes=sum(ends) - sum(starts) != sum(real), extents=None)
+            if not keep_form and min(real) == self.keys:
+                pattern = pattern._replace(padding=None, starts=None, ends=None)
+            elif not keep_form and min(ends) == self.keys:
+                pattern = pattern._replace(ends=None)
+        if self.count is not None and self.documents is not None:
+            count = int(self.count)
+            documents = None if count == self.batch else self.documents.first(count)
+            pattern = pattern._replace(documents=documents, count=None)
+        return pattern
 
     def to(self, device: torch.device) -> "Pattern":
         moved = {name: field.to(device) for name, field in self._asdict().items() if isinstance(field, Tensor)}
-        return self._replace(**moved)._replace(tally=self.tally)  # type: ignore[arg-type]
+        pattern = self._replace(**moved)._replace(extents=self.extents, count=self.count)  # type: ignore[arg-type]
+        if self.documents is None:
+            return pattern
+        cu_seqlens_q, starts, ends = self.documents
+        ends = None if ends is None else ends.to(device)
+        return pattern._replace(documents=Documents(cu_seqlens_q.to(device), starts.to(device), ends))
 
     def by_row(self) -> AttentionBias:
         """The mask with each row of the batch as one sequence. Documents then need a dense tensor."""
-        band = self.left is not None or self.right is not None
-        mask = SequenceMask(
-            key_starts=None if self.padding is None else self.starts,
-            key_ends=self.ends,
-            window_left=self.left,
-            window_right=self.right,
-            offset=self.offset if band else None,
+        offset: int | Tensor | None = self.offset
+        # The bottom-right diagonal needs no table, and no number that changes with each step of decoding.
+        aligned = self.ends is None and not isinstance(offset, Tensor) and offset == self.keys - self.queries
+        if aligned or (self.left is None and self.right is None):
+            offset = None
+        elif self.starts is not None:
+            offset = self.offset - self.starts
+        mask: AttentionBias = SequenceMask(
+            key_starts=self.starts, key_ends=self.ends, window_left=self.left, window_right=self.right, offset=offset
         )
         if self.documents is not None:
-            return mask & (self.documents[:, None, :, None] == self.documents[:, None, None, :])
-        if self.padding is not None and (isinstance(self.tally, Tensor) or self.tally != 0):
-            return mask & self.padding[:, None, None, :]
-        return mask
+            mask = mask & self.documents.dense(self.batch, self.queries, self.keys)
+        return mask & self.padding[:, None, None, :] if self.padding is not None and self.holes else mask
 
-    def arrange(self, *tensors: Tensor) -> tuple[AttentionBias, list[Tensor]]:
-        """The fastest mask, and `tensors` ([B, M, H, K]) in the layout that it needs."""
-        if self.documents is None or self.starts is None:
-            return self.by_row(), list(tensors)
-        starts = self.starts
-        if isinstance(self.tally, int):
-            if self.tally == self.documents.shape[0]:
-                return Pattern(self.left, self.right).by_row(), list(tensors)
-            starts = starts[: self.tally + 1]
-        mask = SequenceMask(cu_seqlens_q=starts, window_left=self.left, window_right=self.right)
-        return mask, [tensor.flatten(0, 1)[None] for tensor in tensors]
+    def fastest(self) -> AttentionBias | None:
+        """The mask for a batch that is laid end to end if it has `documents`."""
+        if self.documents is None:
+            unmasked = self.padding is None and self.left is None and not isinstance(self.offset, Tensor)
+            if unmasked and (self.right is None or self.offset + self.right >= self.keys - 1):
+                return None
+            return self.by_row()
+        cu_seqlens_q, starts, ends = self.documents
+        mask = SequenceMask(
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=starts if ends is None else None,
+            key_starts=None if ends is None else starts[:-1],
+            key_ends=ends,
+            window_left=self.left,
+            window_right=self.right,
+        )
+        return mask if self.padding is None else mask & self.padding.reshape(1, 1, 1, -1)
 
 
-def _on_host(tally: Tensor) -> int | Tensor | None:
-    if torch.compiler.is_compiling():
-        return tally.reshape(1).cpu()
-    return None if is_tracing(tally) else int(tally)
+def end_to_end(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, 1)[None]
+
+
+def _for_host(tensor: Tensor) -> Tensor | None:
+    """None where the host may not wait for the device."""
+    return tensor.cpu() if torch.compiler.is_dynamo_compiling() or not is_tracing(tensor) else None

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from attn.integrations.xformers._absent import PACKAGE, absent_from, not_offered, public_name
+from attn.integrations.xformers._diffusers import replace_backend_when_imported
 from attn.ops import library
 
 # Holds the distribution's metadata, and a module that installs the alias when it is imported.
@@ -42,6 +43,7 @@ def install() -> None:
         sys.modules[public_name(module.__name__)] = module
     sys.meta_path.insert(0, _NothingElse())
     sys.path.insert(0, SITE)
+    replace_backend_when_imported()
     # Policies for selective checkpointing name these ops, to keep attention from being recomputed.
     forward = library.forward_op.overloadpacket
     torch.ops.xformers_flash.flash_fwd = forward  # type: ignore[attr-defined]

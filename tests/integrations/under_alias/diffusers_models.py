@@ -107,3 +107,13 @@ def test_the_backends_masks_and_grouped_heads(variant):
         dispatch_attention_fn(query, key, value, **options, backend=name) for name in ("xformers", "native")
     )
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("shape", [(2, 7), (2, 1, 1, 7), (2, 4, 7, 7)])
+def test_the_backend_hides_what_a_bool_mask_hides(shape, is_causal):
+    query, (key, value) = torch.randn(2, 7, 4, 16), torch.randn(2, 2, 7, 2, 16)
+    mask = (torch.rand(shape) < 0.5) | (torch.arange(7) == 0)
+    out = dispatch_attention_fn(query, key, value, mask, is_causal=is_causal, enable_gqa=True, backend="xformers")
+    whole = mask.view(2, -1, 7 if shape[1] == 4 else 1, 7) & (torch.ones(7, 7).tril().bool() | (not is_causal))
+    assert_close(out, dispatch_attention_fn(query, key, value, whole, enable_gqa=True, backend="native"))
