@@ -97,15 +97,15 @@ def test_gradients_under_a_mask_of_ones(name, by, rows, compiled):
 def test_an_encoders_documents_stay_apart(by, rows, ones):
     model, inputs = tiny("bert"), packed(rows, by)
     mask = torch.ones_like(inputs["input_ids"]) if ones else None
-    if by == "positions" and transformers.__version__ < "5.27":
-        pytest.skip("this BERT may keep its positions from its layers")
     assert_logits(model(**inputs, attention_mask=mask).logits, alone(model, inputs, rows))
 
 
 @pytest.mark.parametrize(("by", "rows"), [("positions", ONE_ROW), ("lengths", TWO_ROWS)], ids=str)
 def test_documents_stay_apart_under_a_mask_that_is_evaluated(by, rows):
-    model, inputs = tiny("llama4_text", attention_chunk_size=16, attn_temperature_tuning=False), packed(rows, by)
-    assert_logits(model(**inputs).logits, alone(model, inputs, rows))
+    model, inputs = tiny("llama"), packed(rows, by)
+    arguments = model.config, torch.empty(len(rows), 13, 1), None, None
+    mask = transformers.masking_utils.create_causal_mask(*arguments, and_mask_function=lambda b, h, i, j: j >= 0)
+    assert_logits(model(**inputs, attention_mask=mask.to("cpu").contiguous()).logits, alone(model, inputs, rows))
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -200,17 +200,17 @@ def test_a_mask_that_is_used_again_follows_new_positions():
 def test_a_step_of_decoding_chooses_its_mask_once_and_waits_no_more_than_sdpa(kind, rows, waits):
     model, inputs = tiny("llama", num_hidden_layers=3), batch(kind)
     tokens, past = inputs["input_ids"][:rows], cache_for(model, "dynamic")
-    mask = inputs.get("attention_mask")
+    mask, copies = inputs.get("attention_mask"), []
     model(tokens[:, :-1], attention_mask=None if mask is None else mask[:, :-1], **past)
     with (
         mock.patch.object(_attention, "memory_efficient_attention", lambda query, *_, **__: query),
         mock.patch.object(_attention, "_choose", wraps=_attention._choose) as choose,
-        mock.patch.object(torch.Tensor, "cpu", autospec=True, side_effect=lambda tensor: tensor) as copy,
+        mock.patch.object(torch.Tensor, "cpu", lambda tensor: copies.append(tensor) or tensor),
         torch.profiler.profile() as profile,
     ):
         model(tokens[:, -1:], attention_mask=mask, **past)
     reads = sum(event.name == "aten::_local_scalar_dense" for event in profile.events())
-    assert (choose.call_count, copy.call_count + reads) == (1, waits)
+    assert (choose.call_count, len(copies) + reads) == (1, waits)
 
 
 @pytest.mark.parametrize("strict", [False, True])

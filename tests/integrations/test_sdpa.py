@@ -175,8 +175,8 @@ def test_export_with_a_batch_that_depends_on_the_data():
     ("batch", "leading"), [((2, 3), (2, 1, 4)), ((2, 3), (3, 1)), ((2, 3, 2), (2, 1, 2, 1)), ((2, 3, 2), (3, 1, 4))]
 )
 def test_a_mask_that_broadcasts_over_some_batch_dims_is_not_copied(batch, leading, is_causal):
-    query, key = torch.randn(*batch, 4, 5, 8, requires_grad=True), torch.randn(*batch, 2, 7, 8, requires_grad=True)
-    mask = torch.randn(*leading, 5, 7, requires_grad=True)
+    shapes = (*batch, 4, 5, 8), (*batch, 2, 7, 8), (*leading, 5, 7)
+    query, key, mask = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
     with mock.patch.object(_sdpa, "memory_efficient_attention", wraps=_sdpa.memory_efficient_attention) as spy:
         out = ours(query, key, key, mask, is_causal=is_causal, enable_gqa=True)
     expected = theirs(query, key, key, mask + torch.ones(5, 7).tril().log() if is_causal else mask, enable_gqa=True)

@@ -100,9 +100,34 @@ def test_a_users_4d_mask_is_used_as_it_is():
         model(**inputs | {"attention_mask": keep.long()})
 
 
-def test_a_model_with_its_own_attention_gets_the_masks_values():
+@pytest.mark.parametrize("name", ["bloom", "deberta-v2", "gpt_neo"])
+def test_a_model_with_its_own_attention_says_so_when_it_is_loaded(name):
+    layers = {"attention_types": [[["global", "local"], 1]]} if name == "gpt_neo" else {}
+    config = transformers.AutoConfig.for_model(name, **CONFIGS["bloom"], **layers)
+    with pytest.warns(UserWarning, match="has its own attention code"):
+        model = transformers.AutoModel.from_config(config, attn_implementation="attn")
+    assert model.config._attn_implementation == "eager" and model(**batch("left"))[0].isfinite().all()
+
+
+def test_a_model_that_computes_with_its_mask_gets_the_values():
+    with pytest.warns(UserWarning, match="has its own attention code"):
+        model = tiny("bloom")
     with pytest.warns(UserWarning, match="build it in full"):
-        assert check_against_eager(tiny("bloom"), batch("left")) == []
+        assert check_against_eager(model, batch("left")) == []  # which ends by setting "attn" on the config
+
+
+def test_a_vision_towers_windows_are_one_call():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    vision = sizes | {"depth": 2, "window_size": 8, "fullatt_block_indexes": [1], "initializer_range": 0.3}
+    config = transformers.Qwen2_5_VLConfig(text_config=CONFIGS["llama"], vision_config=vision)
+    torch.manual_seed(0)
+    tower = transformers.AutoModel.from_config(config, attn_implementation="attn").visual
+    images = torch.randn(8 * 6 + 4 * 4, 24), torch.tensor([[1, 8, 6], [1, 4, 4]])
+    with using(tower, "eager"):
+        expected = tower(*images).last_hidden_state
+    with masks_seen() as masks:
+        assert_same({"logits": tower(*images).last_hidden_state}, {"logits": expected})
+    assert len(masks) == 2
 
 
 @pytest.mark.parametrize("kind", ["left", "holes", "packed"])

@@ -8,6 +8,8 @@ transformers builds a mask once for each forward pass, and hands it to every lay
     _mask       the mask builder, and the stand-in tensor that carries a pattern to the layers
     _attention  what a layer calls
     _deferred   the same under a compiler, which cannot know how a batch is padded or packed
+
+`_models` looks at a model when it is loaded.
 """
 
 import importlib.util
@@ -23,8 +25,9 @@ def register() -> None:
         )
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from attn.integrations.transformers import _attention, _mask, _rules
+    from attn.integrations.transformers import _attention, _mask, _models, _rules
 
     _rules.label_mask_functions()
+    _models.check_models_at_load()
     AttentionInterface.register("attn", _attention.attend)
     AttentionMaskInterface.register("attn", _mask.build_mask)

@@ -29,6 +29,8 @@ class Pattern(NamedTuple):
     count: Tensor | None = None  # of the documents that are not spare
 
     def padded(self, padding: Tensor, keep_form: bool) -> "Pattern":
+        if self.batch == 1 and not keep_form and not is_tracing(padding) and padding.all():
+            return self  # a single row seldom has any, and this is the quickest way to tell
         real = padding.int()
         starts = real.argmax(1).int()
         ends = (real * torch.arange(1, self.keys + 1, dtype=torch.int32, device=real.device)).amax(1)
