@@ -43,7 +43,9 @@ def packed(rows, by, first_position=0):
 
 def alone(model, inputs, rows):
     lengths = list(itertools.chain(*rows))
-    documents = zip(*(inputs[name].view(1, -1).split(lengths, 1) for name in ("input_ids", "position_ids")), strict=True)
+    documents = zip(
+        *(inputs[name].view(1, -1).split(lengths, 1) for name in ("input_ids", "position_ids")), strict=True
+    )
     with using(model, "eager"):
         logits = torch.cat([model(tokens, position_ids=positions).logits for tokens, positions in documents], 1)
     return logits.view(*inputs["input_ids"].shape, -1)
@@ -52,7 +54,11 @@ def alone(model, inputs, rows):
 def cache_for(model, kind):
     if kind == "static":
         return {"past_key_values": transformers.StaticCache(config=model.config, max_cache_len=20)}
-    return {"past_key_values": transformers.DynamicCache(config=model.config)} if kind == "dynamic" else {"use_cache": False}
+    return (
+        {"past_key_values": transformers.DynamicCache(config=model.config)}
+        if kind == "dynamic"
+        else {"use_cache": False}
+    )
 
 
 def assert_logits(result, expected):

@@ -110,7 +110,8 @@ def _choose(
         pattern = pattern.to(layer.device)
     if mask is not None and not (is_ours and isinstance(mask, LazyMask) and mask.dense is None):
         dense = with_values(mask)
-        pattern = pattern._replace(right=0 if layer.causal else None)  # a causal layer's keys may lie in a cache
+        # The values hold the builder's documents. The band only says whether the keys may lie in a cache.
+        pattern = pattern._replace(right=0 if layer.causal else None, documents=None, count=None)
 
     if cu_seq_lens_q is not None:
         cu_seq_lens_q = cu_seq_lens_q.to(layer.device, torch.int32)
