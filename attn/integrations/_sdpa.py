@@ -67,8 +67,8 @@ def scaled_dot_product_attention(
     heads_can_join = attn_mask is None and query.shape[1] == key.shape[1] and not hasattr(query, "to_local")
     try:
         if dense and attn_mask is not None and _would_be_copied(attn_mask, batch):
-            unjoined = [tensor.unflatten(0, batch) for tensor in operands]
-            out = _in_batch_dims(*unjoined, attn_mask, is_causal, dropout_p, scale)
+            query, key, value = (tensor.unflatten(0, batch) for tensor in operands)
+            out = _in_batch_dims(query, key, value, attn_mask, is_causal, dropout_p, scale)
             return out.contiguous() if contiguous else out
         bias = _bias_of(attn_mask, is_causal, batch, query.shape[2], key.shape[2])
         if heads_can_join and all(_is_contiguous(tensor) for tensor in operands):

@@ -47,6 +47,17 @@ def test_logits_and_greedy_tokens_on_a_left_padded_batch(name):
         assert check_generation(model, padded("left"), tokens=6, cache_implementation=cache, pad_token_id=0)
 
 
+@pytest.mark.parametrize("with_lengths", [False, True])
+@torch.no_grad()
+def test_the_flattening_collators_documents_stay_apart(with_lengths):
+    model = pretrained(transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    documents = padded("plain")["input_ids"]
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=with_lengths)
+    logits = model(**collate([{"input_ids": each} for each in documents.tolist()])).logits
+    with using(model, "eager"):
+        assert_same({"logits": logits[0]}, {"logits": model(documents).logits.flatten(0, 1)}, tolerance=1e-5)
+
+
 def test_bert_on_a_padded_batch():
     check_logits(pretrained(transformers.AutoModelForMaskedLM, "google-bert/bert-base-uncased"), padded("right"))
 

@@ -129,6 +129,29 @@ def test_the_first_document_continues_what_is_cached(by, rows, cache):
     assert_logits(model(**rest, **past).logits, alone(model, inputs, rows)[:, seen:])
 
 
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("rows", [1, 2])
+@torch.no_grad()
+def test_a_step_of_decoding_ignores_the_prompts_lengths(rows, cache):
+    model, inputs = tiny("gemma2"), packed([[13]] * rows, "lengths")
+    tokens, past, starts = inputs["input_ids"], cache_for(model, cache), cumulative([12] * rows)
+    for part in (tokens[:, :-1], tokens[:, -1:]):
+        logits = model(part, cu_seq_lens_q=starts, cu_seq_lens_k=starts, **past).logits
+    assert_logits(logits, alone(model, inputs, [[13]] * rows)[:, -1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["none", "static"])
+@pytest.mark.parametrize(("by", "rows"), [("positions", ONE_ROW), ("lengths", TWO_ROWS)], ids=str)
+@torch.no_grad()
+def test_documents_stay_apart_on_a_gpu(by, rows, cache):
+    model = tiny("gemma2", "cuda", head_dim=64, initializer_range=0.1).half()
+    inputs = {name: tensor.cuda() for name, tensor in packed(rows, by).items()}
+    mask = torch.ones_like(inputs["input_ids"])
+    logits = model(**inputs, **cache_for(model, cache), attention_mask=mask).logits
+    assert_close(logits, alone(model, inputs, rows), rtol=0.02, atol=0.02)
+
+
 @pytest.mark.parametrize("name", ["gemma2", "modernbert"])
 @pytest.mark.parametrize("last", [11, 13])
 def test_lengths_in_a_row_that_ends_in_padding(name, last):

@@ -111,7 +111,7 @@ def _choose(
     if mask is not None and not (is_ours and isinstance(mask, LazyMask) and mask.dense is None):
         dense = with_values(mask)
         # The values hold the builder's documents. The band only says whether the keys may lie in a cache.
-        pattern = pattern._replace(right=0 if layer.causal else None, documents=None, count=None)
+        pattern = pattern._replace(right=0 if layer.causal else None, documents=None, tally=None)
 
     if cu_seq_lens_q is not None:
         cu_seq_lens_q = cu_seq_lens_q.to(layer.device, torch.int32)
@@ -123,7 +123,7 @@ def _choose(
 
     if dense is not None:  # it holds the band and the padding
         pattern = Pattern(*layer.shape, documents=pattern.documents)
-    if (pattern.extents is not None or pattern.count is not None) and not layer.has_row_terms:
+    if (pattern.extents is not None or pattern.tally is not None) and not layer.has_row_terms:
         return _Choice(deferred=pattern)
     flattens = pattern.documents is not None and batch > 1
     if dense is None and not (flattens and layer.has_row_terms):

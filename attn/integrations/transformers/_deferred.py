@@ -1,6 +1,6 @@
 """Attention as an op that chooses its mask when it runs.
 
-The fastest mask depends on `Pattern.extents` and `count`, which are data. Branching on them would break a compiled
+The fastest mask depends on `Pattern.extents` and `tally`, which are data. Branching on them would break a compiled
 graph, so these ops branch inside, and a compiled model launches the same kernels as an eager one.
 """
 
@@ -18,7 +18,7 @@ from attn.integrations.transformers._pattern import Pattern, end_to_end
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor? offsets, Tensor? padding, "
     "Tensor? starts, Tensor? ends, Tensor? cu_seqlens_q, Tensor? key_starts, Tensor? key_ends, Tensor? extents, "
-    "Tensor? count, SymInt? left, SymInt? right, SymInt offset, bool holes, float p, float? scale, float? softcap"
+    "Tensor? tally, SymInt? left, SymInt? right, SymInt offset, bool holes, float p, float? scale, float? softcap"
 )
 _TENSORS = _ARGUMENTS.count("Tensor")
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a replay would keep the choice that was made at capture
@@ -39,19 +39,19 @@ def deferred_attention(
     seed = torch.randint(1 << 62, (1,), device=query.device) if p > 0 else None
     offsets, offset = (pattern.offset, 0) if isinstance(pattern.offset, Tensor) else (None, pattern.offset)
     documents = (None, None, None) if pattern.documents is None else pattern.documents
-    tables = pattern.padding, pattern.starts, pattern.ends, *documents, pattern.extents, pattern.count
+    tables = pattern.padding, pattern.starts, pattern.ends, *documents, pattern.extents, pattern.tally
     options = pattern.left, pattern.right, offset, pattern.holes, float(p), scale, softcap
     return torch.ops.attn.deferred_forward(query, key, value, sinks, seed, offsets, *tables, *options)[0]
 
 
 def _resolve(arguments: tuple[Any, ...], *others: Tensor) -> tuple[list[Tensor], dict[str, Any]]:
     """`others`, Q, K and V in the layout of the chosen mask, and the rest of the call."""
-    query, key, value, sinks, seed, offsets, padding, starts, ends, *tables, extents, count = arguments[:_TENSORS]
+    query, key, value, sinks, seed, offsets, padding, starts, ends, *tables, extents, tally = arguments[:_TENSORS]
     left, right, offset, holes, p, scale, softcap = arguments[_TENSORS:]
     band = left, right, offset if offsets is None else offsets
     documents = None if tables[0] is None else Documents(*tables)
     shape = query.shape[0], query.shape[1], key.shape[1]
-    pattern = Pattern(*shape, *band, padding, starts, ends, holes, documents, extents, count).settled()
+    pattern = Pattern(*shape, *band, padding, starts, ends, holes, documents, extents, tally).settled()
     tensors = [x if pattern.documents is None else end_to_end(x) for x in (*others, query, key, value)]
     mask = pattern.fastest()
     return tensors, {"attn_bias": mask, "p": p, "scale": scale, "softcap": softcap, "sinks": sinks, "seed": seed}

@@ -26,7 +26,7 @@ class Pattern(NamedTuple):
 
     # What `settled` reads to choose a faster mask. A compiled graph cannot branch on them, so it leaves them here.
     extents: Tensor | None = None  # [3, B]: `starts`, `ends`, and the number of real tokens
-    count: Tensor | None = None  # of the documents that are not spare
+    tally: Tensor | None = None  # how many documents are not spare
 
     def padded(self, padding: Tensor, keep_form: bool) -> "Pattern":
         if self.batch == 1 and not keep_form and not is_tracing(padding) and padding.all():
@@ -44,7 +44,7 @@ class Pattern(NamedTuple):
         if count is not None and not torch.compiler.is_compiling() and int(count) == self.batch:
             return self
         starts = cu_seqlens_from(opens)
-        pattern = self._replace(documents=self._located(starts, starts), count=count)
+        pattern = self._replace(documents=self._located(starts, starts), tally=count)
         return pattern if torch.compiler.is_compiling() else pattern.settled()
 
     def packed_by_positions(self, position_ids: Tensor) -> "Pattern":
@@ -69,7 +69,7 @@ class Pattern(NamedTuple):
         if follow is not None:
             cu_seqlens_q = or_whole_rows(cu_seqlens_q, follow, self.batch, self.queries)
             cu_seqlens_k = or_whole_rows(cu_seqlens_k, follow, self.batch, self.queries if self._cached else self.keys)
-        return self._replace(documents=self._located(cu_seqlens_q, cu_seqlens_k), count=None)
+        return self._replace(documents=self._located(cu_seqlens_q, cu_seqlens_k), tally=None)
 
     @property
     def _cached(self) -> bool:
@@ -96,15 +96,15 @@ class Pattern(NamedTuple):
                 pattern = pattern._replace(padding=None, starts=None, ends=None)
             elif not keep_form and min(ends) == self.keys:
                 pattern = pattern._replace(ends=None)
-        if self.count is not None and self.documents is not None:
-            count = int(self.count)
+        if self.tally is not None and self.documents is not None:
+            count = int(self.tally)
             documents = None if count == self.batch else self.documents.first(count)
-            pattern = pattern._replace(documents=documents, count=None)
+            pattern = pattern._replace(documents=documents, tally=None)
         return pattern
 
     def to(self, device: torch.device) -> "Pattern":
         moved = {name: field.to(device) for name, field in self._asdict().items() if isinstance(field, Tensor)}
-        pattern = self._replace(**moved)._replace(extents=self.extents, count=self.count)  # type: ignore[arg-type]
+        pattern = self._replace(**moved)._replace(extents=self.extents, tally=self.tally)  # type: ignore[arg-type]
         if self.documents is None:
             return pattern
         cu_seqlens_q, starts, ends = self.documents
