@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn import ops
-from attn.api import checks, repeats
+from attn.api import checks, huge_fill, repeats
 from attn.api.arguments import KV, Bias, Op, checked_probability, make_call
 from attn.api.seed import draw_seed
 from attn.bias._terms import with_one_bias
@@ -18,6 +18,7 @@ from attn.core.blockscaled import Precision
 from attn.core.dropout import SEED_OFFSET
 from attn.core.problem import Outputs
 from attn.ops import AttentionGradients, Call
+from attn.ops.residual import with_residual
 
 
 @overload
@@ -278,7 +279,9 @@ def attention_backward(
     call = _with_seed(call, seed)._replace(out_dtype=output.dtype, needs_gradient=True)
     with torch.no_grad():
         dlse = None if grad_lse is None else grad_lse.to(call.lse_dtype)
-        return ops.backward(call, Outputs(output, lse.to(call.lse_dtype)), grad, dlse)
+        lse = lse.to(call.lse_dtype)
+        residual, grad = huge_fill.residual_for_backward(call, output, lse, grad, dlse)
+        return ops.backward(call, Outputs(output, lse, residual), grad, dlse)
 
 
 def _with_seed(call: Call, seed: Tensor | None) -> Call:
@@ -295,4 +298,4 @@ def _with_seed(call: Call, seed: Tensor | None) -> Call:
 
 def _with_lse(outputs: Outputs) -> tuple[Tensor, Tensor]:
     assert outputs.lse is not None
-    return outputs.out, outputs.lse
+    return outputs.out, with_residual(outputs.lse, outputs.lse_residual)

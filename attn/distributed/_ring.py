@@ -17,6 +17,7 @@ from attn.distributed._sharding import cut
 from attn.distributed._softmax import RunningSoftmax, rows_of, runs_triton
 from attn.ops import AttentionGradients, Call, passes, routes, sparing_sms
 from attn.ops.layout import as_bghm
+from attn.ops.residual import with_residual
 
 
 class Ring(NamedTuple):
@@ -27,7 +28,8 @@ class Ring(NamedTuple):
     spare_sms: int
 
     def attend(self, call: Call) -> Tensors:
-        return _RingAttention.apply(self, call, *call.differentiable)
+        out, lse, residual = _RingAttention.apply(self, call, *call.differentiable)
+        return out, with_residual(lse, residual)
 
     def forward(self, call: Call) -> Outputs:
         opening, closing, remote = self.schedule
@@ -130,14 +132,16 @@ def _add_to_rows(totals: Tensors, rows: range, parts: Tensors) -> None:
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ring: Ring, call: Call, *differentiable: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, ring: Ring, call: Call, *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
         outputs = ring.forward(call)
         ctx.ring = ring
         routes.save_call(ctx, call, outputs)
-        return outputs.out, outputs.lse
+        if outputs.lse_residual is not None:
+            ctx.mark_non_differentiable(outputs.lse_residual)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("attn has no second derivative: the ring cannot run with create_graph=True")
         call, saved = routes.saved_call(ctx)

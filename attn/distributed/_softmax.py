@@ -73,9 +73,7 @@ def rows_of(outputs: Outputs, rows: range) -> Outputs:
 
 
 def _widened(call: Call) -> Call:
-    """Asking for gradients brings the LSE's residual, without which parts under finfo.min weigh alike."""
-    needs_gradient = call.needs_gradient or call.mask.bias is not None
-    return call._replace(out_dtype=call.lse_dtype, needs_lse=True, needs_gradient=needs_gradient)
+    return call._replace(out_dtype=call.lse_dtype, needs_lse=True)
 
 
 def _weigh(total: Outputs, part: Outputs) -> tuple[Tensor, Tensor | None, Tensor | None]:

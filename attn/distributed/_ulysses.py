@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from attn import ops
+from attn.core.problem import Outputs
 from attn.distributed._link import Link, Tensors
 from attn.distributed._sharding import Sharding, cut
+from attn.ops.residual import with_residual
 
 
 class Trade(NamedTuple):
@@ -50,11 +52,11 @@ def attend(link: Link, call: ops.Call, queries: Sharding, keys: Sharding, spare_
     needs_lse = call.needs_lse
     call = call._replace(query=query, key=key, value=value, sinks=_own_heads(call.sinks, own, 0), mask=mask)
     with ops.sparing_sms(spare_sms):
-        out, lse, _ = ops.forward(call._replace(needs_lse=needs_lse or call.needs_gradient))
-    if not needs_lse or lse is None:
-        return _Exchange.apply(link, (of_queries,), False, out)
-    out, lse = _Exchange.apply(link, (of_queries, of_queries), False, out, lse.mT.unsqueeze(-1))
-    return out, lse.squeeze(-1).mT.contiguous()
+        outputs = ops.forward(call._replace(needs_lse=needs_lse or call.needs_gradient))
+    per_row = [each.mT.unsqueeze(-1) for each in outputs[1:] if needs_lse and each is not None]
+    out, *per_row = _Exchange.apply(link, (of_queries,) * (1 + len(per_row)), False, outputs.out, *per_row)
+    _, lse, residual = Outputs(out, *(each.squeeze(-1).mT.contiguous() for each in per_row))
+    return (out,) if lse is None else (out, with_residual(lse, residual))
 
 
 def _repeated(tensor: Tensor, copies: int) -> Tensor:

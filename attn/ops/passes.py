@@ -20,7 +20,7 @@ _backward_replays: Memo[Replay] = Memo()
 
 
 def keeps_residual(call: Call) -> bool:
-    return call.needs_gradient and call.mask.bias is not None
+    return call.needs_lse and call.mask.bias is not None
 
 
 def empty_outputs(call: Call, out: Tensor | None = None) -> Outputs:

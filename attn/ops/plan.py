@@ -16,6 +16,7 @@ from attn.core.quantized import QuantizedKV
 from attn.core.target import target_of
 from attn.ops import layout, passes, routes
 from attn.ops.call import MASK_TENSOR_POSITIONS, Call
+from attn.ops.residual import with_residual
 
 _View = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
@@ -97,11 +98,15 @@ class ForwardPlan:
             self.facts.batch_invariant,
         )
         outputs = Outputs(out.as_strided(*self.out), None if lse is None else layout.as_bghm(lse))
+        residual = None
+        if lse is not None and mask.bias is not None:
+            residual = torch.empty_like(lse)
+            outputs = outputs._replace(lse_residual=layout.as_bghm(residual))
         backend = dispatch.backend_to_run("forward", self.facts, self.op)
         replay = passes.launch(backend.forward, self.device, self.facts.target, problem, outputs)
         if replay and addresses:
             _replays.remember(addresses, replay)
-        return result
+        return result if lse is None or residual is None else (out, with_residual(lse, residual))
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -117,7 +122,7 @@ class TrainingPlan:
     ) -> Tensor | tuple[Tensor, Tensor]:
         call = Call._make((query, key, value, *self.options, mask))
         results = routes.EagerAttention.apply(self._outputs, call, query, key, value, None, None, None)
-        return results if self.returns_lse else results[0]
+        return results[:2] if self.returns_lse else results[0]
 
     def _outputs(self, call: Call) -> Outputs:
         return Outputs(*self.forward.run(call.query, call.key, call.value, call.mask, None, None))

@@ -50,7 +50,7 @@ def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> A
     if not (by_op or any_lazy((*saved, dlse))):
         return passes.run_backward(call, saved, dout, dlse)
     if share := _share_of(call):
-        saved = Outputs(share.local_out("output", saved.out), share.local_lse("lse", saved.lse))
+        saved = Outputs(share.local_out("output", saved.out), *(share.local_lse("lse", each) for each in saved[1:]))
         dout, dlse = share.local_out("grad", dout), share.local_lse("grad_lse", dlse)
         return share.gradients(backward(share.call(), saved, dout, dlse))
     _prepare_for_op()
@@ -166,14 +166,16 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, run: Callable[[Call], Outputs], call: Call, *differentiable: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor | None, ...]:
         outputs = run(call)
+        if outputs.lse_residual is not None:
+            ctx.mark_non_differentiable(outputs.lse_residual)
         save_call(ctx, call, outputs)
         ctx.spare_sms = layout.SPARE_SMS.get()  # the backward pass runs later, and on another thread
-        return outputs.out, outputs.lse
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if not ctx.spare_sms:
             return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[-1])
         with layout.sparing_sms(ctx.spare_sms):

@@ -69,8 +69,8 @@ class Share:
 
     def outputs(self, local: Outputs) -> Outputs:
         call = self._call
-        lse = None if local.lse is None else self._global(local.lse, call.lse_shape, self._like_lse)
-        return Outputs(self._global(local.out, call.out_shape, self._like_query), lse)
+        per_row = (None if each is None else self._global(each, call.lse_shape, self._like_lse) for each in local[1:])
+        return Outputs(self._global(local.out, call.out_shape, self._like_query), *per_row)
 
     def gradients(self, local: AttentionGradients) -> AttentionGradients:
         """For a backward pass run by hand. Autograd needs none of this, since `to_local` has its own rule."""

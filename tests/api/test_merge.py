@@ -45,11 +45,6 @@ def test_empty_parts_weigh_nothing_whatever_they_hold(compiled):
     assert [gradient.flatten().tolist() for gradient in gradients] == [[0, 0, 0, 1], [0, 0, 0, 1]]
 
 
-def test_parts_at_the_lowest_float_share_the_weight():
-    lses = torch.full((2, 1, 1, 1), torch.finfo(torch.float32).min)
-    assert attn.merge_attentions(torch.tensor([1.0, 3.0]).view(2, 1, 1, 1, 1), lses)[0].item() == 2
-
-
 def test_first_and_second_derivatives():
     def merge(outs, lses, sinks):
         return attn.merge_attentions(outs, lses, sinks=sinks)

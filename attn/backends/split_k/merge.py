@@ -42,7 +42,14 @@ class Finish(NamedTuple):
 
 
 def merge_pieces(
-    call: Call, out: View, lse: Tensor | None, split: Split, plan: Plan, grid: Grid, queries: int
+    call: Call,
+    out: View,
+    lse: Tensor | None,
+    lse_residual: Tensor | None,
+    split: Split,
+    plan: Plan,
+    grid: Grid,
+    queries: int,
 ) -> Launch:
     finish = Finish(call.sizes, 1, call.scale, call.sinks, call.scale_late)
     rows = min(queries * plan.heads.value, plan.block_m.value)
@@ -57,7 +64,7 @@ def merge_pieces(
         min(shape.floats // features, shape.warps * SHORT_CHAIN),
         plan.early_launch,
     )
-    arguments = finish, out, lse, split, hide(rows), *constants
+    arguments = finish, out, lse, lse_residual, split, hide(rows), *constants
     return Launch(launch(merge_kernel, programs, tiles, *arguments), programs, arguments)
 
 
@@ -66,6 +73,7 @@ def merge_kernel(
     call: Finish,
     out: View,
     lse: tl.tensor,
+    lse_residual: tl.tensor,
     split: Split,
     row_programs: tl.tensor,
     heads: tl.constexpr,
@@ -105,3 +113,5 @@ def merge_kernel(
         if lse is not None and part == 0:
             stream = batch.to(tl.int64) * head_count(call) + head.number
             tl.store(lse + stream * reveal(call.sizes.rows) + query_row, normaliser.lse)
+            if lse_residual is not None:
+                tl.store(lse_residual + stream * reveal(call.sizes.rows) + query_row, normaliser.lse_residual)

@@ -52,7 +52,7 @@ def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_L
     plan, tiles, resident = plan_for(problem, queries)
     split, grid = split_for(problem, plan, resident, most_queries)
     programs = grid.workers * grid.lanes
-    arguments = call_of(problem), view_of(outputs.out), outputs.lse, split, plan
+    arguments = call_of(problem), view_of(outputs.out), outputs.lse, outputs.lse_residual, split, plan
     launches = [Launch(launch(pieces_kernel, programs, tiles, *arguments), programs, arguments)]
     if grid.chains:
         launches.append(merge_pieces(*arguments, grid, queries))
@@ -63,7 +63,7 @@ def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_L
 
 
 @entry_point
-def pieces_kernel(call: Call, out: View, lse: tl.tensor, split: Split, plan: Plan) -> None:
+def pieces_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, split: Split, plan: Plan) -> None:
     if not split.alike:  # Otherwise there is no table to read, and the wait comes later.
         _await_earlier_kernels(plan)
     lane, worker = tl.program_id(0) % reveal(split.lanes), tl.program_id(0) // reveal(split.lanes)
@@ -85,7 +85,7 @@ def pieces_kernel(call: Call, out: View, lse: tl.tensor, split: Split, plan: Pla
             softmax, result = _attend(call, sequence, lane, first_row, first_tile, steps * work.grain, plan)
 
             if steps == work.steps:
-                _finish(call, out, lse, sequence, lane, first_row, softmax, result, plan)
+                _finish(call, out, lse, lse_residual, sequence, lane, first_row, softmax, result, plan)
             else:
                 if split.flowing:
                     chain = (unit_start // share.size).to(tl.int32)
@@ -159,6 +159,7 @@ def _finish(
     call: Call,
     out: View,
     lse: tl.tensor,
+    lse_residual: tl.tensor,
     sequence: Sequence,
     lane: tl.tensor,
     first_row: tl.tensor,
@@ -174,6 +175,8 @@ def _finish(
         store_tile(query_rows(out, sequence, heads, queries, owned), features, weighted * normaliser.factor[:, None])
     if lse is not None:
         tl.store(lse + lse_offsets(call, sequence, heads, queries), normaliser.lse, owned)
+    if lse_residual is not None:
+        tl.store(lse_residual + lse_offsets(call, sequence, heads, queries), normaliser.lse_residual, owned)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attn import memory_efficient_attention_partial, merge_attentions
 from attn.api.arguments import Bias, Op
+from attn.ops.residual import residual_of, with_residual
 
 
 class Partial:
@@ -20,8 +21,14 @@ class Partial:
         out = fn(self._out)
         if out.shape[-1] != self._out.shape[-1]:
             raise ValueError(f"fn must leave the head dim alone, but made {list(out.shape)} of {list(self._out.shape)}")
-        lse = fn(self._lse.movedim(-1, 1).reshape(*self._out.shape[:-1], 1))
-        return Partial(out, (lse if out.ndim == 3 else lse.squeeze(-1)).movedim(1, -1))
+
+        def mapped(per_row: Tensor) -> Tensor:
+            rows = fn(per_row.movedim(-1, 1).reshape(*self._out.shape[:-1], 1))
+            rows = rows if out.ndim == 3 else rows.squeeze(-1)
+            return rows.movedim(1, -1).clone(memory_format=torch.contiguous_format)
+
+        residual, complete = residual_of(self._lse)
+        return Partial(out, with_residual(mapped(self._lse), None if residual is None else mapped(residual), complete))
 
 
 def memory_efficient_attention_partial_autograd(
