@@ -19,6 +19,7 @@ _LONGEST_VALUE = 200  # characters in a message
 class Claims(NamedTuple):
     same: dict[str, Any]  # by name, what must print alike on every rank
     own: tuple[int, int] = (0, 0)  # numbers to tell the other ranks
+    complaint: str | None = None  # every rank raises it, unless there is a plainer fault
 
 
 def agree(
@@ -32,13 +33,17 @@ def agree(
         failure, claims = error, Claims({_ERROR: error})
 
     text = json.dumps({name: str(value) for name, value in claims.same.items()}).encode()
+    complaint = (claims.complaint or "").encode()
     digest = int.from_bytes(hashlib.sha256(text).digest()[:7], "little")
-    digests, sizes, *own = gather_numbers(link, device, [digest, len(text), *claims.own])
+    digests, sizes, complaints, *own = gather_numbers(link, device, [digest, len(text), len(complaint), *claims.own])
     descriptions = _gather_texts(link, device, text, sizes) if len(set(digests)) > 1 else None
     if failure is not None:
         raise failure
     if descriptions is not None:
         raise ValueError(_differences([json.loads(description) for description in descriptions]))
+    if any(complaints):
+        rank, said = next(each for each in enumerate(_gather_texts(link, device, complaint, complaints)) if each[1])
+        raise ValueError(f"on rank {rank}, {said.decode()}")
     return result, own
 
 

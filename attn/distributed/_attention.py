@@ -12,11 +12,13 @@ from attn.core.mask import UNBOUNDED, MaskSpec
 from attn.core.target import target_of
 from attn.distributed import _ulysses
 from attn.distributed._agreement import Claims, agree, gather_numbers
+from attn.distributed._checksum import values_of
 from attn.distributed._geometry import Geometry, geometry_of
+from attn.distributed._layouts import DEFAULT, Layout, layout_conflict
 from attn.distributed._link import Group, Link
 from attn.distributed._ring import Ring
 from attn.distributed._schedule import schedule_for
-from attn.distributed._sharding import Layout, Sharding, check_choice, check_count, shape_apart_from
+from attn.distributed._sharding import Sharding, check_choice, check_count, shape_apart_from
 from attn.ops import Call
 from attn.ops.layout import as_bghmn, as_bmghk, backward_problem, facts_of, has_no_scores
 
@@ -33,7 +35,7 @@ def context_parallel_attention(
     *,
     group: Group = None,
     strategy: Strategy = "ring",
-    layout: Layout = "zigzag",
+    layout: Layout | None = None,
     length: int | tuple[int, int] | None = None,
     check: bool = True,
     spare_sms: int = 0,
@@ -53,9 +55,9 @@ def context_parallel_attention(
         p: Must be 0.
         group: A process group, or one dimension of a DeviceMesh. None means all processes.
         strategy: "ring" passes K and V around while it computes. "ulysses" gives each rank some of the heads.
-        layout: The one that the shards were cut with.
+        layout: The one that the shards were cut with. None means "zigzag".
         length: Of the whole sequence, or (queries, keys). If None, the ranks tell each other.
-        check: Whether the ranks first compare their shapes, options and masks, which waits for the device.
+        check: Whether the ranks first compare their shapes, options, masks and sinks, which waits for the device.
         spare_sms: How many multiprocessors a persistent kernel leaves free for communication kernels.
         sinks: For all heads. Its gradient, like a tensor bias's, is this rank's share of a sum over the ranks.
 
@@ -70,7 +72,7 @@ def context_parallel_attention(
         )  # fmt: skip
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError("context-parallel attention cannot run under torch.func or vmap: use autograd")
-    link = Link(group)
+    link, given_layout, layout = Link(group), layout, DEFAULT if layout is None else layout
     device = link.device_for(query)
 
     def check_shards() -> tuple[Call, Claims]:
@@ -85,6 +87,7 @@ def context_parallel_attention(
             raise NotImplementedError(f"context-parallel attention has no dropout, but p is {p}")
         options = {"strategy": strategy, "layout": layout, "length": length, "return_lse": bool(return_lse)}
         same = _describe_shards(call) | options | {"the type of attn_bias": type(attn_bias).__name__}
+        same["sinks"] = values_of(call.sinks) if check else None
         return call, Claims(same, (query.shape[1], key.shape[1]))
 
     if check:
@@ -96,7 +99,13 @@ def context_parallel_attention(
 
     def check_mask() -> tuple[tuple[MaskSpec, Geometry], Claims]:
         mask, geometry = whole_mask(attn_bias, call, queries.length, keys.length)
-        return (mask, geometry), Claims(_describe_mask(mask, geometry) if check else {})
+        _check_not_a_shards_own(mask, geometry, queries, keys)
+        shards = {"query": (query, queries.length), "key": (key, keys.length), "value": (value, keys.length)}
+        # With no mask, the order of the rows changes nothing.
+        conflict = None if attn_bias is None else layout_conflict(link, given_layout, shards)
+        if conflict and not check:
+            raise ValueError(conflict)
+        return (mask, geometry), Claims(_describe_mask(mask, geometry) if check else {}, complaint=conflict)
 
     mask, geometry = agree(link, device, check_mask)[0] if check and attn_bias is not None else check_mask()[0]
     flat = with_flat_heads(call, mask)
@@ -163,6 +172,21 @@ def _check_options(strategy: Any, layout: Any, length: Any, spare_sms: Any) -> N
             check_count("length", each)
 
 
+def _check_not_a_shards_own(mask: MaskSpec, geometry: Geometry, queries: Sharding, keys: Sharding) -> None:
+    """Rows past the last sequence are padding, but lengths that end just where a shard does were counted on one."""
+    if not mask.packed or not geometry.areas:
+        return
+    ends = [("query", geometry.areas[-1].queries.stop, queries)]
+    if mask.k_cumulative and mask.k_lengths is None:
+        ends.append(("key", geometry.areas[-1].keys.stop, keys))
+    for name, end, sharding in ends:
+        if 0 < end < sharding.length and end in (sharding.size(0), sharding.size(sharding.ranks - 1)):
+            raise ValueError(
+                f"attn_bias covers {end} rows of {name}, as one shard has, but must describe the whole sequence of "
+                f"{sharding.length}; if the rest is padding, list it as one more sequence"
+            )
+
+
 def _check_op(call: Call) -> None:
     """An unfit choice should fail before any transfer is in flight."""
     if not has_no_scores(call):
@@ -215,6 +239,9 @@ def _describe_mask(mask: MaskSpec, geometry: Geometry) -> dict[str, Any]:
         "the shape of the ALiBi slopes": _shape_of(mask.slopes),
         "the shape of the float bias": _shape_of(mask.bias),
         "the shape of the bool mask": _shape_of(mask.keep),
+        "the list of ALiBi slopes": values_of(mask.slopes),
+        "the float bias": values_of(mask.bias),
+        "the bool mask": values_of(mask.keep),
         "whether the bias requires grad": _learns_bias(mask),
     }
 

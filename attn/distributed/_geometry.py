@@ -1,14 +1,12 @@
 """The mask over the whole sequence as the host knows it, and what it leaves visible in any rectangle of scores."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from attn.bias import BlockDiagonalMask
 from attn.bias._base import _CombinedBias, is_user_defined
-from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.mask import MaskSpec
+from attn.core.tables import Span, diagonals, key_spans, query_spans
 from attn.ops.layout import has_score_terms
 
 
@@ -66,15 +64,13 @@ def geometry_of(attn_bias: Any, mask: MaskSpec, batch: int, queries: int, keys: 
         count = mask.q_starts.shape[0] - 1
     q_spans, k_spans = _known_spans(attn_bias) or _read_spans(mask, count, queries, keys)
     areas = []
-    for sequence, offset in enumerate(_read(mask.offsets, count, 0)):
-        rows, columns = overlap(range(*q_spans[sequence]), range(queries)), range(*k_spans[sequence])
-        columns = overlap(columns, range(keys))
-        corner = columns.stop - rows.stop if mask.bottom_right else columns.start - rows.start
-        areas.append(Area(sequence, rows, columns, corner + mask.offset + max(-MAX_LENGTH, min(offset, MAX_LENGTH))))
+    sequences = zip(q_spans, k_spans, diagonals(mask, q_spans, k_spans), strict=True)
+    for sequence, ((row, nq), (column, nk), offset) in enumerate(sequences):
+        areas.append(Area(sequence, range(row, row + nq), range(column, column + nk), column - row + offset))
     return Geometry(tuple(areas), mask.left, mask.right, mask.packed, has_score_terms(mask))
 
 
-_Spans = list[tuple[int, int]]
+_Spans = list[Span]
 
 
 def _known_spans(attn_bias: Any) -> tuple[_Spans, _Spans] | None:
@@ -83,17 +79,11 @@ def _known_spans(attn_bias: Any) -> tuple[_Spans, _Spans] | None:
         return None
     if not (mask.q_seqinfo._is_current() and mask.k_seqinfo._is_current()):
         return None
-    return list(mask.q_seqinfo.intervals()), list(mask.k_seqinfo.intervals())
+    q, k = ([(start, end - start) for start, end in info.intervals()] for info in (mask.q_seqinfo, mask.k_seqinfo))
+    return q, k
 
 
 def _read_spans(mask: MaskSpec, count: int, queries: int, keys: int) -> tuple[_Spans, _Spans]:
-    q_spans = [(0, queries)] * count if mask.q_starts is None else list(pairwise(mask.q_starts.tolist()))
-    starts = [min(max(start, 0), keys) for start in _read(mask.k_starts, count, 0)]
-    ends = _read(mask.k_starts[1:] if mask.k_cumulative and mask.k_starts is not None else mask.k_ends, count, keys)
-    if mask.k_ends is None and mask.k_lengths is not None:
-        ends = [start + length for start, length in zip(starts, _read(mask.k_lengths, count, 0), strict=True)]
-    return q_spans, list(zip(starts, ends, strict=True))
-
-
-def _read(table: Tensor | None, count: int, default: int) -> list[int]:
-    return [default] * count if table is None else table[:count].tolist()
+    """This checks them too. The ring makes its own tables, so no kernel would see what is wrong."""
+    q_spans = query_spans(mask, count, queries)
+    return q_spans, key_spans(mask, q_spans, keys)

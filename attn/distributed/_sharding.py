@@ -1,6 +1,6 @@
 """Which positions of a sequence each rank holds, and the helpers that deal them out and collect them."""
 
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -8,9 +8,8 @@ from torch.nn.functional import pad
 
 from attn.api import checks
 from attn.distributed._agreement import Claims, agree
+from attn.distributed._layouts import DEFAULT, Layout, layout_conflict, note_cut
 from attn.distributed._link import Group, Link
-
-Layout = Literal["zigzag", "contiguous"]
 
 
 class Chunk(NamedTuple):
@@ -77,9 +76,9 @@ def check_count(name: str, value: Any) -> None:
 def shard_sequence(tensor: Tensor, dim: int = 1, *, group: Group = None, layout: Layout = "zigzag") -> Tensor:
     """This rank's part of `tensor`, which holds a whole sequence along `dim`. Nothing is communicated."""
     dim = _checked_dim("tensor", tensor, dim)
-    return torch.cat(
-        [cut(tensor, chunk.positions, dim) for chunk in _own_chunks(tensor.shape[dim], group, layout)], dim
-    )
+    link, length = Link(group), tensor.shape[dim]
+    pieces = [cut(tensor, chunk.positions, dim) for chunk in _own_chunks(length, link, layout)]
+    return note_cut(link, length, layout, torch.cat(pieces, dim))
 
 
 def shard_positions(
@@ -87,16 +86,19 @@ def shard_positions(
 ) -> Tensor:
     """The position of each row of this rank's shard in a sequence of `length`, as int64."""
     check_count("length", length)
-    spans = (chunk.positions for chunk in _own_chunks(length, group, layout))
-    return torch.cat([torch.arange(span.start, span.stop, device=device) for span in spans])
+    link = Link(group)
+    spans = (chunk.positions for chunk in _own_chunks(length, link, layout))
+    pieces = [torch.arange(span.start, span.stop, device=device) for span in spans]
+    return note_cut(link, length, layout, torch.cat(pieces))
 
 
-def gather_sequence(shard: Tensor, dim: int = 1, *, group: Group = None, layout: Layout = "zigzag") -> Tensor:
+def gather_sequence(shard: Tensor, dim: int = 1, *, group: Group = None, layout: Layout | None = None) -> Tensor:
     """The whole sequence in order, on every rank: the inverse of `shard_sequence`.
 
     A shard's gradient is its own part of the result's, which is right when all ranks compute the same loss from it.
     """
-    link = Link(group)
+    link, given, layout = Link(group), layout, DEFAULT if layout is None else layout
+    device = link.device_for(shard)
 
     def prepare() -> tuple[int, Claims]:
         check_choice("layout", layout, Layout)
@@ -104,9 +106,11 @@ def gather_sequence(shard: Tensor, dim: int = 1, *, group: Group = None, layout:
         same = {"the shape of shard": shape_apart_from(shard, axis), "dtype": shard.dtype, "layout": layout}
         return axis, Claims(same, (shard.shape[axis], 0))
 
-    axis, (sizes, _) = agree(link, link.device_for(shard), prepare)
+    axis, (sizes, _) = agree(link, device, prepare)
     sharding = Sharding(sum(sizes), link.ranks, layout)
     sharding.check_sizes("shard", dict(enumerate(sizes)))
+    conflict = layout_conflict(link, given, {"shard": (shard, sharding.length)})
+    agree(link, device, lambda: (None, Claims({}, complaint=conflict)))
     shards = link.all_gather(pad(shard.detach(), (0, 0) * (shard.ndim - axis - 1) + (0, sizes[0] - sizes[link.rank])))
     shards[link.rank] = shard
     pieces = [(chunk, each) for rank, each in enumerate(shards) for chunk in sharding.chunks(rank)]
@@ -118,9 +122,8 @@ def shape_apart_from(tensor: Tensor, dim: int) -> str:
     return f"[{', '.join('rows' if axis == dim else str(size) for axis, size in enumerate(tensor.shape))}]"
 
 
-def _own_chunks(length: int, group: Group, layout: Layout) -> tuple[Chunk, Chunk]:
+def _own_chunks(length: int, link: Link, layout: Layout) -> tuple[Chunk, Chunk]:
     check_choice("layout", layout, Layout)
-    link = Link(group)
     return Sharding(length, link.ranks, layout).chunks(link.rank)
 
 

@@ -161,3 +161,18 @@ def _refusals(_):
 
 def test_shardings_that_would_need_communication_are_refused(ranks):
     ranks.run(4, _refusals)
+
+
+def _huge_fill(_):
+    torch.manual_seed(0)
+    plain, bias = torch.randn(4, 2, 8, 2, 8), torch.zeros(8, 8)
+    bias[:2] = torch.finfo(torch.float32).min
+    results = []
+    for query, key, value, dout in (plain, [spread(tensor, [BATCH, HEADS]) for tensor in plain]):
+        out, lse = attn.memory_efficient_attention_forward_requires_grad(query, key, value, bias)
+        results.append([attn.attention_backward(dout, out, x, query, key, value, bias).dv for x in (lse, lse.clone())])
+    torch.testing.assert_close([dv.full_tensor() for dv in results[1]], results[0])
+
+
+def test_a_backward_pass_by_hand_under_a_huge_fill(ranks):
+    ranks.run(4, _huge_fill)
