@@ -118,6 +118,12 @@ def is_user_defined(bias: AttentionBias) -> bool:
     return type(bias).materialize is not AttentionBias.materialize
 
 
+def check_derivable(bias: AttentionBias) -> None:
+    """For the methods that make one mask from another's lengths."""
+    if is_user_defined(bias):
+        raise MaskError(f"a mask made from a {type(bias).__name__} would lose its materialize: add the two with +")
+
+
 def tensor_spec(tensor: Tensor) -> MaskSpec:
     if type(tensor) is not Tensor:
         refuse_causal_bias(tensor)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from attn.bias import _checks as checks
 from attn.bias import _varlen as varlen
-from attn.bias._base import AttentionBias
+from attn.bias._base import AttentionBias, check_derivable
 from attn.bias._checks import MaskError
 from attn.bias._moving import Device
 from attn.bias._seqinfo import _SeqLenInfo
-from attn.core.mask import MaskSpec
+from attn.core.mask import UNBOUNDED, MaskSpec
 
 _Mask = TypeVar("_Mask", bound="BlockDiagonalMask")
 
@@ -80,17 +80,21 @@ class BlockDiagonalMask(AttentionBias):
 
     def split(self, tensor: Tensor) -> list[Tensor]:
         """Cuts [1, total, ...] back into its sequences, or into the batches given to `from_tensor_list`."""
-        if self.q_seqinfo.seqstart_py != self.k_seqinfo.seqstart_py:
+        if not self._has_equal_lengths():
             raise MaskError("queries and keys have different lengths; use split_queries or split_kv")
         return self.split_queries(tensor)
 
     def make_causal(self) -> "BlockDiagonalCausalMask":
+        self._check_keeps_window("make_causal")
+        self._check_keeps_diagonal("make_causal")
         return BlockDiagonalCausalMask(*self._layout())
 
     def make_causal_from_bottomright(self) -> "BlockDiagonalCausalFromBottomRightMask":
+        self._check_keeps_window("make_causal_from_bottomright")
         return BlockDiagonalCausalFromBottomRightMask(*self._layout())
 
     def make_local_attention(self, window_size: int) -> "BlockDiagonalCausalLocalAttentionMask":
+        self._check_keeps_diagonal("make_local_attention")
         return BlockDiagonalCausalLocalAttentionMask(*self._layout(), window_size)
 
     def make_local_attention_from_bottomright(
@@ -99,10 +103,25 @@ class BlockDiagonalMask(AttentionBias):
         return BlockDiagonalCausalLocalAttentionFromBottomRightMask(*self._layout(), window_size)
 
     def _layout(self) -> tuple[_SeqLenInfo, _SeqLenInfo, Sequence[int] | None]:
+        check_derivable(self)
         return self.q_seqinfo, self.k_seqinfo, self._batch_sizes
 
+    def _has_equal_lengths(self) -> bool:
+        queries, keys = self.q_seqinfo, self.k_seqinfo
+        return queries is keys or queries._values("seqstart") == keys._values("seqstart")
+
+    def _check_keeps_window(self, method: str) -> None:
+        if self._band()[0] < UNBOUNDED:
+            raise MaskError(f"{method} would drop this mask's window: call it on the mask that has none")
+
+    def _check_keeps_diagonal(self, method: str) -> None:
+        if self._band()[1:] == (0, True) and not self._has_equal_lengths():
+            raise MaskError(f"{method} would move this mask's diagonal to the top left: use {method}_from_bottomright")
+
     def _lengths(self) -> Iterator[tuple[int, int]]:
-        spans = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=False)
+        """Each sequence's queries and keys, unless only the device knows them."""
+        known = self.q_seqinfo._is_current() and self.k_seqinfo._is_current()
+        spans = zip(self.q_seqinfo.intervals(), self.k_seqinfo.intervals(), strict=False) if known else ()
         return ((q_end - q_start, k_end - k_start) for (q_start, q_end), (k_start, k_end) in spans)
 
     def _band(self) -> varlen.Band:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn.bias import _checks as checks
 from attn.bias import _varlen as varlen
-from attn.bias._base import AttentionBias
+from attn.bias._base import AttentionBias, check_derivable
 from attn.bias._checks import MaskError
 from attn.bias._moving import Device
 from attn.bias._paged import PagedBlockDiagonalGappyKeysMask, check_paged_type
@@ -47,14 +47,12 @@ class BlockDiagonalGappyKeysMask(AttentionBias):
         self, block_tables: Tensor, page_size: int, notional_padding: int, paged_type: type[_Paged]
     ) -> _Paged:
         """The same keys in a paged cache, where sequence s had the rows from `s * notional_padding`."""
+        check_derivable(self)
         check_paged_type(paged_type, PagedBlockDiagonalGappyKeysMask)
         if checks.integer("notional_padding", notional_padding, 0) % checks.integer("page_size", page_size, 1):
             raise MaskError(f"notional_padding must be a multiple of page_size {page_size}, got {notional_padding}")
         keys = self.k_seqinfo
-        # Kernels read the tensors, so they are the truth once a caller has written to them.
-        starts, seqlens = (
-            (keys.seqstart_py, keys.seqlen_py) if keys._is_current() else (keys.seqstart.tolist(), keys.seqlen.tolist())
-        )
+        starts, seqlens = keys._values("seqstart"), keys._values("seqlen")
         starts = [start - s * notional_padding for s, start in enumerate(starts[:-1])]
         checks.lengths("kv_seqstarts[s] - s * notional_padding", starts)
         device = None if keys._follows_inputs else keys.seqstart.device

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn.bias import _checks as checks
 from attn.bias import _varlen as varlen
-from attn.bias._base import AttentionBias
+from attn.bias._base import AttentionBias, check_derivable
 from attn.bias._moving import Device
 from attn.bias._paged import PagedBlockDiagonalPaddedKeysMask, check_paged_type, sequence_capacity
 from attn.bias._seqinfo import _PaddedSeqLenInfo, _SeqLenInfo
@@ -46,14 +46,21 @@ class BlockDiagonalPaddedKeysMask(AttentionBias):
         return cls(varlen.queries(q_seqlen, device), k_seqinfo, **varlen.window_fields(cls, window))
 
     def make_local_attention(self, window_left: int, window_right: int) -> "BlockDiagonalLocalAttentionPaddedKeysMask":
+        check_derivable(self)
         return BlockDiagonalLocalAttentionPaddedKeysMask(self.q_seqinfo, self.k_seqinfo, window_left, window_right)
 
     def make_paged(self, block_tables: Tensor, page_size: int, paged_type: type[_Paged]) -> _Paged:
-        """The same length tensors over a paged cache, with the rule of `paged_type`."""
+        """The same length tensors over a paged cache, with the rule of `paged_type` inside this mask's window."""
+        check_derivable(self)
         check_paged_type(paged_type, PagedBlockDiagonalPaddedKeysMask)
         k_seqinfo = copy.copy(self.k_seqinfo)
         k_seqinfo.padding = sequence_capacity(block_tables, page_size)
-        return paged_type(self.q_seqinfo, k_seqinfo, block_tables, page_size)
+        paged = paged_type(self.q_seqinfo, k_seqinfo, block_tables, page_size)
+        if isinstance(
+            self, BlockDiagonalCausalLocalAttentionPaddedKeysMask | BlockDiagonalLocalAttentionPaddedKeysMask
+        ):
+            paged._left, paged._right, _ = self._band()
+        return paged
 
     def _band(self) -> varlen.Band:
         return varlen.FULL

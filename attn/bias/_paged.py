@@ -7,7 +7,7 @@ cache, up to the last page that the table names.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
 import torch
@@ -79,6 +79,8 @@ class PagedBlockDiagonalPaddedKeysMask(AttentionBias):
     k_seqinfo: _PaddedSeqLenInfo
     block_tables: Tensor
     page_size: int
+    _left: int | None = field(default=None, kw_only=True)  # the sides of a window that `make_paged` has kept
+    _right: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_fields(self, _PaddedSeqLenInfo)
@@ -99,7 +101,12 @@ class PagedBlockDiagonalPaddedKeysMask(AttentionBias):
         return cls(varlen.queries(q_seqlen, device), k_seqinfo, block_tables, page_size)
 
     def _band(self) -> varlen.Band:
-        return varlen.FULL
+        return self._windowed(varlen.FULL)
+
+    def _windowed(self, band: varlen.Band) -> varlen.Band:
+        if self._left is None or self._right is None:
+            return band
+        return self._left, min(self._right, band[1]), True
 
     def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
         q_starts, lengths = _tables(self, batch, q_len, k_len, device)
@@ -114,7 +121,7 @@ class PagedBlockDiagonalCausalWithOffsetPaddedKeysMask(PagedBlockDiagonalPaddedK
     """Paged keys, each sequence causal from the bottom right."""
 
     def _band(self) -> varlen.Band:
-        return varlen.CAUSAL_FROM_BOTTOM_RIGHT
+        return self._windowed(varlen.CAUSAL_FROM_BOTTOM_RIGHT)
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from attn.bias._seqinfo import _SeqLenInfo
 
 # Every attribute of a seqinfo but its tensors is of this kind too.
 _HOST_ATTRIBUTES = ("_batch_sizes", "max_seqlen_q", "max_seqlen_k", "causal_diagonal")
+_UNSET_BY_NONE = ("_left", "_right")  # then left out of the structure, which stored programs compare
 
 
 class _Structure:
@@ -42,7 +43,8 @@ def _flatten(node: Any) -> tuple[list[Any], _Structure]:
         if name in _HOST_ATTRIBUTES or (isinstance(node, _SeqLenInfo) and name not in node._TABLES):
             host[name] = value
         elif not isinstance(value, Tensor | AttentionBias | _SeqLenInfo | tuple):
-            rule[name] = value
+            if value is not None or name not in _UNSET_BY_NONE:
+                rule[name] = value
         # Export takes one tensor passed twice for one input, so sharing has to be part of the structure.
         elif twins := [other for other, child in children.items() if child is value]:
             aliases[name] = twins[0]

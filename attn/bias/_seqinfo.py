@@ -24,7 +24,7 @@ class _SeqLenInfo:
     """Sequences laid end to end: sequence s owns rows `seqstart[s]` to `seqstart[s + 1]`.
 
     Kernels read the tensors, which callers may overwrite or replace. The host's copies then go stale, so they
-    are used to reject a call only while `_is_current()`.
+    are used only while `_is_current()`.
     """
 
     seqstart: Tensor
@@ -55,22 +55,27 @@ class _SeqLenInfo:
 
     def intervals(self) -> Iterator[tuple[int, int]]:
         """Each sequence's first row and the row after its last."""
-        return pairwise(self.seqstart_py)
+        return pairwise(self._values("seqstart"))
 
     def split(self, x: Tensor, batch_sizes: Sequence[int] | None = None) -> list[Tensor]:
         """Cuts [1, total, ...] into one [batch, length, ...] tensor for each of `batch_sizes` (default: all 1)."""
         if is_exporting() and not self._is_current():
             raise MaskError("split would freeze the lengths of a mask that is an input of the exported program")
-        if x.ndim < 2 or x.shape[0] != 1 or x.shape[1] != self.seqstart_py[-1]:
-            raise MaskError(f"the tensor to split must be [1, {self.seqstart_py[-1]}, ...], got {list(x.shape)}")
-        spans = list(self.intervals())
+        rows, spans = self._values("seqstart")[-1], list(self.intervals())
+        exact = self._exact and self._is_current("seqstart")
+        if x.ndim < 2 or x.shape[0] != 1 or rows < 0 or (x.shape[1] != rows if exact else x.shape[1] < rows):
+            raise MaskError(f"the tensor to split must be [1, {rows}, ...], got {list(x.shape)}")
+        if is_compiling():
+            x = self._unless_changed(x)
+        elif not self._is_current():
+            self._check_spans(spans, rows)
         sizes = [1] * len(spans) if batch_sizes is None else checks.lengths("batch_sizes", batch_sizes)
         if sum(sizes) != len(spans):
             raise MaskError(f"batch_sizes must add up to the {len(spans)} sequences, got {sizes}")
         groups = [spans[first:last] for first, last in pairwise(_starts(sizes))]
         if any(len({end - start for start, end in group}) > 1 for group in groups):
             raise MaskError(f"batch_sizes {sizes} groups sequences of different lengths")
-        return self._cut(x, groups)
+        return self._cut(x if exact else x[:, :rows], groups)
 
     def to(self: _Info, device: Destination) -> _Info:
         with torch.inference_mode(False):
@@ -109,6 +114,29 @@ class _SeqLenInfo:
         pieces = x[0].split([batch * length for batch, length in shapes]) if shapes else ()
         return [piece.unflatten(0, shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
+    def _check_spans(self, spans: list[tuple[int, int]], rows: int) -> None:
+        first = spans[0][0] if spans and len(self._TABLES) == 1 else 0
+        room = getattr(self, "padding", rows)
+        if first != 0 or not all(0 <= start <= end <= min(rows, start + room) for start, end in spans):
+            raise MaskError(f"the mask's tables now give the spans {spans}, which cannot describe {rows} rows")
+
+    def _unless_changed(self, x: Tensor) -> Tensor:
+        """Compiled code cuts by the host's copies and cannot count writes, so it compares them on the device."""
+        tables = torch.cat([getattr(self, name) for name in self._TABLES])
+        copies = torch.tensor([value for name in self._TABLES for value in self._values(name)], device="cpu")
+        same = (tables == copies.to(tables.device, non_blocking=True)).all()
+        if x.is_floating_point() and not same.is_cpu and same.device == x.device:
+            return x.where(same, torch.nan)
+        torch._assert_async(same, "compiled code cannot split by lengths written to a tensor: use from_seqlens_inplace")
+        return x
+
+    def _values(self, name: str) -> list[int]:
+        """What the named table holds. This waits for the device if a caller has written to it."""
+        table = getattr(self, name)
+        if is_compiling() or table.is_meta or self._is_current(name):
+            return getattr(self, f"{name}_py")
+        return table.tolist()
+
     def _write(self, name: str, values: list[int], seqlens: list[int]) -> None:
         getattr(self, name).copy_(torch.tensor(values, dtype=torch.int32, device="cpu"), non_blocking=True)
         setattr(self, f"{name}_py", values)
@@ -119,19 +147,27 @@ class _SeqLenInfo:
         tables = [checks.table(name, getattr(self, name), None) for name in self._TABLES]
         # An int of its own: to read the list, compiled code would guard on its length.
         self._rows = self.seqstart_py[-1]
-        self._stamps: list[tuple[Tensor, int]] | None = None
+        self._stamps: list[tuple[Tensor, int, Any]] | None = None
         if is_compiling():
-            self._stamps = [(table, 0) for table in tables] if current else None
+            self._stamps = [(table, 0, None) for table in tables] if current else None
         elif current and not any(table.is_inference() for table in tables):
-            self._stamps = [(table, table._version) for table in tables]
+            self._stamps = [(table, table._version, _storage_of(table)) for table in tables]
 
     def _is_current(self, only: str | None = None) -> bool:
         """Whether no caller has replaced or written any table, or `only` that one."""
         return self._stamps is not None and all(
-            getattr(self, name) is table and (is_compiling() or table._version == version)
-            for name, (table, version) in zip(self._TABLES, self._stamps, strict=True)
+            getattr(self, name) is stamp[0] and (is_compiling() or self._is_unwritten(name, *stamp))
+            for name, stamp in zip(self._TABLES, self._stamps, strict=True)
             if only in (None, name)
         )
+
+    def _is_unwritten(self, name: str, table: Tensor, version: int, storage: Any) -> bool:
+        """`.data` and NumPy write without counting, which only a CPU can afford to find out."""
+        if table._version != version or (storage is not None and _storage_of(table) is not storage):
+            return False
+        if _storage_of(table) is None or not table.is_cpu or torch._C._len_torch_dispatch_stack():
+            return True
+        return table.tolist() == list(getattr(self, f"{name}_py"))
 
     def _check_rows(self, name: str, rows: int, spare_allowed: bool = False) -> None:
         if is_exporting() or (rows >= self._rows if spare_allowed or not self._exact else rows == self._rows):
@@ -161,7 +197,8 @@ class _SpacedSeqInfo(_SeqLenInfo):
     _TABLES: ClassVar[tuple[str, ...]] = ("seqstart", "seqlen")
 
     def intervals(self) -> Iterator[tuple[int, int]]:
-        return ((start, start + length) for start, length in zip(self.seqstart_py, self.seqlen_py, strict=False))
+        spans = zip(self._values("seqstart"), self._values("seqlen"), strict=False)
+        return ((start, start + length) for start, length in spans)
 
     def _cut(self, x: Tensor, groups: list[list[tuple[int, int]]]) -> list[Tensor]:
         return [torch.cat([x[:, start:end] for start, end in group]) if group else x[:0, :0] for group in groups]
@@ -213,7 +250,14 @@ class _GappySeqInfo(_SpacedSeqInfo):
         return cls._build(seqlens, device, seqstart=starts, seqlen=seqlens)
 
     def intervals(self) -> Iterator[tuple[int, int]]:
-        return zip(self.seqstart_py, self.seqlen_py, strict=False) if self.paged else super().intervals()
+        if self.paged:
+            return zip(self._values("seqstart"), self._values("seqlen"), strict=False)
+        return super().intervals()
+
+
+def _storage_of(table: Tensor) -> Any:
+    plain = type(table) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(table)
+    return table.untyped_storage() if plain else None
 
 
 def _default_device() -> str:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attn.bias import _checks as checks
-from attn.bias._base import AttentionBias
+from attn.bias._base import AttentionBias, check_derivable
 from attn.bias._checks import MaskError
 from attn.bias._moving import Device
 from attn.core.mask import MaskSpec
@@ -22,6 +22,7 @@ class LowerTriangularMask(AttentionBias):
         pass
 
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
+        check_derivable(self)
         return LowerTriangularMaskWithTensorBias(bias)
 
     def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
@@ -48,6 +49,7 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
     """Causal, from the bottom right: the last query sees every key, as when decoding with a cache."""
 
     def make_local_attention(self, window_size: int) -> "LowerTriangularFromBottomRightLocalAttentionMask":
+        check_derivable(self)
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
 
     def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
