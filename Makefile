@@ -22,10 +22,17 @@ installed = $(BIN)/python -c 'import importlib.util, sys; sys.exit(not importlib
 # The extra whose CuPy matches torch's CUDA, followed by a comma; nothing if torch has no CUDA.
 CUPY_EXTRA = $$($(BIN)/python -c 'import torch; v = torch.version.cuda; print(f"cuda{v[:2]}," if v else "")')
 
+# FILES holds names, which neither make nor the shell may read as code. `\ ` is a space within one.
+unexport FILES
+quoted = '$(subst ','\'',$(1))'
+# While words are split, ?s stands for such a space and ?q for a question mark.
+NAMES = $(subst \ ,?s,$(subst ?,?q,$(value FILES)))
+FILE_ARGUMENTS = $(foreach name,$(NAMES),$(call quoted,$(if $(filter -%,$(name)),./)$(subst ?q,?,$(subst ?s, ,$(name)))))
+
 .PHONY: demo test lint bench rocm
 
 demo: $(VENV)/.base
-	@$(BIN)/python -m examples.demo $(ARGS) $(FILES)
+	@$(BIN)/python -m examples.demo $(ARGS) $(FILE_ARGUMENTS)
 
 bench: $(VENV)/.base
 	@$(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,6 @@
 """Reads text files as documents of bytes."""
 
-import codecs
+import glob
 import os
 import re
 import sysconfig
@@ -10,12 +10,6 @@ from typing import NamedTuple
 
 MAX_BYTES = 32 << 20  # more than a short run can look at
 DOCUMENT_START = re.compile(rb"(?<=\n\n\n)(?=[^\n])")  # two blank lines: a new definition, or a new chapter
-WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Text(NamedTuple):
@@ -31,9 +25,7 @@ def standard_library() -> list[Path]:
 
 def read_text(paths: Sequence[Path]) -> Text:
     """Reads files, and the text files under folders. A file that is named outright must be text."""
-    for path in paths:
-        if not path.exists():
-            raise ValueError(f"{path} does not exist")
+    paths = [match for path in paths for match in _matches(path)]
     documents, files, skipped, room = [], 0, 0, MAX_BYTES
     for file, named in _files(paths):
         try:
@@ -49,10 +41,18 @@ def read_text(paths: Sequence[Path]) -> Text:
         if room <= 0:
             break
     if not documents:
-        raise ValueError(f"there is no text in {', '.join(map(str, paths))}")
+        raise ValueError(f"there is no {'UTF-8 ' * bool(skipped)}text in {', '.join(map(str, paths))}")
     summary = f"{MAX_BYTES - room:,} bytes; documents: {len(documents):,}; files: {files:,}"
-    summary += f"; skipped as binary or unreadable: {skipped:,}" if skipped else ""
+    summary += f"; skipped as binary, not UTF-8 or unreadable: {skipped:,}" if skipped else ""
     return Text(documents, summary + (f"; stopped reading at {MAX_BYTES >> 20} MiB" if room <= 0 else ""))
+
+
+def _matches(path: Path) -> list[Path]:
+    """No shell has seen the names that `make demo` passes, so `~` and patterns are expanded here."""
+    found = [path] if path.exists() else sorted(map(Path, glob.glob(os.path.expanduser(path))))
+    if not found:
+        raise ValueError(f"{path} does not exist")
+    return found
 
 
 def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
@@ -69,14 +69,14 @@ def _visible(names: list[str]) -> list[str]:
 
 
 def _content(file: Path, room: int) -> bytes:
-    """The same bytes however the text was saved: no byte order mark, no wide encoding, Unix line ends."""
+    """With no byte order mark, and with Unix line ends."""
     try:
-        with file.open("rb") as stream:
-            raw = stream.read(MAX_BYTES)
+        with file.open(encoding="utf-8-sig") as stream:
+            text = stream.read(room)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not UTF-8 text ({error.reason}): save it as UTF-8") from error
     except OSError as error:
         raise ValueError(f"cannot read {file}: {error.strerror}") from error
-    if encoding := next((name for mark, name in WIDE_ENCODINGS.items() if raw.startswith(mark)), None):
-        raw = raw.decode(encoding, errors="replace").encode()
-    if b"\0" in raw:
+    if "\0" in text:
         raise ValueError(f"{file} is not plain text: it holds NUL bytes (unpack it, or save it as UTF-8)")
-    return raw.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")[:room]
+    return text.encode()[:room]

@@ -1,5 +1,8 @@
 import codecs
 import re
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,8 +48,8 @@ def test_a_packed_sequence_is_predicted_as_if_alone():
 
 @pytest.mark.parametrize(
     "saved",
-    [TEXT, codecs.BOM_UTF8 + TEXT, TEXT.replace(b"\n", b"\r\n"), *(TEXT.decode().encode(f"utf-{n}") for n in (16, 32))],
-    ids=["utf-8", "marked", "crlf", "utf-16", "utf-32"],
+    [TEXT, codecs.BOM_UTF8 + TEXT, TEXT.replace(b"\n", b"\r\n")],
+    ids=["utf-8", "marked", "crlf"],
 )
 def test_text_reads_the_same_however_it_was_saved(book, saved):
     book.write_bytes(saved)
@@ -67,6 +70,26 @@ def test_reading_stops_at_the_limit_and_says_so(book, monkeypatch):
     assert b"".join(text.documents) == TEXT + TEXT[:10] and "stopped reading" in text.summary
 
 
+def test_patterns_and_the_home_folder_are_expanded_unless_a_file_has_that_name(book, monkeypatch):
+    monkeypatch.setenv("HOME", str(book.parent))
+    assert read_text([Path("~/*.txt")]).documents == DOCUMENTS
+    (other := book.with_name("b[o]ok.txt")).write_text("other")
+    assert read_text([other]).documents == [b"other"]
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_passes_names_as_they_are(tmp_path):
+    python = tmp_path / "bin" / "python"
+    python.parent.mkdir()
+    python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    python.chmod(0o755)
+    names = ["alice's", '"a"', "notes(1)", "$HOME", "$(x", "a;b", "`a`", "a&b|c>d", "#1", "a,b%", "a?s?q", "*", "é\\"]
+    files = "FILES=" + " ".join(["-n.txt", r"my\ book", *names])
+    command = ["make", "-s", "-o", f"{tmp_path}/.base", "demo", f"VENV={tmp_path}", "ARGS=--steps 1", files]
+    printed = subprocess.check_output(command, cwd=Path(demo.__file__).parents[1], text=True)
+    assert printed.splitlines() == ["-m", "examples.demo", "--steps", "1", "./-n.txt", "my book", *names]
+
+
 def test_the_default_text_is_the_standard_library():
     assert {"argparse.py", "decoder.py"} <= {path.name for path in standard_library()}
 
@@ -78,9 +101,11 @@ def test_the_default_text_is_the_standard_library():
         (b"", [], "there is no text in .*book.txt"),
         (b"short", ["--context", "64"], "has 5 bytes, and training needs at least 65"),
         (b"PK\3\4\0\0", [], "book.txt is not plain text"),
+        (TEXT.decode().encode("cp1252"), [], "book.txt is not UTF-8"),
+        (TEXT.decode().encode("utf-16"), [], "book.txt is not UTF-8"),
         (TEXT, ["--steps", "0"], "--steps must be at least 1, not 0"),
     ],
-    ids=["missing", "empty", "short", "binary", "no steps"],
+    ids=["missing", "empty", "short", "binary", "cp1252", "utf-16", "no steps"],
 )
 def test_bad_input_is_named(tmp_path, capsys, content, options, message):
     if content is not None:
