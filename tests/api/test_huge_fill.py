@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import attn
 from attn.cache import tree_attention
@@ -194,6 +195,22 @@ def test_a_backward_pass_by_hand_over_some_keys_with_a_copied_lse():
     assert_right()
     bias[:PADDED] = 0
     assert_right()
+
+
+@pytest.mark.parametrize("op", ["reference", "triton_tiled"])
+def test_a_backward_pass_that_cannot_raise_gives_nan_in_just_those_rows(op):
+    if op != "reference":
+        pytest.importorskip("triton")
+    query, key, value, bias, dout = inputs(heads=(1,))
+    bias[1:PADDED, :9], bias[1:PADDED, 9:], bias[0] = LOWEST, -torch.inf, 0
+    out, lse = attn.memory_efficient_attention_forward_requires_grad(query, key, value, bias, op=op)
+    for keys, unknown in ((9, []), (5, [1, 2, 3])):
+        given = query, key[:, :keys], value[:, :keys], bias[:, :keys]
+        expected = attn.attention_backward(dout, out, lse, *given, op=op).dq
+        expected[:, unknown] = torch.nan
+        with FlopCounterMode(display=False):  # under a mode the host does not look, as on a GPU
+            dq = attn.attention_backward(dout, out, lse.clone(), *given, op=op).dq
+        assert_close(dq, expected, equal_nan=True, **TOLERANCE)
 
 
 def test_tree_attention():
