@@ -11,13 +11,13 @@ from attn.ops.residual import huge_from, residual_of
 NEGLIGIBLE = -40  # keys whose LSE is this far below their row's weigh nothing, whatever the residuals
 
 
-def refuse(rows: Tensor, name: str) -> None:
-    """Raises if the host can see that any of `rows` is set. Elsewhere the caller makes them NaN."""
-    if _host_can_read(rows) and rows.any():
-        raise ValueError(
-            f"in {int(rows.sum())} rows of {name} a huge fill, such as finfo.min, has swallowed the log of the sum: "
-            "hide keys with -inf or a bool mask, or pass each LSE as attn returned it, not copied, stacked or changed"
-        )
+def checked_total(total: Tensor, peak: Tensor, huge: float) -> Tensor:
+    """A merge's sum of exp(LSE - peak), with NaN where rounding hides how the parts near the peak compare."""
+    if _host_can_read(peak) and peak.numel() and peak.abs().max().item() < huge:
+        return total
+    unknown = (peak.abs() >= huge) & (total > 1)
+    _refuse(unknown, "lse_split")
+    return total.masked_fill(unknown, math.nan)
 
 
 def residual_for_backward(
@@ -44,9 +44,18 @@ def residual_for_backward(
     if dlse is not None:
         matters = matters | (dlse != 0)
     unknown = lost & matters & ~same & (own_lse - lse > NEGLIGIBLE)
-    refuse(unknown, "lse")
+    _refuse(unknown, "lse")
     rows = (unknown if dout.ndim == 3 else unknown.unsqueeze(-2)).movedim(-1, 1)
     return torch.where(lost & same, own_residual, residual), dout.masked_fill(rows, math.nan)
+
+
+def _refuse(rows: Tensor, name: str) -> None:
+    """Raises if the host can see that any of `rows` is set. Elsewhere the caller makes them NaN."""
+    if _host_can_read(rows) and rows.any():
+        raise ValueError(
+            f"in {int(rows.sum())} rows of {name} a huge fill, such as finfo.min, has swallowed the log of the sum: "
+            "hide keys with -inf or a bool mask, or pass each LSE as attn returned it, not copied, stacked or changed"
+        )
 
 
 def _like(lse: Tensor, per_row: Tensor) -> Tensor:

@@ -114,9 +114,7 @@ def _softmax(logits: Tensor, huge: float) -> tuple[Tensor, Tensor]:
     empty = peak == -math.inf
     terms = (logits - peak.masked_fill(empty, 0)).exp()
     total = terms.sum(0).masked_fill(empty, 1)
-    unknown = (peak.abs() >= huge) & (total > 1)  # rounding hides how the parts near the peak compare
-    huge_fill.refuse(unknown, "lse_split")
-    total = total.masked_fill(unknown, math.nan)
+    total = huge_fill.checked_total(total, peak, huge)
     return terms / total, peak + total.log()
 
 
