@@ -145,4 +145,5 @@ class _RingAttention(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("attn has no second derivative: the ring cannot run with create_graph=True")
         call, saved = routes.saved_call(ctx)
-        return None, None, *ctx.ring.backward(call, saved, torch.zeros_like(saved.out) if dout is None else dout, dlse)
+        dout = torch.zeros_like(saved.out) if dout is None else dout
+        return None, None, *ctx.ring.backward(call, saved, dout, dlse), None  # its mask has no second bias
