@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from attn.core.arithmetic import ceil_div
@@ -10,6 +11,7 @@ from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.tables import Span, read_tables
 
 # Tensor cores truncate each addition to a sum. Over this many terms that costs as much as one rounding to float16.
+# bfloat16 is eight times as coarse.
 LONG_SUM = 1 << 15
 
 
@@ -59,16 +61,20 @@ class Problem(NamedTuple):
         return min([mask.block_tables.shape[1] * mask.page_size, *widths])
 
     @property
+    def long_sum(self) -> int:
+        return 8 * LONG_SUM if self.query.dtype is torch.bfloat16 else LONG_SUM
+
+    @property
     def sums_many_keys(self) -> bool:
-        """Whether a query may see more than LONG_SUM keys. A cache's lengths outgrow any bound that the host has."""
+        """Whether a query may see more than `long_sum` keys. A cache's lengths outgrow any bound that the host has."""
         mask = self.mask
         bound = 0 if mask.paged or mask.k_lengths is not None else mask.max_k
-        return min(bound or MAX_LENGTH, self.key_capacity, mask.left + mask.right + 1) > LONG_SUM
+        return min(bound or MAX_LENGTH, self.key_capacity, mask.left + mask.right + 1) > self.long_sum
 
     def sums_many_queries(self, heads: int) -> bool:
-        """Whether more than LONG_SUM queries of so many heads may see a key."""
+        """Whether more than `long_sum` queries of so many heads may see a key."""
         mask = self.mask
-        return heads * min(mask.max_q or MAX_LENGTH, self.query.shape[1], mask.left + mask.right + 1) > LONG_SUM
+        return heads * min(mask.max_q or MAX_LENGTH, self.query.shape[1], mask.left + mask.right + 1) > self.long_sum
 
     def read_tables(self) -> list[tuple[Span, Span, int]]:
         """Each sequence's queries, keys and offset. This waits for the device, and raises if the tables are bad."""

@@ -14,7 +14,7 @@ from attn.backends.cuda_tiled.decode_tiles import MOST_ROWS, PAGE_RUN, WIDTHS, C
 from attn.backends.cuda_tiled.variants import CHUNK, DTYPES, function_of
 from attn.core.arithmetic import ceil_div
 from attn.core.memo import Memo
-from attn.core.problem import LONG_SUM, Coefficients, Outputs, Problem
+from attn.core.problem import Coefficients, Outputs, Problem
 from attn.core.quantized import features_in
 
 IDLE_KEYS = 128  # what starting a unit is taken to cost
@@ -62,7 +62,7 @@ def variant_for(problem: Problem, out: Tensor, rows: int) -> Decode | None:
     if not all(records.is_aligned(tensor, 16) for tensor in (query, key, value, out)):
         return None
     outline = Outline(
-        out.dtype, problem.sinks is not None, mask.paged, mask.k_starts is not None, problem.key_capacity > 4 * LONG_SUM
+        out.dtype, problem.sinks is not None, mask.paged, mask.k_starts is not None, problem.key_capacity > 4 * problem.long_sum
     )
     return decode_tiles.choose(records.features_of(problem), key_coding, value_coding, rows, outline)
 

@@ -23,7 +23,7 @@ struct Params {
   const float* sinks;
   float* lse;
   Mailbox<ROWS>* mailboxes;
-  u64 mailbox_key;
+  u64 key;  // that raises a mailbox's flag
   Sharing sharing;
 };
 
@@ -303,17 +303,25 @@ DEV Mailbox<ROWS>& mailbox_of(const Params& p, const Shared& shared, const Piece
   return p.mailboxes[2 * block + (worker == piece.opener)];
 }
 
-// By one warp, once the piece is in its mailbox. Whoever then finds all of the unit's pieces posted is to join them:
-// the last to finish, at least. Should two find so, they write the same bits.
-DEV void post(const Params& p, Shared& shared, const Piece& piece, int worker) {
-  if (lane() == 0) ptx::store_release(&mailbox_of(p, shared, piece, worker).ready, p.mailbox_key);
-  __syncwarp();
-  ptx::fence_sequential();
+// By one warp.
+DEV bool others_have_posted(const Params& p, const Shared& shared, const Piece& piece) {
   bool posted = true;
 #pragma unroll 1
   for (int other = piece.opener + lane(); other <= piece.closer; other += LANES)
-    posted &= ptx::load_acquire(&mailbox_of(p, shared, piece, other).ready) == p.mailbox_key;
-  if (__all_sync(ALL_LANES, posted) && lane() == 0) shared.to_join[shared.joins++] = piece;
+    posted &= other == shared.scratch.worker || ptx::load_acquire(&mailbox_of(p, shared, piece, other).ready) == p.key;
+  return __all_sync(ALL_LANES, posted);
+}
+
+// By one warp, once the piece is in its mailbox. Whoever finds the others' posted is to join them all: the last to
+// finish, at least. Should two find so, they write the same bits.
+DEV void post(const Params& p, Shared& shared, const Piece& piece, bool is_last) {
+  if (!is_last) {
+    if (lane() == 0) ptx::store_release(&mailbox_of(p, shared, piece, shared.scratch.worker).ready, p.key);
+    __syncwarp();
+    ptx::fence_sequential();
+    is_last = others_have_posted(p, shared, piece);
+  }
+  if (is_last && lane() == 0) shared.to_join[shared.joins++] = piece;
 }
 
 DEV void join_workers(const Params& p, const Shared& shared, const Piece& piece) {
@@ -346,18 +354,19 @@ DEV void attend(const Params& p, Shared& shared, const Piece& piece, int warp, u
   attender.store(shared.partials[warp], LONG_SUMS && piece.end_key - piece.first_key > KEYS_IN_A_SUM - STAGE_KEYS);
 }
 
-DEV void join_warps(const Params& p, Shared& shared, const Piece& piece, int worker, int warp) {
-  const bool whole = piece.opener == piece.closer;
+DEV void join_warps(const Params& p, Shared& shared, const Piece& piece, int warp) {
+  const bool whole = piece.opener == piece.closer, posts = !whole && warp == WARPS - 1;
+  const bool is_last = posts && others_have_posted(p, shared, piece);  // which spares it the fences
   for_each_result(piece, [&](int row, int feature) {
     const Partial joined = Partial::join<WARPS>(WARPS, p.scoring.unit() * LOG2_E, [&](int n) {
       return Partial::of(shared.partials[n][row], feature);
     });
     if (whole) write(p, piece, row, feature, joined);
-    else joined.store(mailbox_of(p, shared, piece, worker).rows[row], feature);
+    else joined.store(mailbox_of(p, shared, piece, shared.scratch.worker).rows[row], feature);
   });
   if (whole) return;
   meet();
-  if (warp == 0) post(p, shared, piece, worker);
+  if (posts) post(p, shared, piece, is_last);
 }
 
 DEV void compute(const Params& p, Shared& shared, const Keys& share, int warp) {
@@ -367,7 +376,7 @@ DEV void compute(const Params& p, Shared& shared, const Keys& share, int warp) {
     if (lane() == 0) shared.pieces[warp] = piece;  // where it takes no register from the loop over keys
     attend(p, shared, piece, warp, step);
     meet();
-    join_warps(p, shared, shared.pieces[warp], shared.scratch.worker, warp);
+    join_warps(p, shared, shared.pieces[warp], warp);
   });
   meet();
 #pragma unroll 1

@@ -79,6 +79,12 @@ struct Mask {
     found.offset = (bottom_right ? found.keys.length - found.queries.length : 0) + offset + own;
     return found;
   }
+  // So that a sequence's entries arrive while the order is being checked.
+  DEV void prefetch(int s) const {
+    if (!PACKED || s >= sequences) return;
+    if (k_starts) ptx::prefetch_to_l1(k_starts + s);
+    if (k_lengths) ptx::prefetch_to_l1(k_lengths + s);
+  }
   // By the whole block: whether cumulative tables fail to cut the rows into sequences. No row can then be trusted.
   DEV bool is_disordered() const {
     if constexpr (!PACKED) return false;

@@ -242,6 +242,7 @@ DEV void store(bool active, float* to, float a) {
   asm volatile(IF_ACTIVE("st.global.f32 [%1], %2;") ::"r"((int)active), "l"(to), "f"(a));
 }
 DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+DEV void prefetch_to_l1(const void* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }
 DEV void store_release(u64* to, u64 value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }

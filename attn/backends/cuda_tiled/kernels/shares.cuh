@@ -44,10 +44,11 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
 
   // By the whole block, in which each thread measures a run of sequences. False if nothing is left for this worker.
   DEV bool find() const {
+    const int run = ceil_div(mask.sequences + EXTRA, THREADS), first = threadIdx.x * run;
+    mask.prefetch(first);
     const bool disordered = mask.is_disordered();
     const int worker = sharing.columns.quotient(blockIdx.x), column = sharing.columns.remainder(blockIdx.x);
     if (threadIdx.x == 0) scratch.disordered = disordered, scratch.worker = worker, scratch.column = column;
-    const int run = ceil_div(mask.sequences + EXTRA, THREADS), first = threadIdx.x * run;
     int own = 0, longest = 0;
 #pragma unroll 1
     for (int s = first; s < min(first + run, mask.sequences + EXTRA); s++) {
