@@ -6,8 +6,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, cast
 
-from attn.backends import cuda_tiled, eight_bit, reference, rocm_qr, split_k, triton_tiled
+from attn.backends import cuda as cuda_tiled
+from attn.backends import fp8 as eight_bit
+from attn.backends import reference
 from attn.backends.base import Backend, Refusal
+from attn.backends.triton import decode as split_k
+from attn.backends.triton import rocm_qr
+from attn.backends.triton import tiled as triton_tiled
 from attn.core.facts import Facts
 from attn.core.problem import Outputs, Problem
 

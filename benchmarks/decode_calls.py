@@ -102,7 +102,7 @@ def _with_head_major_coefficients(kv: QuantizedKV) -> QuantizedKV:
 @contextlib.contextmanager
 def triton_only() -> Iterator[None]:
     """Has `split_k` run its Triton kernels on Hopper too. Recording rules out replays of the CUDA kernel."""
-    with mock.patch("attn.backends.split_k.has_cuda_kernel", lambda device: False), dispatch.recording():
+    with mock.patch("attn.backends.triton.decode.has_cuda_kernel", lambda device: False), dispatch.recording():
         yield
 
 
@@ -111,8 +111,8 @@ def software_fp8() -> Iterator[None]:
     """Has `split_k` run as it must on sm_80 and sm_86: in Triton, and with FP8 decoded in software."""
     with (
         triton_only(),
-        mock.patch("attn.backends.split_k.plan.converts_fp8", lambda target: False),
-        mock.patch("attn.backends.split_k.replay._recordings", Memo()),
+        mock.patch("attn.backends.triton.decode.plan.converts_fp8", lambda target: False),
+        mock.patch("attn.backends.triton.decode.replay._recordings", Memo()),
     ):
         yield
 

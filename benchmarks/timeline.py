@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 import attn
-from attn.backends.cuda_tiled import timeline
-from attn.backends.cuda_tiled.timeline import Span
+from attn.backends.cuda import timeline
+from attn.backends.cuda.timeline import Span
 
 # The first warp of each role.
 LANES = {

@@ -20,7 +20,9 @@ from unittest import mock
 import torch
 
 from attn import dispatch
-from attn.backends.cuda_tiled import backward_pass, backward_tiles, forward_pass, forward_tiles
+from attn.backends.cuda import backward as backward_pass
+from attn.backends.cuda import backward_tiles, forward_tiles
+from attn.backends.cuda import forward as forward_pass
 from attn.core.memo import Memo
 from benchmarks import lines
 from benchmarks.__main__ import positive
@@ -90,7 +92,7 @@ def changed_variant(variant: Any, changes: Changes) -> Any:
 
 def patches_for(trial: Trial, changes: Changes) -> list[Any]:
     if trial.backend == "triton_tiled":
-        from attn.backends.triton_tiled import plan, tables
+        from attn.backends.triton.tiled import plan, tables
 
         def tiles_for(kernel: Any, *arguments: Any) -> Any:
             return tables.Tiles(*changes[kernel]) if kernel in changes else tables.tiles_for(kernel, *arguments)

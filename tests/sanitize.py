@@ -17,7 +17,7 @@ import torch
 
 import attn
 from attn import QuantizedKV, dispatch
-from attn.backends.cuda_tiled import decode_pass
+from attn.backends.cuda import decode as decode_pass
 from attn.cache import PagedKVCache, Rope, _job, rope_padded
 from attn.core.dropout import SEED_OFFSET
 from tests.harness import DEVICE, GPU, Case, arguments, assert_accurate, make_inputs, oracle
@@ -127,7 +127,7 @@ def padded_writes():
 
 
 def in_triton(function, *given):
-    with mock.patch("attn.backends.split_k.has_cuda_kernel", lambda device: False):
+    with mock.patch("attn.backends.triton.decode.has_cuda_kernel", lambda device: False):
         function(*given)
 
 

@@ -6,8 +6,8 @@ import torch
 
 from attn import dispatch
 from attn.__main__ import main
-from attn.backends import triton_tiled
 from attn.backends.base import Refusal
+from attn.backends.triton import tiled as triton_tiled
 
 
 def test_report_names_versions_and_every_backend_with_its_mend(capsys, monkeypatch):

@@ -11,7 +11,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["core", "backends", "dispatch", "ops", "bias", "api"]  # from the bottom; all else is built on top of them
+LAYERS = [
+    "core",
+    "jit",
+    "backends",
+    "dispatch",
+    "ops",
+    "bias",
+    "api",
+]  # from the bottom; all else is built on top of them
 HEAVY = ("triton", "cupy", "cupy_backends")
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)

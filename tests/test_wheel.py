@@ -39,7 +39,7 @@ def test_the_wheel_carries_the_whole_package_and_nothing_else_and_runs(tmp_path,
     assert {name for name in carried if not name.split("/")[0].endswith(".dist-info")} == sources
     assert "attn/py.typed" in carried
     assert any(name.endswith("/LICENSE") for name in carried)
-    kernels = {Path(name).suffix for name in carried if name.startswith("attn/backends/cuda_tiled/kernels/")}
+    kernels = {Path(name).suffix for name in carried if name.startswith("attn/backends/cuda/csrc/")}
     assert kernels >= {".cu", ".cuh"}
 
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

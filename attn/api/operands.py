@@ -10,7 +10,7 @@ from attn import dispatch
 from attn.api import checks
 from attn.api.arguments import Bias, Op, make_call
 from attn.api.autocast import autocast_dtype
-from attn.backends.eight_bit import EightBitKernels
+from attn.backends.fp8 import EightBitKernels
 from attn.core import blockscaled
 from attn.core.blockscaled import KeyBlocks, Precision, QueryRows
 from attn.core.problem import Problem

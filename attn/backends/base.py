@@ -2,7 +2,7 @@
 
 Importing a backend must stay cheap: Triton and CuPy are imported on first use.
 A backend whose forward pass honours `Problem.batch_invariant` says so with `BATCH_INVARIANT = True`.
-One that serves `precision=` has an attribute `in_eight_bits`: see `attn.backends.eight_bit`.
+One that serves `precision=` has an attribute `in_eight_bits`: see `attn.backends.fp8`.
 """
 
 from collections.abc import Callable, Iterable

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn.backends.triton_parts.availability import machine_refusals
+from attn.backends.triton.common.availability import machine_refusals
 from attn.core.lost_writes import raise_pending
 from attn.core.memo import Memo
 from attn.core.overlap import overlaps, overlaps_itself

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton_parts.arguments import View, hide, reveal, view_of
-from attn.backends.triton_parts.launch import Tiles, launch
-from attn.backends.triton_parts.numerics import INFINITY, narrow, widen
-from attn.backends.triton_parts.rows import address
+from attn.backends.triton.common.arguments import View, hide, reveal, view_of
+from attn.backends.triton.common.launch import Tiles, launch
+from attn.backends.triton.common.numerics import INFINITY, narrow, widen
+from attn.backends.triton.common.rows import address
 from attn.cache._job import Job, Places, Transfer
 from attn.cache._torch import ENCODING_OF_DTYPE
 from attn.core import lost_writes, quantized

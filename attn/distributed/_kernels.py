@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton_parts.launch import Tiles, launch, padded
-from attn.backends.triton_parts.numerics import widen
+from attn.backends.triton.common.launch import Tiles, launch, padded
+from attn.backends.triton.common.numerics import widen
 from attn.core.arithmetic import ceil_div
 
 ELEMENTS = 2048  # of one program

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from attn.backends.triton_parts import availability
+from attn.backends.triton.common import availability
 from attn.core.problem import Outputs
 from attn.core.target import target_of
 from attn.distributed._geometry import overlap

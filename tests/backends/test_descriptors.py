@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 
-from attn.backends import triton_tiled
+from attn.backends.triton import tiled as triton_tiled
 from tests.backends.descriptors import garbled_products
+from tests.backends.triton.tiled.launches import Variant, passes
 from tests.backends.triton_compile import compile_for, has_tuned_compiler
-from tests.backends.triton_tiled.launches import Variant, passes
 from tests.harness import Case, check
 from tests.harness.recipes import by, check_recipe
 
-hopper = pytest.importorskip("attn.backends.triton_parts.hopper")
+hopper = pytest.importorskip("attn.backends.triton.common.hopper")
 
 # Unaligned rows and float32 pass through registers, so K's buffer is free again when V needs one.
 NARROW_VALUES = Variant(64, features="unaligned", value_dim=16)

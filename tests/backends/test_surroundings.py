@@ -46,7 +46,7 @@ def test_triton_compiles_without_a_home(tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 def test_nvrtc_loads_without_a_home(tmp_path):
-    run_without_a_home("from attn.backends.cuda_tiled.installation import nvrtc; nvrtc()", tmp_path)
+    run_without_a_home("from attn.jit.nvrtc import nvrtc; nvrtc()", tmp_path)
 
 
 @pytest.mark.gpu
@@ -59,7 +59,7 @@ def test_attention_runs_without_a_home(tmp_path):
 )
 def test_a_grid_too_large_for_the_gpu_is_refused(monkeypatch, hip, lanes, most):
     pytest.importorskip("triton")
-    from attn.backends.triton_parts.launch import Tiles, launch
+    from attn.backends.triton.common.launch import Tiles, launch
 
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: SimpleNamespace(warp_size=lanes))

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-from attn.backends.triton_parts.availability import installed_version
+from attn.backends.triton.common.availability import installed_version
 from attn.core.target import target_named
 
 ROOT = Path(__file__).parents[2]
@@ -78,7 +78,7 @@ def pretending(target):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from attn.backends.triton_parts import launch
+    from attn.backends.triton.common import launch
 
     if target.startswith("sm_"):
         gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)

@@ -1,6 +1,6 @@
 import torch
 
-from attn.backends.reference import in_eight_bits
+from attn.backends.reference import fp8 as in_eight_bits
 from benchmarks.fp8 import ErrorLine, SpeedLine, plain_attention, relative_error
 from benchmarks.records import Options
 from benchmarks.workload import Workload

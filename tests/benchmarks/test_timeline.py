@@ -2,7 +2,7 @@ import json
 
 import torch
 
-from attn.backends.cuda_tiled.timeline import Span
+from attn.backends.cuda.timeline import Span
 from benchmarks import timeline
 
 

@@ -6,7 +6,7 @@ It is the one backend that reads a mask's tables on the host, so a call with tab
 from collections.abc import Iterable
 
 from attn.backends.base import Refusal
-from attn.backends.reference import in_eight_bits as in_eight_bits
+from attn.backends.reference import fp8 as in_eight_bits
 from attn.backends.reference.passes import backward, forward
 from attn.core.facts import Facts
 from attn.core.target import Target

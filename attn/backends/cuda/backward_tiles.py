@@ -1,0 +1,127 @@
+"""The backward kernel's variants, and the rules that choose one."""
+
+import dataclasses
+import functools
+
+import torch
+
+from attn.backends.cuda.variants import (
+    CHUNK,
+    GROUP_ROWS,
+    SHARED_LIMIT,
+    Bias,
+    Features,
+    Variant,
+    tile_bytes,
+)
+from attn.core.arithmetic import ceil_div
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backward(Variant):
+    FILE = "sm90/backward.cu"
+    PARAMS_BYTES = 1472
+
+    out_type: torch.dtype = torch.bfloat16
+    shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
+    split: bool = False
+    block_queries: int = 64
+    query_columns: int = 64  # of dQ at a time
+    query_registers: int = 72
+    loader_registers: int = 40
+    k_stages: int = 1
+    v_stages: int = 1
+    q_stages: int = 2
+    dout_stages: int = 2
+    ds_stages: int = 2
+
+    @property
+    def block_keys(self) -> int:
+        return GROUP_ROWS if self.split else 2 * GROUP_ROWS
+
+    @property
+    def tile_keys(self) -> int:
+        return (1 + self.paired) * self.block_keys
+
+    @property
+    def dq_columns(self) -> int:
+        """That one block makes."""
+        return ceil_div(self.features.head_dim, 32) * 16 if self.paired else self.features.head_dim
+
+    @property
+    def summed_columns(self) -> int:
+        """Of dQ's float32 sums, which lie in strips of 16."""
+        return (1 + self.paired) * ceil_div(self.dq_columns, 16) * 16
+
+    @property
+    def threads(self) -> int:
+        return 4 * 128
+
+    @property
+    def shared_bytes(self) -> int:
+        head_dim, value_dim = self.features.head_dim, self.features.value_dim
+        keys, queries = self.block_keys, self.block_queries
+        bias_stages = 2 if self.features.bias is Bias.TILED_BIAS else 0
+        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + 800, 1024) * 1024
+        return (
+            tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
+            + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
+            + tile_bytes(self.ds_stages * self.tile_keys + bias_stages * keys, queries)
+            + self.paired * tile_bytes(self.tile_keys, self.dq_columns)
+            + facts_and_barriers
+        )
+
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"dq_columns": self.dq_columns}
+
+    @property
+    def product_widths(self) -> tuple[int, ...]:
+        dq_widths = min(self.query_columns, self.dq_columns), (self.dq_columns - 1) % self.query_columns + 1
+        sums = self.features.head_dim, self.features.value_dim
+        pieces = [piece for width in sums if width > 2 * CHUNK for piece in (2 * CHUNK, width - 2 * CHUNK)]
+        return self.block_queries, *sums, *pieces, *dq_widths
+
+
+def splits(features: Features) -> bool:
+    """Whether dK and dV together are too much for one warpgroup's registers."""
+    room = 256 - 64 * (features.gathers + features.softcap)
+    return features.head_dim + features.value_dim > room
+
+
+@functools.cache
+def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Backward:
+    plain = features.bias is Bias.NO_BIAS and not (features.keep or features.softcap or features.dropout)
+    narrow = max(features.head_dim, features.value_dim) <= CHUNK
+    variant = Backward(
+        features=features,
+        out_type=out_type,
+        shared_keys=shared_keys,
+        split=splits(features),
+        block_queries=128 if narrow and plain else 64,
+    )
+    crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
+    if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
+        variant = dataclasses.replace(variant, query_registers=64, loader_registers=32)
+    paired = with_fewest_stages(dataclasses.replace(variant, paired=True))
+    return with_stages(paired if features.head_dim > 2 * CHUNK and variant.split and _fits(paired) else variant)
+
+
+def _fits(variant: Backward) -> bool:
+    return variant.shared_bytes <= SHARED_LIMIT
+
+
+def with_fewest_stages(variant: Backward) -> Backward:
+    """A pair finds its room in dO's ring, whose buffers are held most briefly."""
+    fewest = {name: getattr(Backward, name) for name in vars(variant) if name.endswith("_stages")}
+    variant = dataclasses.replace(variant, **fewest)
+    return dataclasses.replace(variant, dout_stages=1) if variant.paired else variant
+
+
+def with_stages(variant: Backward) -> Backward:
+    """Spends the shared memory that is left on more buffers, the most useful first."""
+    second = ("dout_stages",) if variant.dout_stages == 1 else ()
+    for ring in (*second, "q_stages", "k_stages", "dout_stages", "v_stages", "ds_stages"):
+        deeper = dataclasses.replace(variant, **{ring: getattr(variant, ring) + 1})
+        if _fits(deeper):
+            variant = deeper
+    return variant

@@ -1,0 +1,52 @@
+// Attention over some of a unit's keys, and how such partial results are joined: first a block's warps', then workers'.
+#pragma once
+#include "common/softmax.cuh"
+
+struct alignas(16) PartialRow {
+  float weighted[VALUE_DIM];
+  float max, sum;  // as in Softmax
+};
+
+// A thread's four features of a row.
+struct Partial {
+  float4 weighted = {};
+  float max = -INF, sum = 0.f;
+
+  static DEV Partial of(const PartialRow& row, int feature) {
+    return {(const float4&)row.weighted[feature], row.max, row.sum};
+  }
+  DEV void store(PartialRow& row, int feature) const {
+    (float4&)row.weighted[feature] = weighted;
+    if (feature == 0) row.max = max, row.sum = sum;
+  }
+
+  // Joins `part(0)` to `part(count - 1)` in a fixed order, reading AT_ONCE at a time. `scale` is as in Softmax.
+  template <int AT_ONCE, class Part> static DEV Partial join(int count, float scale, Part part) {
+    Partial joined;
+    for (int first = 0; first < count; first += AT_ONCE) {
+      Partial parts[AT_ONCE], next;
+      UNROLL for (int n = 0; n < AT_ONCE; n++) if (first + n < count) parts[n] = part(first + n);
+      next.max = joined.max;
+      UNROLL for (int n = 0; n < AT_ONCE; n++) next.max = fmaxf(next.max, parts[n].max);
+      next.add(joined, scale);
+      UNROLL for (int n = 0; n < AT_ONCE; n++) next.add(parts[n], scale);
+      joined = next;
+    }
+    return joined;
+  }
+
+ private:
+  DEV void add(const Partial& other, float scale) {
+    const float weight = Softmax::shrinkage(other.max, max, scale);
+    weighted.x += weight * other.weighted.x, weighted.y += weight * other.weighted.y;
+    weighted.z += weight * other.weighted.z, weighted.w += weight * other.weighted.w;
+    sum += weight * other.sum;
+  }
+};
+
+// Where a block leaves a piece of a unit that was cut. The memory starts as garbage, so `ready` is raised by writing a
+// random 64-bit key, which whoever joins the pieces erases.
+template <int ROWS> struct Mailbox {
+  PartialRow rows[ROWS];
+  u64 ready;
+};

@@ -1,0 +1,121 @@
+// What happens to q.k before the softmax (scale, softcap, bias, ALiBi), and dropout after it.
+#pragma once
+#include "common/scheduler.cuh"
+
+// Plain scores stay as the tensor cores left them, and the scale rides on the exponential's multiply-add.
+// Any feature needs true scores first. So does a scale that is not positive: it would turn -inf and the maximum over.
+constexpr bool TRUE_SCORES = SOFTCAP || ALIBI || BIAS != NO_BIAS || KEEP || !POSITIVE_SCALE;
+
+// A tensor that is indexed by query and key and read an element at a time.
+struct Dense {
+  Strided rows;
+  i64 column_stride;
+};
+
+struct Scoring {
+  Dense bias, second_bias, keep;
+  const float* slopes;
+  i64 slope_sequence_stride, slope_head_stride;
+  const u32* seed;
+  float scale, softcap, keep_scale;
+  u32 drop_below;
+  int heads;
+
+  // From the units in which the softmax gets its scores to natural ones.
+  DEV float unit() const { return TRUE_SCORES ? 1.f : scale; }
+  DEV float slope(const Sequence& of, int head) const {
+    return slopes[of.index * slope_sequence_stride + head * slope_head_stride];
+  }
+  DEV i64 flat_head(const Tile& tile, int head = 0) const {
+    return (i64)tile.query_head.batch * heads + tile.head + head;
+  }
+};
+
+// Where a warp's block of scores lies in its sequence. With BY_KEYS rows are keys and columns are queries.
+template <bool BY_KEYS> struct Place {
+  const Tile& tile;
+  int head;  // counted from the tile's first
+  int row, column;
+
+  template <int N> DEV int2 query_and_key(const Accumulator<N>& scores, int i) const {
+    const int r = row + row_in_warp(scores.half(i)), c = column + first_column() + scores.column(i);
+    return BY_KEYS ? int2{c, r} : int2{r, c};
+  }
+};
+
+// tanh.approx is off by 2^-11, which near a cap of 50 is 2% of a probability. The second form here is off by 2^-22,
+// but absolutely, so the small arguments that a large cap makes need the series.
+DEV float hyperbolic_tangent(float x) {
+  const float series = x - x * x * (x * (1.f / 3));
+  const float closed = 1.f - 2.f * ptx::reciprocal(1.f + ptx::exp2(2 * LOG2_E * x));
+  return fabsf(x) < 1.f / 16 ? series : closed;
+}
+
+// Scales and caps. `derivative(w, a, b)` is given the cap's slope at elements 2w and 2w + 1.
+template <int N, class Derivative>
+DEV void scale_scores(Accumulator<N>& scores, const Scoring& s, Derivative derivative) {
+  const float inner = SOFTCAP ? s.scale * ptx::reciprocal(s.softcap) : 0.f;
+  UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
+    if constexpr (SOFTCAP) {
+      const float a = hyperbolic_tangent(scores[i] * inner), b = hyperbolic_tangent(scores[i + 1] * inner);
+      scores[i] = s.softcap * a, scores[i + 1] = s.softcap * b;
+      derivative(i / 2, 1.f - a * a, 1.f - b * b);
+    } else if constexpr (TRUE_SCORES) {
+      scores[i] *= s.scale, scores[i + 1] *= s.scale;
+    }
+  }
+}
+
+// Calls `use(i, element)` with the address of each score's element. Scores outside the sequence, which
+// the mask hides, borrow its last.
+template <bool BY_KEYS, int N, class Use>
+DEV void gather(const Dense& dense, const Accumulator<N>& scores, const Place<BY_KEYS>& place, Use use) {
+  const Range queries = place.tile.sequence.queries, keys = place.tile.sequence.keys;
+  if (queries.length == 0 || keys.length == 0) return;
+  const char* origin =
+      dense.rows.at(place.tile.query_head.plus(place.head), queries.start) + keys.start * dense.column_stride;
+  UNROLL for (int i = 0; i < scores.SIZE; i++) {
+    // Beside wide gradients there are no registers for all the reads at once. A way out keeps ptxas from trying.
+    if (BY_KEYS && VALUE_DIM > 128 && i > 0 && i % 8 == 0 && place.column + scores.column(i) >= queries.length) return;
+    const int2 at = place.query_and_key(scores, i);
+    use(i, origin + min(at.x, queries.length - 1) * dense.rows.row_stride
+                  + min(at.y, keys.length - 1) * dense.column_stride);
+  }
+}
+
+// All that is added to scores, but for a bias that TMA brings.
+template <bool BY_KEYS, int N>
+DEV void add_terms(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS>& place) {
+  if constexpr (BIAS == GATHERED_BIAS)
+    gather(s.bias, scores, place, [&](int i, const char* element) { scores[i] += ptx::element<BIAS_TYPE>(element); });
+  if constexpr (SECOND_BIAS)
+    gather(s.second_bias, scores, place, [&](int i, const char* at) { scores[i] += ptx::element<SECOND_BIAS_TYPE>(at); });
+  if constexpr (ALIBI) {
+    const Sequence& sequence = place.tile.sequence;
+    const float slope = s.slope(sequence, place.tile.head + place.head);
+    const int2 at = place.query_and_key(scores, 0);
+    const float distance = BY_KEYS ? at.y - at.x - sequence.offset : at.x + sequence.offset - at.y;
+    UNROLL for (int i = 0; i < scores.SIZE; i++)
+      scores[i] -= slope * fabsf(distance + (8 * scores.half(i) - scores.column(i)));
+  }
+  if constexpr (KEEP)
+    gather(s.keep, scores, place, [&](int i, const char* element) { if (!__ldg(element)) scores[i] = -INF; });
+}
+
+// The rule of attn/core/dropout.py: a score is kept when the product of its query's and its key's words is high enough.
+struct Dropout {
+  static DEV u32 mix(u32 x) {
+    x = (x ^ x >> 16) * MIX_1;
+    x = (x ^ x >> 15) * MIX_2;
+    return x ^ x >> 16;
+  }
+  static DEV u32 query_word(const Scoring& s, const Tile& tile, int head, int query) {
+    return mix(mix(__ldg(s.seed) + (u32)s.flat_head(tile, head)) ^ tile.sequence.queries.start + query) | 1;
+  }
+  static DEV u32 key_word(const Scoring& s, const Tile& tile, int head, int key) {
+    return mix(mix(__ldg(s.seed + 1) + (u32)s.flat_head(tile, head)) + tile.sequence.keys.start + key) | 1;
+  }
+  static DEV bool keeps(const Scoring& s, u32 query_word, u32 key_word) {
+    return query_word * key_word >= s.drop_below;
+  }
+};

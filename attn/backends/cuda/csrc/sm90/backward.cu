@@ -1,0 +1,448 @@
+// Attention's backward pass on Hopper: five products for each block of scores.
+//
+// A tile is a run of keys, whose dK and dV stay in registers while the queries that see them stream past, head after
+// head of those that share the keys. Scores are held transposed, keys by queries, so that P and dS feed their
+// products straight from registers:
+//
+//     S = K Q^T     P = exp(S - lse)     dV += P dO     dP = V dO^T     dS = P (dP - delta)     dK += dS Q
+//
+// Two warpgroups do that, on 64 keys each. For wide heads one group's registers cannot hold both sums, so the two
+// SPLIT the work on the same keys: one takes the left half of that line, and the other the right. A third group gets
+// dS through shared memory, multiplies dQ = dS^T K and adds it to sums in global memory. A fourth loads.
+//
+// On so few keys at a time, those additions would be more than L2 can take. Where there is room, blocks are then
+// PAIRED: they take neighbouring keys and trade their dS, and each makes DQ_COLUMNS, half of dQ, from the keys of both.
+#include "sm90/row_passes.cuh"
+#include "common/scores.cuh"
+#include "common/softmax.cuh"
+#include "sm90/timeline.cuh"
+
+constexpr int BLOCK_KEYS = SPLIT ? GROUP_ROWS : 2 * GROUP_ROWS, KEY_WARPS = 8, QUERY_WARPS = 4;
+constexpr int TILE_KEYS = SIDES * BLOCK_KEYS;
+constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
+constexpr int KEY_REGISTERS = (512 - LOADER_REGISTERS - QUERY_REGISTERS) / 2;
+constexpr bool TILED = BIAS == TILED_BIAS;
+static_assert(!PAIRED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
+
+struct Params {
+  Operand q, k, v, dout, bias;
+  Mask mask;
+  Schedule schedule;
+  Scoring scoring;
+  Strided dk, dv;
+  QuerySums dq;
+  const float *lse, *lse_residual, *delta;
+  u32* timeline;
+};
+
+// What a block needs to know of each of its queries. One that sees no key, or does not exist, has an LSE of +inf.
+struct alignas(16) QueryFacts {
+  float lse[BLOCK_QUERIES];  // in powers of two if `fusable`
+  float residual[BLOCK_QUERIES], delta[BLOCK_QUERIES];
+  u32 dropout_words[BLOCK_QUERIES];
+  int fusable;
+};
+
+using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
+using VTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
+using DqKeys = SharedTile<TILE_KEYS, DQ_COLUMNS>;  // without a twin, K's own tile
+
+struct Shared {
+  KTile k[K_STAGES];
+  VTile v[V_STAGES];
+  SharedTile<BLOCK_QUERIES, HEAD_DIM> q[Q_STAGES];
+  SharedTile<BLOCK_QUERIES, VALUE_DIM> dout[DOUT_STAGES];
+  SharedTile<TILE_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
+  Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
+  QueryFacts facts[Q_STAGES];
+  Ring<K_STAGES> k_ring;
+  Ring<V_STAGES> v_ring;
+  Ring<Q_STAGES> q_ring;  // of `facts` too
+  Ring<DOUT_STAGES> dout_ring;
+  MirroredRing<DS_STAGES> ds_ring;
+  Ring<DS_STAGES> weights_ring;  // when SPLIT, a buffer carries the weights before it carries dS
+  Ring<1> dq_keys_ring;
+  Ring<2> bias_ring;
+  TileQueue queue;
+  u64 landed;
+  Buffers<DqKeys, PAIRED> dq_keys;  // last, where it costs no padding if it is absent
+
+  DEV auto& ring_of_dq_keys() {
+    if constexpr (PAIRED) return dq_keys_ring;
+    else return k_ring;
+  }
+  DEV const DqKeys& keys_for_dq(u32 round) {
+    if constexpr (PAIRED) return dq_keys[0];
+    else return (const DqKeys&)k[uniform(k_ring.stage(round))];
+  }
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
+
+// Calls `visit(head, query)` for each block of a tile, with the head counted from the tile's first.
+template <class Visit> DEV void for_each_block(const Params& p, const Tile& tile, u32& step, Visit visit) {
+  const int first = tile.column, end = first + tile.blocks * BLOCK_QUERIES;
+  int head = 0, query = first;
+#pragma unroll 1
+  do {
+    visit(head, query);
+    step++, query += BLOCK_QUERIES;
+    if (query == end) head++, query = first;
+  } while (head < p.schedule.head_step);
+}
+
+DEV Slice query_slice(const Operand& of, const Tile& tile, int head) {
+  return of.slice(tile.query_head.plus(head), tile.sequence.queries.start, tile.sequence.queries.length);
+}
+
+// The loading warps
+
+DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
+  Scheduler<TILE_KEYS, true> scheduler{p.schedule, p.mask, shared.queue.claims, false};  // bad tables gave a NaN LSE
+  u32 round = 0, step = 0;
+  for (Tile claimed; scheduler.next(claimed);) {
+    if (claimed.row >= claimed.sequence.keys.length) continue;
+    const Range reach = p.mask.band(claimed.sequence).transposed().reach<8>(claimed.row, TILE_KEYS);
+    claimed.row += side() * BLOCK_KEYS;
+    // Keys that nothing sees visit one block of no queries, and need no path of their own.
+    if (reach.length == 0) claimed.sequence.queries.length = 0;
+    // Tensor cores truncate each addition, so a long sum is cut into tiles that add to dK and dV in memory.
+    const int most_blocks = SHARED_KEYS ? ceil_div(LONG_SUM / BLOCK_QUERIES, p.schedule.head_step) : MAX_LENGTH;
+    claimed.column = reach.start;
+    for (int left = max(ceil_div(reach.length, BLOCK_QUERIES), 1); left > 0; left -= claimed.blocks) {
+      claimed.blocks = SHARED_KEYS ? min(left, most_blocks) : left;
+      const Tile& tile = shared.queue.post(round++, claimed);
+      for_each_block(p, tile, step, [&](int head, int query) {
+        fill(shared.q_ring, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
+        fill(shared.dout_ring, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
+      });
+      if constexpr (!SHARED_KEYS) break;
+      claimed = tile;
+      claimed.column += claimed.blocks * BLOCK_QUERIES;
+    }
+  }
+  shared.queue.close(round);
+}
+
+// Keys that no query sees come as zeros.
+DEV void load_keys_and_values(const Params& p, Shared& shared) {
+  RowEraser eraser{shared.landed};
+  shared.queue.for_each([&](const Tile& tile, u32 round) {
+    const Range seen = p.mask.band(tile.sequence).seen();
+    const int behind_window = uniform(seen.start - tile.row);
+    const Slice k = p.k.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
+    const Slice v = p.v.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
+    const auto load = [&](auto& ring, auto* tiles, const Slice& from) {
+      eraser.fill(ring, tiles, round, behind_window, [&](auto& to, u32 barrier) {
+        if (ptx::elect_one()) from.load(to, barrier, tile.row);
+      });
+    };
+    // A single buffer comes free only when it is needed again: have the rows in L2 by then.
+    if (round > 0 && ptx::elect_one()) k.prefetch<KTile>(tile.row), v.prefetch<VTile>(tile.row);
+    if constexpr (K_STAGES > V_STAGES) load(shared.k_ring, shared.k, k);
+    load(shared.v_ring, shared.v, v);
+    if constexpr (K_STAGES <= V_STAGES) load(shared.k_ring, shared.k, k);
+    if constexpr (PAIRED) {
+      const int erased = behind_window + side() * BLOCK_KEYS;
+      eraser.fill(shared.dq_keys_ring, &shared.dq_keys[0], round, erased, [&](DqKeys& to, u32 barrier) {
+        if (ptx::elect_one())
+          for (int owner = 0; owner < SIDES; owner++)
+            k.load(to, barrier, tile.row + (owner - side()) * BLOCK_KEYS, side() * DQ_COLUMNS, owner * BLOCK_KEYS);
+      });
+    }
+  });
+}
+
+DEV void load_query_facts(const Params& p, Shared& shared) {
+  constexpr int EACH = BLOCK_QUERIES / LANES;
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    for_each_block(p, tile, step, [&](int head, int query) {
+      const i64 first =
+          p.scoring.flat_head(tile, head) * p.mask.query_rows + tile.sequence.queries.start + query + lane();
+      float lse[EACH], residual[EACH], delta[EACH];
+      bool fusable = BIAS == NO_BIAS;
+      UNROLL for (int n = 0; n < EACH; n++) {
+        const bool exists = query + LANES * n + lane() < tile.sequence.queries.length;
+        lse[n] = exists ? p.lse[first + LANES * n] : -INF;
+        delta[n] = exists ? p.delta[first + LANES * n] : 0.f;
+        residual[n] = BIAS != NO_BIAS && exists && p.lse_residual ? p.lse_residual[first + LANES * n] : 0.f;
+      }
+      UNROLL for (int n = 0; n < EACH; n++) fusable &= lse[n] == -INF || fabsf(lse[n] * LOG2_E) < FUSABLE_OFFSET;
+      fusable = __all_sync(ALL_LANES, fusable);
+
+      QueryFacts& facts = shared.facts[shared.q_ring.reserve(step)];
+      facts.fusable = fusable;
+      UNROLL for (int n = 0; n < EACH; n++) {
+        const int i = LANES * n + lane();
+        facts.lse[i] = lse[n] == -INF ? INF : fusable ? lse[n] * LOG2_E : lse[n];
+        facts.delta[i] = delta[n];
+        if constexpr (BIAS != NO_BIAS) facts.residual[i] = residual[n];
+        if constexpr (DROPOUT) facts.dropout_words[i] = Dropout::query_word(p.scoring, tile, head, query + i);
+      }
+      shared.q_ring.publish(step);
+    });
+  });
+}
+
+DEV void load_bias(const Params& p, Shared& shared) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    if constexpr (TILED)
+      for_each_block(p, tile, step, [&](int head, int query) {
+        fill(shared.bias_ring, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
+      });
+  });
+}
+
+// The warps that own keys
+
+// One fact for each of a thread's columns. A read of shared memory queues behind the products' own, so the first
+// AHEAD are read before the wait for a product rather than after it.
+template <int AHEAD> struct ColumnFacts {
+  const float* own;
+  float ahead[AHEAD + 1];
+
+  DEV explicit ColumnFacts(const float* all) : own(all + first_column()) {
+    UNROLL for (int n = 0; n < AHEAD; n++) ahead[n] = own[n / 2 * 8 + n % 2];
+  }
+  // For element i of the scores.
+  DEV float operator[](int i) const { return i / 4 * 2 < AHEAD ? ahead[i / 4 * 2 + i % 2] : own[i / 4 * 8 + i % 2]; }
+};
+
+template <bool FOR_V, bool FOR_K> struct KeyOwner {
+  // dS = weights (dP - delta). The weights are P times the softcap's slope, and negative where dropout struck.
+  // Without either they are P itself, and one copy serves both.
+  static constexpr bool WEIGHTS_ARE_PROBS = !SOFTCAP && !DROPOUT;
+  using Scores = Accumulator<BLOCK_QUERIES>;
+  using PackedScores = Packed<BLOCK_QUERIES>;
+
+  const Params& p;
+  Shared& shared;
+  Timeline timeline;
+  const int warp, group_row = warp / 4 * GROUP_ROWS;  // among the warps that share a product
+
+  u32 step = 0;
+  int2 interior;  // the first and the last query at which a block may start and need no masking
+  Accumulator<VALUE_DIM> dv;
+  Accumulator<HEAD_DIM> dk;
+
+  DEV void run() {
+    shared.queue.for_each([&](const Tile& tile, u32 round) {
+      const Band band = p.mask.band(tile.sequence).transposed();
+      const int2 seen = band.interior(first_key(tile));
+      interior = {seen.x, first_key(tile) + WARP_ROWS > band.rows ? -1 : seen.y - BLOCK_QUERIES};
+      timeline.mark(WAIT);
+      const Descriptor k(shared.k[FOR_V ? shared.k_ring.acquire(round) : 0], group_row);
+      const Descriptor v(shared.v[FOR_K ? shared.v_ring.acquire(round) : 0], group_row);
+      const u32 first_step = step;
+      for_each_block(p, tile, step, [&](int head, int query) {
+        add_block(k, v, Place<true>{tile, head, first_key(tile), query}, step != first_step);
+      });
+      if constexpr (FOR_V) shared.k_ring.release(round);
+      if constexpr (FOR_K) shared.v_ring.release(round);
+      timeline.mark(STORE);
+      if constexpr (FOR_K) store(dk, p.scoring.scale, p.dk, tile);
+      if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
+    });
+  }
+
+  DEV int first_key(const Tile& tile) const { return tile.row + warp * WARP_ROWS; }
+
+  DEV void add_block(Descriptor<KTile> k, Descriptor<VTile> v, const Place<true>& place, bool has_sums) {
+    Scores scores, dprobs;
+    PackedScores weights, own_probs, dscores;
+    PackedScores& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
+    const auto& q = shared.q[shared.q_ring.stage(step)];
+    const auto& dout = shared.dout[shared.dout_ring.stage(step)];
+    auto& ds = shared.ds[shared.ds_ring.stage(step)];
+    const int ds_row = side() * BLOCK_KEYS + warp * WARP_ROWS;
+    const QueryFacts& facts = shared.facts[shared.q_ring.stage(step)];
+
+    if constexpr (FOR_V) {
+      timeline.mark(WAIT), shared.q_ring.acquire(step), timeline.mark(MULTIPLY);
+      multiply_transposed(scores, k, Descriptor(q));
+      if constexpr (!SPLIT) shared.dout_ring.acquire(step);  // early, as even an open barrier is a read
+      recompute(scores, probs, weights, facts, place);
+    }
+    if constexpr (!FOR_K) {
+      shared.q_ring.release_after_reads(step);
+      shared.ds_ring.reserve(step), weights.store(ds, ds_row), shared.weights_ring.publish(step);
+    }
+
+    // dV's product runs under the arithmetic of dS, unless a second copy of P leaves no registers for that.
+    constexpr bool OVERLAP = !SPLIT && WEIGHTS_ARE_PROBS;
+    if constexpr (SPLIT) timeline.mark(WAIT), shared.dout_ring.acquire(step);
+    timeline.mark(MULTIPLY);
+    if constexpr (FOR_V && !OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums), await(dv), probs.pin();
+    if constexpr (!FOR_K) return shared.dout_ring.release(step);
+
+    multiply_transposed(dprobs, v, Descriptor(dout));
+    if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
+    if constexpr (SPLIT) shared.q_ring.acquire(step);
+    const ColumnFacts<SPLIT ? 0 : 16> delta(facts.delta);
+    await<OVERLAP>(dprobs);
+    if constexpr (!OVERLAP) shared.dout_ring.release(step);
+    if constexpr (SPLIT) shared.weights_ring.acquire(step), weights.load(ds, ds_row);
+
+    timeline.mark(GRADIENT);
+    differentiate(dscores, dprobs, weights, delta);
+    timeline.mark(MULTIPLY);
+    multiply_add(dk, dscores, Descriptor(q), has_sums);
+    if constexpr (OVERLAP) await<1>(dv), probs.pin(), shared.dout_ring.release(step);
+    if constexpr (!SPLIT) shared.ds_ring.reserve(step);
+    dscores.store(ds, ds_row);
+    shared.ds_ring.publish(step, address(ds) + ds.offset(ds_row, 0), WARP_ROWS * CHUNK_BYTES);
+    await(dk), dscores.pin(), shared.q_ring.release_after_reads(step);
+  }
+
+  // Waits for the scores, and takes them to P and the weights.
+  DEV void recompute(Scores& scores, PackedScores& probs, PackedScores& weights, const QueryFacts& facts,
+                     const Place<true>& place) {
+    const bool fusable = BIAS == NO_BIAS && facts.fusable;
+    const ColumnFacts<!SPLIT && BIAS == NO_BIAS && !KEEP ? 16 : 0> lse(facts.lse);
+    PackedScores bias, slopes;  // the second is the softcap's, in float16
+    if constexpr (TILED) {
+      bias.load_transposed(shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
+      shared.bias_ring.release_to_tma(step);
+    }
+    await(scores), timeline.mark(SOFTMAX);
+
+    scale_scores(scores, p.scoring, [&](int w, float a, float b) { slopes[w] = ptx::pack<FLOAT16>(a, b); });
+    if constexpr (TILED) scores += bias;
+    add_terms(scores, p.scoring, place);
+    if (place.column < interior.x || place.column > interior.y)
+      p.mask.band(place.tile.sequence).transposed().hide<true, true>(scores, place.row, place.column);
+
+    const float unit = p.scoring.unit(), *residual = facts.residual + first_column();
+    if (fusable) {
+      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = ptx::exp2(scores[i] * (unit * LOG2_E) - lse[i]);
+    } else {
+      UNROLL for (int i = 0; i < scores.SIZE; i++) {
+        float below = __fmul_rn(scores[i], unit) - lse[i];
+        if constexpr (BIAS != NO_BIAS) below -= residual[scores.column(i)];
+        // Another backend's LSE may lie a rounding below this score, which at this size would overflow.
+        scores[i] = ptx::exp2(ptx::min_or_nan(below, 0.f) * LOG2_E);
+      }
+    }
+
+    u32 key_words[2];
+    if constexpr (DROPOUT)
+      UNROLL for (int half = 0; half < 2; half++)
+        key_words[half] = Dropout::key_word(p.scoring, place.tile, place.head, place.row + row_in_warp(half));
+    UNROLL for (int w = 0; w < probs.SIZE; w++) {
+      float pair[2];
+      UNROLL for (int n = 0; n < 2; n++) {
+        const int i = 2 * w + n, query = first_column() + scores.column(i);
+        const bool kept = !DROPOUT || Dropout::keeps(p.scoring, facts.dropout_words[query], key_words[w % 2]);
+        pair[n] = kept ? scores[i] : -scores[i];
+      }
+      probs[w] = DROPOUT ? ptx::pack_positive(pair[0], pair[1]) : ptx::pack(pair[0], pair[1]);
+      if constexpr (SOFTCAP) UNROLL for (int n = 0; n < 2; n++) pair[n] *= ptx::unpack<FLOAT16>(slopes[w], n);
+      weights[w] = ptx::pack(pair[0], pair[1]);
+    }
+  }
+
+  template <class Deltas>
+  DEV void differentiate(PackedScores& dscores, const Scores& dprobs, const PackedScores& weights,
+                         const Deltas& deltas) const {
+    const auto gradient = [&](int i) {
+      const float weight = weights.element(i), delta = deltas[i];
+      if constexpr (DROPOUT) return fabsf(weight) * (weight > 0.f ? dprobs[i] * p.scoring.keep_scale - delta : -delta);
+      else return weight * (dprobs[i] - delta);
+    };
+    UNROLL for (int w = 0; w < dscores.SIZE; w++) dscores[w] = ptx::pack(gradient(2 * w), gradient(2 * w + 1));
+  }
+
+  template <int N> DEV void store(const Accumulator<N>& sums, float factor, const Strided& to, const Tile& tile) const {
+    const Range keys = tile.sequence.keys;
+    char* first = to.at(tile.kv_head, keys.start + first_key(tile));
+    constexpr Dtype TYPE = SHARED_KEYS ? FLOAT32 : ELEMENT;
+    store_direct<TYPE, SHARED_KEYS>(sums, {factor, factor}, first, to.row_stride, keys.length - first_key(tile));
+  }
+};
+
+// The warps that sum dQ
+
+// Where a warp adds: its first row, and how many of its rows exist.
+struct SummedRows {
+  float* first;
+  int count;
+};
+
+// Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `locate` under the first product, and `done` when
+// dS is no longer needed.
+template <int COLUMN = 0, class DsTile, class Locate, class Done>
+DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const DqKeys& k, Timeline& timeline,
+                             Locate locate, Done done) {
+  constexpr int WIDTH = DQ_COLUMNS - COLUMN < QUERY_COLUMNS ? DQ_COLUMNS - COLUMN : QUERY_COLUMNS;
+  constexpr bool LAST = COLUMN + WIDTH == DQ_COLUMNS;
+  Accumulator<WIDTH> dq;
+  timeline.mark(MULTIPLY);
+  transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
+  const SummedRows rows = locate();
+  await(dq), timeline.mark(STORE);
+  if constexpr (LAST) done();
+  if (rows.count > 0) p.dq.add(dq, rows.first + p.dq.offset(COLUMN), rows.count);
+  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, timeline, [=] { return rows; }, done);
+}
+
+DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
+  auto& keys_ring = shared.ring_of_dq_keys();
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32 round) {
+    keys_ring.acquire(round);
+    for_each_block(p, tile, step, [&](int head, int query) {
+      timeline.mark(WAIT);
+      const auto& ds = shared.ds[shared.ds_ring.acquire(step)];
+#pragma unroll 1
+      for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
+        // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
+        const DqKeys& k = shared.keys_for_dq(round);
+        const auto locate = [&] {
+          const Range queries = tile.sequence.queries;
+          const int row = query + part + warp * WARP_ROWS;
+          float* first = p.dq.at(p.scoring.flat_head(tile, head), queries.start + row);
+          return SummedRows{first + p.dq.offset(side() * DQ_COLUMNS), queries.length - row};
+        };
+        add_query_gradients(p, Descriptor(ds, 0, part), k, timeline, locate, [&] {
+          if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_ring.release(step);
+        });
+      }
+    });
+    keys_ring.release(round);
+  });
+  shared.ds_ring.close(step);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  if (threadIdx.x == 0) {
+    ptx::barrier_init(address(shared.landed), 1);
+    shared.k_ring.init(1, WARPS_PER_PRODUCT + (PAIRED ? 0 : QUERY_WARPS)), shared.dq_keys_ring.init(1, QUERY_WARPS);
+    shared.v_ring.init(1, WARPS_PER_PRODUCT);
+    shared.q_ring.init(1 + LANES, LANES * KEY_WARPS), shared.dout_ring.init(1, KEY_WARPS);
+    shared.ds_ring.init(WARPS_PER_PRODUCT, QUERY_WARPS), shared.weights_ring.init(LANES * WARPS_PER_PRODUCT, 1);
+    shared.bias_ring.init(1, LANES * WARPS_PER_PRODUCT);
+    shared.queue.init(KEY_WARPS + QUERY_WARPS + 3);
+  }
+  open_pipelines();
+
+  const int warp = warp_index();
+  const Timeline timeline{p.timeline};
+  if (warp < 4) {
+    ptx::set_registers<LOADER_REGISTERS>();
+    if (warp == 0) schedule_and_load_queries(p, shared, timeline);
+    else if (warp == 1) load_keys_and_values(p, shared);
+    else if (warp == 2) load_query_facts(p, shared);
+    else load_bias(p, shared);
+  } else if (warp < 4 + KEY_WARPS) {
+    ptx::set_registers<KEY_REGISTERS>();
+    if constexpr (!SPLIT) KeyOwner<true, true>{p, shared, timeline, warp - 4}.run();
+    else if (warp < 8) KeyOwner<true, false>{p, shared, timeline, warp - 4}.run();
+    else KeyOwner<false, true>{p, shared, timeline, warp - 8}.run();
+  } else {
+    ptx::set_registers<QUERY_REGISTERS>();
+    sum_query_gradients(p, shared, warp - 4 - KEY_WARPS, timeline);
+  }
+}

@@ -1,0 +1,63 @@
+// From a warp's 16 rows of an accumulator to global memory, each row scaled on the way.
+#pragma once
+#include "sm90/operand.cuh"
+
+template <Dtype TYPE, int N> DEV u32 scaled_word(const Accumulator<N>& values, const float (&factor)[2], int w) {
+  return 2 * w < values.SIZE ? ptx::pack<TYPE>(values[2 * w] * factor[w % 2], values[2 * w + 1] * factor[w % 2]) : 0;
+}
+
+// Through the warp's own staging tile, a tile's width at a time. TMA drops the rows past the sequence.
+template <Dtype TYPE, int N, class Staging>
+DEV void store_staged(const Accumulator<N>& values, const float (&factor)[2], Staging& staging,
+                      const Slice& to, int row) {
+  UNROLL for (int column = 0; column < N; column += Staging::COLUMNS) {
+    Packed<Staging::COLUMNS> words;
+    UNROLL for (int w = 0; w < words.SIZE; w++) words[w] = scaled_word<TYPE>(values, factor, column / 4 + w);
+    ptx::tma_wait_until_read();
+    __syncwarp();
+    words.store(staging, 0);
+    ptx::fence_async();
+    __syncwarp();
+    if (ptx::elect_one()) to.store(staging, row, column);
+  }
+}
+
+// The four lanes of a row trade words until lane l holds what each had in `words[l]`.
+DEV void transpose_quad(u32 (&words)[4]) {
+  UNROLL for (int gap = 1; gap <= 2; gap *= 2) {
+    const bool upper = lane() & gap;
+    UNROLL for (int w = 0; w < 4; w++) {
+      if (w & gap) continue;
+      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? words[w] : words[w + gap], gap);
+      words[w] = upper ? received : words[w];
+      words[w + gap] = upper ? words[w + gap] : received;
+    }
+  }
+}
+
+// Straight from registers, for when shared memory is full. `rows` of the warp's 16 exist, the first at `to`.
+// With ADD, float32 values are added to what is there.
+template <Dtype TYPE, bool ADD = false, int N>
+DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], char* to, i64 row_stride, int rows) {
+  if (uniform(rows) <= 0) return;
+  UNROLL for (int half = 0; half < 2; half++) {
+    char* row = to + min(row_in_warp(half), rows - 1) * row_stride;
+    const bool exists = row_in_warp(half) < rows;
+    if constexpr (TYPE == FLOAT32) {
+      UNROLL for (int i = 2 * half; i < values.SIZE; i += 4) {
+        float* pair = (float*)row + first_column() + values.column(i);
+        const float a = values[i] * factor[half], b = values[i + 1] * factor[half];
+        if constexpr (ADD) ptx::add_to(pair, exists ? a : 0.f, exists ? b : 0.f);
+        else ptx::store(exists, pair, a, b);
+      }
+    } else {
+      UNROLL for (int column = 0; column < N; column += 32) {
+        u32 words[4];
+        UNROLL for (int w = 0; w < 4; w++) words[w] = scaled_word<TYPE>(values, factor, column / 4 + 2 * w + half);
+        transpose_quad(words);
+        const int own = column + lane() % 4 * 8;
+        ptx::store(exists && (column + 32 <= N || own < N), row + own * 2, words);
+      }
+    }
+  }
+}

@@ -1,0 +1,344 @@
+// Attention's forward pass on Hopper.
+//
+// Blocks are persistent. In each, one warpgroup loads: a warp each for K, V, Q and the bias, so that none waits
+// behind another. GROUPS more warpgroups own 64 queries each and take turns on the tensor cores. In a turn a group
+// issues the next block's Q K^T and the last block's P V; then it does the softmax while the others multiply.
+// "The next block" may belong to the next tile, so the tensor cores stay busy while a tile's output is stored.
+//
+// Heads too wide for one block are PAIRED: each of two blocks takes half the columns of Q, K, V and the output. They
+// add up their halves of the scores, and from there on each goes as if the head were its half.
+#include "sm90/query_tile.cuh"
+#include "common/scores.cuh"
+#include "common/softmax.cuh"
+#include "sm90/timeline.cuh"
+
+constexpr bool TILED = BIAS == TILED_BIAS;
+constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
+constexpr int LOADER_REGISTERS = GROUPS == 2 ? 40 : 32, COMPUTE_REGISTERS = GROUPS == 2 ? 232 : 160;
+
+struct Columns {
+  Operand q, k, v, out;
+};
+
+struct Params {
+  Columns sides[SIDES];
+  Operand bias;
+  Mask mask;
+  Schedule schedule;
+  Scoring scoring;
+  Pages pages;
+  const float* sinks;
+  float *lse, *lse_residual;
+  u32* timeline;
+  u32 one;
+
+  DEV const Columns& own() const { return sides[side()]; }
+};
+
+using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
+using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
+
+struct Shared {
+  QTile q[GROUPS];
+  SharedTile<BLOCK_KEYS, HEAD_DIM> k[STAGES];
+  SharedTile<BLOCK_KEYS, VALUE_DIM> v[STAGES];
+  Buffers<BiasTile, TILED ? 2 : 0> bias;
+  Staging staging;
+  Buffers<PartialSums<BLOCK_KEYS>, PAIRED * COMPUTE_WARPS> mailboxes;
+  Buffers<u32[BLOCK_KEYS], DROPOUT ? 2 : 0> key_words;
+  Ring<1> q_ring[GROUPS];
+  Ring<STAGES> k_ring, v_ring;
+  Ring<2> bias_ring, dropout_ring;
+  TileQueue queue;
+  u64 landed;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
+
+// Blocks run from the last keys to the first: the diagonal, which tends to hold a row's maximum, comes first.
+DEV int first_key(const Tile& tile, int block) { return tile.column + block * BLOCK_KEYS; }
+
+// The loading warps
+
+// K or V for one tile, with zeros for the first `erased` keys. Pages are fetched in runs of PAGE_RUN rows, one run a
+// lane. Calls `on_missing` before it hands on a block whose table names no page.
+template <class KvRing, class KvTile, class OnMissing>
+DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile* tiles, u32& step, const Tile& tile,
+                     RowEraser& eraser, int erased, Timeline& timeline, OnMissing on_missing) {
+  const Range keys = tile.sequence.keys;
+  const Slice slice = from.slice(tile.kv_head, keys.start, keys.length);
+  for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
+    if constexpr (PAGE_RUN == 0) {
+      eraser.fill(ring, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
+        timeline.mark(LOAD);
+        if (ptx::elect_one()) slice.load(to, barrier, first_key(tile, block));
+        timeline.mark(WAIT);
+      });
+    } else {
+      const int row = lane() * PAGE_RUN, key = first_key(tile, block) + row;
+      const int rows = row < BLOCK_KEYS ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
+      bool missing;
+      const Head head = {p.pages.holding(tile.sequence.index, key, rows > 0, missing), tile.kv_head.group,
+                         tile.kv_head.index};
+      if (missing) on_missing();
+      eraser.fill(ring, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
+        if (row < BLOCK_KEYS) from.slice(head, p.pages.size.remainder(key), rows).load(to, barrier, 0, 0, row);
+      });
+    }
+  }
+}
+
+// K runs furthest ahead, so its warp claims the tiles: as late as it can, which balances the blocks best.
+DEV void schedule_and_load_keys(const Params& p, Shared& shared, bool disordered, Timeline timeline) {
+  constexpr int ALIGNMENT = PAGE_RUN > 8 ? PAGE_RUN : 8;
+  RowEraser unused{shared.landed};  // the mask replaces a hidden key's score, whatever it was
+  u32 step = 0;
+  const auto load = [&](Tile& tile) {
+    load_blocks(p, p.own().k, shared.k_ring, shared.k, step, tile, unused, 0, timeline, [&] {
+      if (lane() == 0) tile.sequence.bad_tables = true;
+    });
+  };
+  queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, ALIGNMENT>(p.schedule, p.mask, disordered, shared.queue, load);
+}
+
+DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
+  RowEraser eraser{shared.landed};
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    const int behind_window = uniform(p.mask.band(tile.sequence).seen().start - tile.column);
+    load_blocks(p, p.own().v, shared.v_ring, shared.v, step, tile, eraser, behind_window, timeline, [] {});
+  });
+}
+
+DEV void load_queries(const Params& p, Shared& shared) {
+  shared.queue.for_each([&](const Tile& tile, u32 round) {
+    const Range rows = tile.sequence.queries;
+    const Slice queries = p.own().q.slice(tile.query_head, rows.start, rows.length);
+    // Q has one buffer, free for only part of a turn: long enough for a load from L2, but not from memory.
+    if (round > 0 && ptx::elect_one())
+      for (int group = 0; group < GROUPS; group++) queries.prefetch<QTile>(tile.row + group * GROUP_ROWS);
+    for (int group = 0; group < GROUPS; group++)
+      fill(shared.q_ring[group], &shared.q[group], round, queries, tile.row + group * GROUP_ROWS);
+  });
+}
+
+DEV void load_bias_and_dropout(const Params& p, Shared& shared) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    if constexpr (TILED || DROPOUT)
+      for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
+        if constexpr (TILED) {
+          const Slice bias = p.bias.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
+          fill(shared.bias_ring, &shared.bias[0], step, bias, tile.row, first_key(tile, block));
+        }
+        if constexpr (DROPOUT) {
+          u32* words = shared.key_words[shared.dropout_ring.reserve(step)];
+          for (int j = lane(); j < BLOCK_KEYS; j += LANES)
+            words[j] = Dropout::key_word(p.scoring, tile, 0, first_key(tile, block) + j);
+          shared.dropout_ring.publish(step);
+        }
+      }
+  });
+}
+
+// The computing warps
+
+struct Attender {
+  using Probabilities = Packed<BLOCK_KEYS>;
+
+  const Params& p;
+  Shared& shared;
+  Timeline timeline;
+  const int warp, group = warp / 4;  // among the computing ones
+  const Turns<GROUPS> turns{group};
+
+  u32 round = 0, step = 0;  // the tile and the block whose scores are newest
+  int key, blocks_left;
+  int2 interior;
+  u32 query_words[2];
+
+  Packed<HELD_COLUMNS ? HELD_COLUMNS : 16> held_q;
+  Accumulator<BLOCK_KEYS> scores;
+  Probabilities probs;
+  Accumulator<VALUE_DIM> out;
+  SpeculativeSoftmax softmax;
+
+  DEV void run() {
+    SetAside<VALUE_DIM> earlier;
+    if (!open_tile()) return;
+    issue_scores(), turns.pass();
+    await(scores), prepare_scores();
+    softmax.start(scores), first_probabilities();
+
+    for (;;) {
+      bool has_output = false;
+      while (blocks_left > 0) {
+        if constexpr (OVERLAP) {
+          // P V still reads the old probabilities during the softmax, so two sets of registers take turns.
+          Probabilities other;
+          add_block(probs, other, has_output, earlier);
+          if (blocks_left > 0) add_block(other, probs, has_output, earlier);
+          // ptxas would do away with a plain copy, by waiting before the softmax.
+          else UNROLL for (int w = 0; w < probs.SIZE; w++) probs[w] = other[w] * p.one;
+        } else {
+          add_block(probs, probs, has_output, earlier);
+        }
+      }
+      const Softmax totals = softmax;
+      const auto store = [&] {
+        const Tile& finished = shared.queue.taken(round - 1);
+        if constexpr (LONG_SUMS)
+          if (BLOCKS_IN_A_SUM < uniform(finished.blocks) - 1) earlier.add_to(out, totals, to_log2());
+        store_results(finished, totals);
+      };
+      step++, round++;
+      if (!open_tile()) {
+        turns.take(), issue_output(probs, has_output), turns.pass();
+        await_output(probs), store();
+        return ptx::tma_wait_until_read();
+      }
+      issue_both(probs, has_output);
+      await<1>(scores), prepare_scores(), softmax.start(scores);
+      await_output(probs), store(), first_probabilities();
+    }
+  }
+
+  DEV const Tile& tile() const { return shared.queue.taken(round); }
+  DEV int first_row(const Tile& of) const { return of.row + warp * WARP_ROWS; }
+
+  DEV bool open_tile() {
+    timeline.mark(WAIT);
+    blocks_left = uniform(shared.queue.take(round).blocks) - 1;
+    if (blocks_left < 0) return false;
+    key = first_key(tile(), blocks_left);
+    interior = p.mask.band(tile().sequence).interior(first_row(tile()));
+    if constexpr (DROPOUT)
+      UNROLL for (int half = 0; half < 2; half++)
+        query_words[half] = Dropout::query_word(p.scoring, tile(), 0, first_row(tile()) + row_in_warp(half));
+    shared.q_ring[group].acquire(round);
+    // The warp afresh, or these addresses are worked out once and spilled.
+    if constexpr (HELD_COLUMNS > 0) held_q.load(shared.q[group], uniform(warp) % 4 * WARP_ROWS);
+    return true;
+  }
+
+  DEV void issue_scores() {
+    timeline.mark(WAIT);
+    if constexpr (PAIRED) shared.mailboxes[warp].invite();
+    // Looked up each time for wide heads, whose many descriptors would spill if they were hoisted out of the loop.
+    const Descriptor queries(shared.q[HEAD_DIM > 128 ? uniform(group) : group]);
+    const Descriptor keys(shared.k[shared.k_ring.acquire(step)]);
+    turns.take();
+    timeline.mark(MULTIPLY);
+    multiply_transposed<HELD_COLUMNS>(scores, queries, keys, held_q.x);
+  }
+
+  DEV void issue_output(Probabilities& from, bool has_output) {
+    multiply_add(out, from, Descriptor(shared.v[shared.v_ring.acquire(step - 1)]), has_output);
+  }
+
+  DEV void issue_both(Probabilities& from, bool has_output) {
+    issue_scores(), issue_output(from, has_output), turns.pass();
+  }
+
+  DEV void await_output(Probabilities& from) {
+    await(out), from.pin();
+    shared.v_ring.release(step - 1);
+  }
+
+  // Adds the last block's P V to the output, and takes the next block as far as its probabilities.
+  DEV void add_block(Probabilities& last, Probabilities& next, bool& has_output, SetAside<VALUE_DIM>& earlier) {
+    step++, blocks_left--, key -= BLOCK_KEYS;
+    issue_both(last, has_output);
+    await<1>(scores), prepare_scores();
+    if constexpr (!OVERLAP) await_output(last);
+    const Rescale change = later_probabilities(next);
+    if constexpr (OVERLAP) await_output(last);
+    if (change.needed) out.scale_rows(change.factor);
+    has_output = true;
+    if (LONG_SUMS && blocks_left % BLOCKS_IN_A_SUM == 0 && blocks_left > 0) {
+      if (blocks_left + BLOCKS_IN_A_SUM < uniform(tile().blocks) - 1) earlier.add_to(out, softmax, to_log2());
+      earlier.take(out, softmax);
+      has_output = false;
+    }
+  }
+
+  DEV void prepare_scores() {
+    shared.k_ring.release(step);
+    if (blocks_left == 0) shared.q_ring[group].release(round);
+    if constexpr (PAIRED) shared.mailboxes[warp].give(scores, step), shared.mailboxes[warp].add_to(scores, step);
+    scale_scores(scores, p.scoring, [](int, float, float) {});
+    if constexpr (TILED) {
+      Packed<BLOCK_KEYS> bias;
+      bias.load(shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS), scores += bias;
+      shared.bias_ring.release_to_tma(step);
+    }
+    add_terms(scores, p.scoring, Place<false>{tile(), 0, first_row(tile()), key});
+    if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
+      p.mask.band(tile().sequence).hide<LEFT_BOUND, false>(scores, first_row(tile()), key);
+  }
+
+  // Runs `exponentiate(scale, kept)` with this block's dropout.
+  template <class Exponentiate> DEV void with_dropout(Exponentiate exponentiate) {
+    timeline.mark(SOFTMAX);
+    const u32* words = DROPOUT ? shared.key_words[shared.dropout_ring.acquire(step)] + first_column() : nullptr;
+    exponentiate(to_log2(), [&](int i, float probability) {
+      const bool kept = !DROPOUT || Dropout::keeps(p.scoring, query_words[scores.half(i)], words[scores.column(i)]);
+      return kept ? probability : 0.f;
+    });
+    if constexpr (DROPOUT) shared.dropout_ring.release_after_reads(step);
+  }
+  DEV void first_probabilities() {
+    with_dropout([&](float scale, auto kept) { softmax.add_exactly(scores, probs, scale, kept); });
+  }
+  DEV Rescale later_probabilities(Probabilities& to) {
+    const bool first_keys = !LEFT_BOUND && blocks_left == 0;
+    Rescale change;
+    with_dropout([&](float scale, auto kept) { change = softmax.add(scores, to, scale, kept, first_keys); });
+    return change;
+  }
+  DEV float to_log2() const { return p.scoring.unit() * LOG2_E; }
+
+  DEV void store_results(const Tile& finished, const Softmax& totals) {
+    timeline.mark(STORE);
+    const Range queries = finished.sequence.queries;
+    const int row = first_row(finished);
+    const float sink = sink_of<(PAGE_RUN > 0)>(p.sinks, finished), kept = DROPOUT ? p.scoring.keep_scale : 1.f;
+    const RowTotals total[2] = {totals.finish(0, p.scoring.unit(), sink), totals.finish(1, p.scoring.unit(), sink)};
+    const float factor[2] = {total[0].inverse * kept, total[1].inverse * kept};
+    // The warp afresh, or staging's addresses are worked out once and spilled.
+    store_output(out, factor, shared.staging[uniform(warp)], p.own().out, finished, queries, row);
+
+    // After the output, whose fence would otherwise wait for these stores.
+    store_by_row(p.lse, total[0].lse, total[1].lse, p.scoring, p.mask, finished, queries, row);
+    if constexpr (BIAS != NO_BIAS)
+      store_by_row(p.lse_residual, total[0].residual, total[1].residual, p.scoring, p.mask, finished, queries, row);
+    shared.queue.done(round - 1);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  const bool disordered = p.mask.is_disordered();
+  if (threadIdx.x == 0) {
+    ptx::barrier_init(address(shared.landed), 1);
+    for (auto& ring : shared.q_ring) ring.init(1, 4);
+    shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
+    shared.bias_ring.init(1, LANES * COMPUTE_WARPS), shared.dropout_ring.init(LANES, LANES * COMPUTE_WARPS);
+    for (int warp = 0; warp < PAIRED * COMPUTE_WARPS; warp++) shared.mailboxes[warp].init();
+    shared.queue.init(COMPUTE_WARPS + 3);
+  }
+  open_pipelines();
+
+  const int warp = warp_index();
+  const Timeline timeline{p.timeline};
+  if (warp < 4) {
+    ptx::set_registers<LOADER_REGISTERS>();
+    if (warp == 0) schedule_and_load_keys(p, shared, disordered, timeline);
+    else if (warp == 1) load_values(p, shared, timeline);
+    else if (warp == 2) load_queries(p, shared);
+    else load_bias_and_dropout(p, shared);
+  } else {
+    ptx::set_registers<COMPUTE_REGISTERS>();
+    Attender{p, shared, timeline, warp - 4}.run();
+  }
+}

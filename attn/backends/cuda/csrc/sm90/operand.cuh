@@ -1,0 +1,95 @@
+// Tensors in global memory, and the copies between them and shared tiles. records.py builds the host's side.
+#pragma once
+#include "sm90/pipeline.cuh"
+#include "sm90/tiles.cuh"
+#include "sm90/timeline.cuh"
+
+struct Head {
+  int batch, group, index;
+  DEV Head plus(int heads) const { return {batch, group, index + heads}; }
+};
+
+// A tensor [batch, row, group, head, column] with any strides, in bytes.
+struct Strided {
+  char* data;
+  i64 batch_stride, row_stride, group_stride, head_stride;
+
+  DEV i64 offset(Head head, int row) const {
+    return head.batch * batch_stride + head.group * group_stride + head.index * head_stride + row * row_stride;
+  }
+  DEV char* at(Head head, int row) const { return data + offset(head, row); }
+};
+
+// The rows of one head of one sequence. TMA reads zeros past the last, and writes nothing there.
+struct Slice {
+  const ptx::TensorMap& map;
+  int first_row, low, high;
+
+  DEV int4 box(int row, int column) const { return {column, first_row + row, low, high}; }
+
+  // Rows from `row` and columns from `column` go to the tile's rows from `to_row`: as many as the map's box has.
+  template <class Tile> DEV void load(Tile& tile, u32 barrier, int row, int column = 0, int to_row = 0) const {
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
+      ptx::tma_load(map, box(row, column + c), address(tile) + Tile::offset(to_row, c), barrier);
+  }
+  template <class Tile> DEV void prefetch(int row, int column = 0) const {
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c));
+  }
+  template <class Tile> DEV void store(const Tile& tile, int row, int column) const {
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
+      ptx::tma_store(map, box(row, column + c), address(tile) + Tile::offset(0, c));
+    ptx::tma_commit();
+  }
+};
+
+// A tensor that TMA can reach. Its map is a window of `window` rows, with two more dimensions that slide it by any
+// multiple of 16 bytes. Sliding the window's end to a sequence's end has the hardware bound that sequence, so a
+// neighbour's NaN never meets a zero probability; and one map serves every batch, group, head and page.
+// A slide backwards wraps around 2^64. Starting the map before the tensor instead faults if nothing is mapped there.
+struct Operand {
+  ptx::TensorMap map;
+  Strided tensor;
+  int window;
+
+  DEV Slice slice(Head head, int start, int length) const {
+    const u64 slide = tensor.offset(head, start + length - window);
+    return {map, window - length, (int)(slide >> 4 & (1 << 30) - 1), (int)(slide >> 34)};
+  }
+};
+
+// One step of a loader warp.
+template <int STAGES, class Tile>
+DEV void fill(Ring<STAGES>& ring, Tile* tiles, u32 step, const Slice& from, int row, int column = 0,
+              Timeline* timeline = nullptr) {
+  Tile& tile = tiles[ring.reserve(step)];
+  if (timeline) timeline->mark(LOAD);
+  if (ptx::elect_one()) from.load(tile, ring.expect(step, Tile::BYTES), row, column);
+  if (timeline) timeline->mark(WAIT);
+}
+
+// TMA bounds only the end of a slice, so a tile may start with keys behind every query's window. Such a tile lands on
+// a barrier of its own, and the producer zeroes those rows before it hands the tile on.
+struct RowEraser {
+  u64& landed;
+  u32 parity = 0;
+
+  // `load(tile, barrier)` is called by the whole warp, and must ask for the whole tile.
+  template <int STAGES, class Tile, class Load>
+  DEV void fill(Ring<STAGES>& ring, Tile* tiles, u32 step, int rows, Load load) {
+    Tile& tile = tiles[ring.reserve(step)];
+    const bool erases = LEFT_BOUND && rows > 0;
+    const u32 barrier = erases ? address(landed) : ring.barrier(step);
+    ptx::barrier_expect(lane() == 0, barrier, Tile::BYTES);
+    load(tile, barrier);
+    __syncwarp();
+    if (!erases) return;
+    ptx::barrier_wait(barrier, parity++ % 2);
+#pragma unroll 1
+    for (int byte = 16 * lane(); byte < min(rows, Tile::ROWS) * CHUNK_BYTES; byte += 16 * LANES)
+      UNROLL for (int column = 0; column < Tile::COLUMNS; column += CHUNK)
+        (uint4&)tile.bytes[Tile::offset(0, column) + byte] = {};
+    ptx::fence_async();
+    __syncwarp();
+    ptx::barrier_arrive(lane() == 0, ring.barrier(step));
+  }
+};

@@ -1,0 +1,104 @@
+// The passes over query rows that come before and after the backward kernel. Both run at the speed of memory.
+#pragma once
+#include "sm90/epilogue.cuh"
+#include "common/scheduler.cuh"
+
+// dQ while it is being summed: float32 [batch * head][16 columns][row][16]. A row's 16 values lie in the order in
+// which its four lanes hold them, so that a warp adds to 512 bytes in one piece, wherever its sequence starts.
+struct QuerySums {
+  static constexpr int STRIPS = SIDES * ceil_div(DQ_COLUMNS, 16);
+  float* data;
+  int rows;
+
+  DEV i64 offset(int column) const { return (i64)(column / 16) * rows * 16; }
+  DEV float* at(i64 head, int row) const { return data + (head * STRIPS * rows + row) * 16; }
+  DEV float4* own(float* row, int column) const { return (float4*)(row + offset(column)) + lane() % 4; }
+
+  // `to` is at the warp's first row, and `count` of its rows exist. The others hold zeros, and add them to the last.
+  template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count) const {
+    UNROLL for (int column = 0; column < N; column += 16)
+      UNROLL for (int half = 0; half < 2; half++) {
+        const int i = column / 2 + 2 * half, row = row_in_warp(half);
+        float* sum = (float*)own(to + min(row, count - 1) * 16, column);
+        if (column + 8 < N) ptx::add_to(sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
+        else ptx::add_to(sum, dq[i], dq[i + 1]);
+      }
+  }
+};
+
+struct RowParams {
+  Strided out, dout, dq;
+  QuerySums sums;
+  const float* dlse;
+  float* delta;
+  Divisor row_blocks, heads, heads_per_group;
+  float scale;
+};
+
+constexpr int ROW_THREADS = 128;
+
+// A warp's 16 rows. Blocks go from the last head to the first, so each kernel starts on what the one before left in L2.
+struct WarpRows {
+  int flat_head, first;
+  Head head;
+
+  DEV explicit WarpRows(const RowParams& p) {
+    const int block = gridDim.x - 1 - blockIdx.x;
+    flat_head = p.row_blocks.quotient(block);
+    first = p.row_blocks.remainder(block) * GROUP_ROWS + threadIdx.x / LANES * WARP_ROWS;
+    const int in_batch = p.heads.remainder(flat_head);
+    head = {p.heads.quotient(flat_head), p.heads_per_group.quotient(in_batch), p.heads_per_group.remainder(in_batch)};
+  }
+};
+
+template <Dtype TYPE> struct EightValues {
+  uint4 words[TYPE == FLOAT32 ? 2 : 1];
+
+  DEV EightValues(const char* row, int column) { *this = ((const EightValues*)row)[column / 8]; }
+  DEV float operator[](int i) const {
+    if constexpr (TYPE == FLOAT32) return ((const float*)words)[i];
+    else return ptx::unpack<TYPE>(((const u32*)words)[i / 2], i % 2);
+  }
+};
+
+// delta = sum(dout * out) - dlse, and dQ's sums start from zero.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(const __grid_constant__ RowParams p) {
+  const WarpRows rows(p);
+  float delta[2] = {0.f, 0.f};
+  UNROLL for (int half = 0; half < 2; half++) {
+    const int row = min(rows.first + row_in_warp(half), p.sums.rows - 1);
+    UNROLL for (int step = 0; step < VALUE_DIM; step += 32) {
+      const int column = step + lane() % 4 * 8;
+      if (step + 32 > VALUE_DIM && column >= VALUE_DIM) continue;
+      const EightValues<OUT_TYPE> out(p.out.at(rows.head, row), column);
+      const EightValues<ELEMENT> dout(p.dout.at(rows.head, row), column);
+      UNROLL for (int i = 0; i < 8; i++) delta[half] += out[i] * dout[i];
+    }
+  }
+  UNROLL for (int half = 0; half < 2; half++) {
+    const int row = rows.first + row_in_warp(half);
+    const i64 index = (i64)rows.flat_head * p.sums.rows + row;
+    const float total = row_sum(delta[half]);
+    if (row >= p.sums.rows) continue;
+    if (first_column() == 0) p.delta[index] = p.dlse ? total - p.dlse[index] : total;
+    UNROLL for (int column = 0; column < HEAD_DIM; column += 16)
+      *p.sums.own(p.sums.at(rows.flat_head, row), column) = {};
+  }
+}
+
+// Scales dQ and rounds it.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_finish(const __grid_constant__ RowParams p) {
+  const WarpRows rows(p);
+  Accumulator<HEAD_DIM> dq;
+  UNROLL for (int half = 0; half < 2; half++) {
+    const int row = min(rows.first + row_in_warp(half), p.sums.rows - 1);
+    UNROLL for (int column = 0; column < HEAD_DIM; column += 16) {
+      const float4 sum = __ldcs(p.sums.own(p.sums.at(rows.flat_head, row), column));
+      const int i = column / 2 + 2 * half;
+      dq[i] = sum.x, dq[i + 1] = sum.y;
+      if (column + 8 < HEAD_DIM) dq[i + 4] = sum.z, dq[i + 5] = sum.w;
+    }
+  }
+  store_direct<ELEMENT>(dq, {p.scale, p.scale}, p.dq.at(rows.head, rows.first), p.dq.row_stride,
+                        p.sums.rows - rows.first);
+}

@@ -1,0 +1,137 @@
+// The tile vocabulary: where a matrix lives in shared memory or in registers, and the products between them.
+#pragma once
+#include "sm90/ptx.cuh"
+#include "wgmma.cuh"
+
+constexpr int GROUP_ROWS = 64, WARP_ROWS = 16;  // of a warpgroup's product, and each warp's share
+constexpr int CHUNK = 64, CHUNK_BYTES = 128;    // columns of one swizzled row
+constexpr int WIDEST_PRODUCT = THREADS > 384 ? 192 : 256;
+
+// ROWS x COLUMNS 16-bit elements, cut into chunks of 64 columns whose rows are swizzled as TMA and wgmma expect.
+template <int ROWS_, int COLUMNS_> struct alignas(1024) SharedTile {
+  static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, CHUNKS = ceil_div(COLUMNS, CHUNK);
+  static constexpr u32 BYTES = CHUNKS * ROWS * CHUNK_BYTES;
+  static_assert(ROWS % 8 == 0, "the swizzle repeats every 8 rows");
+  char bytes[BYTES];
+
+  static DEV u32 offset(int row, int column) {
+    return (column / CHUNK * ROWS + row) * CHUNK_BYTES + column % CHUNK * 2;
+  }
+  // Of the 8 columns from `column`.
+  DEV u32 swizzled(int row, int column) const { return address(*this) + (offset(row, column) ^ row % 8 * 16); }
+};
+
+// What wgmma knows of an operand in shared memory. `at` counts from the `row` and `column` it was made with.
+template <class Tile> struct Descriptor {
+  u32 low;
+  DEV Descriptor(const Tile& tile, int row = 0, int column = 0) {
+    constexpr u32 CHUNK_STRIDE = Tile::ROWS * CHUNK_BYTES;
+    low = ((address(tile) + Tile::offset(row, column)) & 0x3ffff) >> 4 | CHUNK_STRIDE >> 4 << 16;
+  }
+  DEV u64 at(int row, int column) const {
+    constexpr u64 EIGHT_ROW_STRIDE = 8 * CHUNK_BYTES >> 4, SWIZZLE_128 = 1;
+    return EIGHT_ROW_STRIDE << 32 | SWIZZLE_128 << 62 | low + (Tile::offset(row, column) >> 4);
+  }
+};
+
+// A warpgroup's 64 x COLUMNS float32 matrix. Each thread holds two rows, 8 apart, and two columns out of every 8.
+template <int COLUMNS_> struct Accumulator {
+  static constexpr int COLUMNS = COLUMNS_, SIZE = COLUMNS / 2;
+  float x[SIZE];
+
+  // Element i lies in the thread's row `half(i)`, and `column(i)` columns after the thread's first.
+  static DEV constexpr int half(int i) { return i / 2 % 2; }
+  static DEV constexpr int column(int i) { return i / 4 * 8 + i % 2; }
+  DEV float& operator[](int i) { return x[i]; }
+  DEV float operator[](int i) const { return x[i]; }
+  DEV void scale_rows(const float (&factor)[2]) { UNROLL for (int i = 0; i < SIZE; i++) x[i] *= factor[half(i)]; }
+  DEV void pin() { UNROLL for (int i = 0; i < SIZE; i++) ptx::pin(x[i]); }
+};
+DEV int row_in_warp(int half) { return lane() / 4 + 8 * half; }
+DEV int first_column() { return lane() % 4 * 2; }
+
+// Over the lanes that share a row: four neighbours, or every fourth lane where a product gave the matrix TRANSPOSED.
+template <bool TRANSPOSED = false> DEV float row_max(float x) {
+  UNROLL for (int gap = TRANSPOSED ? 4 : 1; gap < (TRANSPOSED ? 32 : 4); gap *= 2)
+    x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, gap));
+  return x;
+}
+template <bool TRANSPOSED = false> DEV float row_sum(float x) {
+  UNROLL for (int gap = TRANSPOSED ? 4 : 1; gap < (TRANSPOSED ? 32 : 4); gap *= 2)
+    x += __shfl_xor_sync(ALL_LANES, x, gap);
+  return x;
+}
+
+// An Accumulator's matrix in 16 bits: word w holds elements 2w and 2w + 1. This is how wgmma takes a left operand.
+template <int COLUMNS_> struct Packed {
+  static constexpr int COLUMNS = COLUMNS_, SIZE = COLUMNS / 4;
+  u32 x[SIZE];
+
+  DEV u32& operator[](int w) { return x[w]; }
+  DEV float element(int i) const { return ptx::unpack(x[i / 2], i % 2); }
+  DEV void pin() { UNROLL for (int w = 0; w < SIZE; w++) ptx::pin(x[w]); }
+
+  // `row` is where this warp's 16 rows start in the tile.
+  template <class Tile> DEV void load(const Tile& tile, int row) {
+    UNROLL for (int c = 0; c < COLUMNS; c += 16)
+      ptx::load_matrices(x + c / 4, tile.swizzled(row + lane() % 16, c + lane() / 16 * 8));
+  }
+  template <class Tile> DEV void load_transposed(const Tile& tile, int row) {
+    UNROLL for (int c = 0; c < COLUMNS; c += 16)
+      ptx::load_matrices<true>(x + c / 4, tile.swizzled(c + lane() / 16 * 8 + lane() % 8, row + (lane() & 8)));
+  }
+  template <class Tile> DEV void store(Tile& tile, int row) const {
+    UNROLL for (int c = 0; c < COLUMNS; c += 16)
+      ptx::store_matrices(tile.swizzled(row + lane() % 16, c + lane() / 16 * 8), x + c / 4);
+  }
+};
+
+template <int N> DEV void operator+=(Accumulator<N>& sums, const Packed<N>& terms) {
+  UNROLL for (int i = 0; i < sums.SIZE; i++) sums[i] += terms.element(i);
+}
+
+// Each product below is asynchronous: it is one group, which `await` completes.
+
+// c = a b^T. The first HELD columns of `a` are taken from registers, which spares shared memory's bandwidth.
+template <int HELD = 0, int N, class A, class B>
+DEV void multiply_transposed(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b, const u32* held = nullptr) {
+  ptx::mma_fence();
+  if constexpr (HELD > 0) Wgmma<N>::template assign<0>(c.x, held, b.at(0, 0));
+  else Wgmma<N>::template assign<0, 0>(c.x, a.at(0, 0), b.at(0, 0));
+  UNROLL for (int k = 16; k < A::COLUMNS; k += 16) {
+    if (k < HELD) Wgmma<N>::template add<0>(c.x, held + k / 4, b.at(0, k));
+    else Wgmma<N>::template add<0, 0>(c.x, a.at(0, k), b.at(0, k));
+  }
+  ptx::mma_commit();
+}
+
+// c = a^T b
+template <int N, class A, class B> DEV void transposed_multiply(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b) {
+  ptx::mma_fence();
+  UNROLL for (int k = 0; k < A::ROWS; k += 16) {
+    if (k == 0) Wgmma<N>::template assign<1, 1>(c.x, a.at(k, 0), b.at(k, 0));
+    else Wgmma<N>::template add<1, 1>(c.x, a.at(k, 0), b.at(k, 0));
+  }
+  ptx::mma_commit();
+}
+
+// c = a b + (keep ? c : 0)
+template <int N, int K, class B> DEV void multiply_add(Accumulator<N>& c, Packed<K>& a, Descriptor<B> b, bool keep) {
+  static_assert(K % 16 == 0, "a product consumes 16 columns at a time");
+  a.pin(), c.pin();
+  ptx::mma_fence();
+  // ptxas wants any one instruction to fit the registers that a thread is launched with.
+  constexpr int FIRST = N > WIDEST_PRODUCT ? 2 * CHUNK : N;
+  UNROLL for (int k = 0; k < K; k += 16) {
+    Wgmma<FIRST>::template add<1>(c.x, a.x + k / 4, b.at(k, 0), keep || k > 0);
+    if constexpr (FIRST < N)
+      Wgmma<N - FIRST>::template add<1>(c.x + FIRST / 2, a.x + k / 4, b.at(k, FIRST), keep || k > 0);
+  }
+  ptx::mma_commit();
+}
+
+// Waits for the product into `c`, and all before it. LATER products, issued since, may still be running.
+template <int LATER = 0, int N> DEV void await(Accumulator<N>& c) {
+  ptx::mma_wait<LATER>();
+  c.pin();
+}

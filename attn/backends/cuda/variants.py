@@ -1,0 +1,120 @@
+"""What a kernel is compiled for: frozen records whose fields become its constants, and so its cache key."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable
+from ctypes import c_void_p
+from typing import ClassVar
+
+import torch
+
+from attn.backends.cuda import wgmma
+from attn.core import dropout
+from attn.core.arithmetic import ceil_div
+from attn.core.problem import LONG_SUM
+from attn.jit import compiler, driver
+
+SHARED_LIMIT = 227 * 1024
+BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
+GROUP_ROWS, WARP_ROWS, CHUNK = 64, 16, 64
+
+_FLOATS = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
+_DTYPES = _FLOATS | {torch.int8: "INT8", torch.float8_e4m3fn: "E4M3", torch.uint8: "INT4"}
+DTYPES = tuple(_FLOATS)
+
+
+class Bias(enum.Enum):
+    NO_BIAS = enum.auto()
+    TILED_BIAS = enum.auto()  # TMA brings it
+    GATHERED_BIAS = enum.auto()  # any dtype and strides, read an element at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Features:
+    element: torch.dtype = torch.bfloat16
+    head_dim: int = 128
+    value_dim: int = 128
+    packed: bool = False
+    ragged: bool = False
+    left_bound: bool = False
+    positive_scale: bool = True
+    softcap: bool = False
+    alibi: bool = False
+    bias: Bias = Bias.NO_BIAS
+    bias_type: torch.dtype = torch.float32  # of a gathered bias
+    second_bias: bool = False  # always gathered
+    second_bias_type: torch.dtype = torch.float32
+    keep: bool = False
+    dropout: bool = False
+
+    @property
+    def gathers(self) -> bool:
+        return self.keep or self.second_bias or self.bias is Bias.GATHERED_BIAS
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Variant:
+    FILE: ClassVar[str]
+    PARAMS_BYTES: ClassVar[int]
+
+    features: Features
+    timeline: int = 0  # marks that each warp may leave
+    paired: bool = False  # two blocks share each tile
+
+    @property
+    def params_bytes(self) -> int:
+        return self.PARAMS_BYTES
+
+    @property
+    def threads(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def shared_bytes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def product_widths(self) -> Iterable[int]:
+        raise NotImplementedError
+
+    def constants(self) -> dict[str, object]:
+        sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.params_bytes}
+        return {name: value for name, value in (vars(self.features) | vars(self) | sizes).items() if name != "features"}
+
+    def source(self) -> compiler.Source:
+        config = [
+            "#pragma once",
+            "typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64; typedef long long i64;",
+            "#define DEV __device__ __forceinline__",
+            '#define UNROLL _Pragma("unroll")',
+            f"enum Dtype {{ {', '.join(_DTYPES.values())} }};",
+            f"enum Bias {{ {', '.join(Bias.__members__)} }};",
+            f"constexpr u32 MIX_1 = {dropout.MIX_1}u, MIX_2 = {dropout.MIX_2}u;",
+            f"constexpr int LONG_SUM = {LONG_SUM};",
+            *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in self.constants().items()),
+        ]
+        element = "bf16" if self.features.element is torch.bfloat16 else "f16"
+        generated = {"config.cuh": "\n".join(config), "wgmma.cuh": wgmma.header(self.product_widths, element)}
+        return compiler.Source(self.FILE, generated)
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, torch.dtype):
+        return _DTYPES[value]
+    return value.name if isinstance(value, Bias) else str(value).lower()
+
+
+@functools.cache
+def _module_of(variant: Variant, device: int) -> c_void_p:
+    return driver.load_module(compiler.cubin_of(variant.source()))
+
+
+@functools.cache
+def function_of(variant: Variant, device: int, name: str, shared_bytes: int) -> c_void_p:
+    """`device` must be the current one."""
+    return driver.find_function(_module_of(variant, device), name, shared_bytes)
+
+
+def tile_bytes(rows: int, columns: int) -> int:
+    return rows * ceil_div(columns, CHUNK) * CHUNK * 2

@@ -1,0 +1,215 @@
+"""The main kernel. Each program crosses its share of the keys, finishing whole units and leaving pieces of others."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from attn.backends.triton.common.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton.common.bad_tables import mark_bad_rows
+from attn.backends.triton.common.hopper import entry_point
+from attn.backends.triton.common.launch import launch
+from attn.backends.triton.common.numerics import INTERPRETED
+from attn.backends.triton.common.rows import Rows, lse_offsets, query_rows, store_tile
+from attn.backends.triton.common.scores import score
+from attn.backends.triton.common.sequence import Sequence, locate_head, locate_sequence
+from attn.backends.triton.common.softmax import Softmax, advance_softmax, finish_softmax, start_softmax
+from attn.backends.triton.common.visibility import key_span, within
+from attn.backends.triton.decode.merge import merge_pieces
+from attn.backends.triton.decode.operands import (
+    Planes,
+    add_values,
+    folded,
+    key_products,
+    load_query,
+    result_plane,
+    start_result,
+)
+from attn.backends.triton.decode.plan import Plan, plan_for
+from attn.backends.triton.decode.replay import Launch, Repeat
+from attn.backends.triton.decode.schedule import (
+    CHAIN_FIELDS,
+    Split,
+    chain_record,
+    clear_chains,
+    partial_rows,
+    split_for,
+    take_share,
+    work_of,
+)
+from attn.core.mask import MAX_LENGTH
+from attn.core.problem import Outputs, Problem
+
+# Triton's interpreter takes any `tl.condition` for true.
+condition = (lambda holds, disable_licm: holds) if INTERPRETED else tl.condition
+
+
+def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) -> None:
+    """Leaves alone the rows of sequences with more than `most_queries`."""
+    repeat = Repeat(problem, outputs, most_queries)
+    if repeat.replay():
+        return
+    queries = problem.likely_queries(most_queries)
+    plan, tiles, resident = plan_for(problem, queries)
+    split, grid = split_for(problem, plan, resident, most_queries)
+    programs = grid.workers * grid.lanes
+    arguments = call_of(problem), view_of(outputs.out), outputs.lse, outputs.lse_residual, split, plan
+    launches = [Launch(launch(pieces_kernel, programs, tiles, *arguments), programs, arguments)]
+    if grid.chains:
+        launches.append(merge_pieces(*arguments, grid, queries))
+    if problem.mask.places_rows:
+        checked = *arguments[:3], plan.early_launch
+        launches.append(Launch(mark_bad_rows(problem, *arguments[:3]), problem.sequences, checked))
+    repeat.record(launches, split.workspace)
+
+
+@entry_point
+def pieces_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, split: Split, plan: Plan) -> None:
+    if not split.alike:  # Otherwise there is no table to read, and the wait comes later.
+        _await_earlier_kernels(plan)
+    lane, worker = tl.program_id(0) % reveal(split.lanes), tl.program_id(0) // reveal(split.lanes)
+    share = take_share(call, split, worker, plan)
+    position, number, sequence_start = share.start, share.number, share.sequence_start
+    opened = 0
+    # These loops turn few times. What is hoisted out of them only takes registers from the loop over keys.
+    while condition((position < share.end) & (number <= reveal(call.sizes.sequences)), disable_licm=True):
+        sequence = locate_sequence(call, number)
+        work = work_of(sequence, split, plan)
+        sequence_end = sequence_start + work.units.to(tl.int64) * work.steps
+        end = tl.minimum(sequence_end, share.end)
+        while condition(position < end, disable_licm=True):
+            unit = ((position - sequence_start) // work.steps).to(tl.int32)
+            unit_start = sequence_start + unit.to(tl.int64) * work.steps
+            step = (position - unit_start).to(tl.int32)
+            steps = (tl.minimum(unit_start + work.steps, end) - position).to(tl.int32) if split.flowing else 1
+            first_row, first_tile = unit * plan.block_m, work.first_tile + step * work.grain
+            softmax, result = _attend(call, sequence, lane, first_row, first_tile, steps * work.grain, plan)
+
+            if steps == work.steps:
+                _finish(call, out, lse, lse_residual, sequence, lane, first_row, softmax, result, plan)
+            else:
+                if split.flowing:
+                    chain = (unit_start // share.size).to(tl.int32)
+                    piece, pieces = (
+                        worker - chain,
+                        ((unit_start + work.steps - 1) // share.size).to(tl.int32) - chain + 1,
+                    )
+                else:
+                    chain, piece, pieces = sequence.number, step, work.steps
+                _leave(call, split, sequence, lane, first_row, chain, piece, pieces, softmax, result, plan)
+                opened |= (piece == 0).to(tl.int32)
+            position += steps
+        number, sequence_start = number + 1, sequence_end
+
+    _await_earlier_kernels(plan)
+    if lane == 0:
+        clear_chains(call, split, worker, opened, plan)
+
+
+@triton.jit
+def _await_earlier_kernels(plan: Plan) -> None:
+    """Must come before every load and store. A second call returns at once."""
+    if plan.early_launch:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def _attend(
+    call: Call,
+    sequence: Sequence,
+    lane: tl.tensor,
+    first_row: tl.tensor,
+    first_tile: tl.tensor,
+    tiles: tl.tensor,
+    plan: Plan,
+) -> tuple[Softmax, Planes]:
+    queries, numbers = _merged_rows(lane, first_row, plan)
+    rows = query_rows(call.query, sequence, locate_head(call, numbers), queries, queries < sequence.queries)
+    head, heads = locate_head(call, lane * plan.heads), locate_head(call, numbers[:, None])
+    softmax, result = start_softmax(plan.block_m), start_result(plan)
+    totals = tl.zeros([plan.block_m, plan.fold], tl.float32)
+
+    first_query = first_row // plan.heads
+    span = key_span(sequence, first_query, (first_row + plan.block_m - 1) // plan.heads + 1 - first_query, plan.block_n)
+    start, end = tl.maximum(first_tile, span.first_tile), tl.minimum(first_tile + tiles, span.end_tile)
+
+    _await_earlier_kernels(plan)
+    q = load_query(call, rows, 0, plan.block_k, plan)
+    if plan.block_tail > 0:
+        q_tail = load_query(call, rows, plan.block_k, plan.block_tail, plan)
+    # Every tile is masked. With so few rows that is cheaper than draining the pipeline for a second loop.
+    for tile in tl.range(start, end, num_stages=plan.stages):
+        keys = tile * plan.block_n + tl.arange(0, plan.block_n)
+        present = within(span, keys)
+        products = key_products(call, sequence, head, q, keys, present, 0, plan.block_k, plan)
+        if plan.block_tail > 0:
+            products += key_products(call, sequence, head, q_tail, keys, present, plan.block_k, plan.block_tail, plan)
+        scores = score(call, sequence, heads, products, queries[:, None], keys[None, :], True)
+        softmax, weights, decay = advance_softmax(call, softmax, scores)
+        totals = totals * decay[:, None] + folded(weights, plan)
+        if plan.value_in_key:  # The compiler sees that it has made this load already.
+            result = add_values(call, call.key, sequence, head, result, weights, decay, keys, present, plan)
+        else:
+            result = add_values(call, call.value, sequence, head, result, weights, decay, keys, present, plan)
+    return Softmax(softmax.maximum, tl.sum(totals, 1)), result
+
+
+@triton.jit
+def _finish(
+    call: Call,
+    out: View,
+    lse: tl.tensor,
+    lse_residual: tl.tensor,
+    sequence: Sequence,
+    lane: tl.tensor,
+    first_row: tl.tensor,
+    softmax: Softmax,
+    result: Planes,
+    plan: Plan,
+) -> None:
+    queries, numbers = _merged_rows(lane, first_row, plan)
+    heads, owned = locate_head(call, numbers), queries < sequence.queries
+    normaliser = finish_softmax(call, softmax, heads)
+    for plane in tl.static_range(plan.value.planes):
+        features, weighted = result_plane(call, locate_head(call, lane * plan.heads), result, plane, plan)
+        store_tile(query_rows(out, sequence, heads, queries, owned), features, weighted * normaliser.factor[:, None])
+    if lse is not None:
+        tl.store(lse + lse_offsets(call, sequence, heads, queries), normaliser.lse, owned)
+    if lse_residual is not None:
+        tl.store(lse_residual + lse_offsets(call, sequence, heads, queries), normaliser.lse_residual, owned)
+
+
+@triton.jit
+def _leave(
+    call: Call,
+    split: Split,
+    sequence: Sequence,
+    lane: tl.tensor,
+    first_row: tl.tensor,
+    chain: tl.tensor,
+    piece: tl.tensor,
+    pieces: tl.tensor,
+    softmax: Softmax,
+    result: Planes,
+    plan: Plan,
+) -> None:
+    row_count = tl.minimum(sequence.queries * plan.heads - first_row, plan.block_m)
+    rows = tl.arange(0, plan.block_m)
+    starts, owned = partial_rows(split, chain, piece, lane, rows, plan.block_v), rows < row_count
+    for plane in tl.static_range(plan.value.planes):
+        features, weighted = result_plane(call, locate_head(call, lane * plan.heads), result, plane, plan)
+        store_tile(Rows(starts, owned, 1, plan.block_v), features, weighted)
+    # Kept apart, since an LSE loses the total beside a maximum of finfo.min.
+    tl.store(starts + plan.block_v, softmax.maximum, owned)
+    tl.store(starts + plan.block_v + 1, softmax.total, owned)
+    if (piece == 0) & (lane == 0):
+        fields = pieces, sequence.batch, sequence.first_row, first_row, row_count
+        for field in tl.static_range(CHAIN_FIELDS):
+            tl.store(chain_record(split, chain, plan.block_v) + field, fields[field])
+
+
+@triton.jit
+def _merged_rows(lane: tl.tensor, first_row: tl.tensor, plan: Plan) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's query and head. Masks see the query, so merging heads is right under all of them."""
+    rows = first_row + tl.arange(0, plan.block_m)
+    return rows // plan.heads, lane * plan.heads + rows % plan.heads

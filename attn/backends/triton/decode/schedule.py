@@ -1,0 +1,194 @@
+"""Shares out the work by the lengths on the device.
+
+A *lane* is the query heads of one tile. All lanes have the same work, and neighbouring programs take the same keys
+in different lanes, so that they read neighbouring memory at the same time.
+
+In a lane, a *unit* is one tile of rows of one sequence, and takes some *steps* to cross its keys. The steps of all
+units are laid end to end, and each *worker* takes an equal share. A unit done in several *pieces* leaves them in the
+workspace, as a *chain* for the merge.
+
+    flowing     a step is a tile of keys, and a worker joins its steps of a unit into one piece
+    invariant   each step is a piece, whose bounds depend on nothing but its own sequence
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn.backends.triton.common.arguments import Call, hide, reveal
+from attn.backends.triton.common.sequence import Sequence, locate_sequence
+from attn.backends.triton.common.visibility import key_span
+from attn.backends.triton.decode.plan import Plan
+from attn.core.arithmetic import ceil_div
+from attn.core.facts import FEW_KEYS
+from attn.core.mask import MAX_LENGTH
+from attn.core.problem import Problem
+from attn.core.target import multiprocessors_of
+
+INVARIANT_PIECES = 16
+IDLE_STEPS = 4  # end each unit, and stand for the cost of starting the next
+CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
+STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and total, and padding to 16 bytes
+
+
+class Split(NamedTuple):
+    """All integers are hidden."""
+
+    # float32 [lane, row, slot, block_v + STATISTICS], and then int32 [chain, CHAIN_FIELDS]
+    workspace: Tensor
+    slots: int
+    lanes: int
+    workers: int
+    slot_rows: int
+    least_grain: int  # tiles of keys in a step
+    most_steps: int
+    idle_steps: int
+    most_queries: int  # sequences with more are left alone
+    flowing: tl.constexpr
+    alike: tl.constexpr  # no table tells the sequences apart
+
+
+class Work(NamedTuple):
+    """A sequence's."""
+
+    units: tl.tensor
+    steps: tl.tensor  # of each unit
+    grain: tl.tensor
+    first_tile: tl.tensor
+
+
+class Share(NamedTuple):
+    size: tl.tensor
+    start: tl.tensor
+    end: tl.tensor
+    number: tl.tensor  # of the sequence that holds its first step
+    sequence_start: tl.tensor
+
+
+class Grid(NamedTuple):
+    lanes: int
+    workers: int
+    chains: int  # that the workers may leave
+    pieces: int  # likely in a chain. It sets the order of the merge's sums, so it is fixed for an invariant call.
+
+
+def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) -> tuple[Split, Grid]:
+    query, mask = problem.query, problem.mask
+    heads, block_m, block_n = plan.heads.value, plan.block_m.value, plan.block_n.value
+    lanes = query.shape[2] * query.shape[3] // heads
+    programs = max(1, multiprocessors_of(query.device) - problem.spare_sms) * resident
+    workers, idle_steps = max(1, programs // lanes), IDLE_STEPS if problem.sequences > 1 else 0
+    alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
+    if problem.batch_invariant:
+        least_grain, most_steps = ceil_div(FEW_KEYS, block_n), INVARIANT_PIECES
+        chains, slots, slot_rows = problem.sequences, problem.sequences * most_steps, heads
+        records, pieces = chains, most_steps
+    else:
+        keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
+        least_grain, most_steps = 1, MAX_LENGTH
+        chains, slots, slot_rows = workers, 2 * workers, block_m
+        records, pieces = workers, ceil_div(workers, problem.sequences)
+        if keys <= FEW_KEYS or workers == 1 or (alike and problem.sequences % workers == 0):
+            most_steps, chains, slots = 1, 0, 0
+        elif not mask.packed and problem.sequences == 1 and query.shape[1] * heads <= block_m:
+            chains = 1  # the first worker opens the only unit
+
+    partials = slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value)
+    workspace = query.new_empty(partials + records * CHAIN_FIELDS.value, dtype=torch.float32)
+    numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, idle_steps, most_queries))
+    fields: tuple[Any, ...] = *numbers, tl.constexpr(not problem.batch_invariant), tl.constexpr(alike)
+    return Split(workspace, *fields), Grid(lanes, workers, chains, pieces)
+
+
+@triton.jit
+def work_of(sequence: Sequence, split: Split, plan: Plan) -> Work:
+    """The fields of `sequence` may be vectors."""
+    span = key_span(sequence, 0, sequence.queries, plan.block_n)
+    tiles = span.end_tile - span.first_tile
+    if split.flowing:
+        steps = tl.minimum(tl.maximum(tiles + reveal(split.idle_steps), 1), reveal(split.most_steps))
+        grain = tl.where(steps > 1, 1, tiles)
+    else:
+        # The workspace has room for one query of each sequence.
+        most_steps = tl.where(sequence.queries == 1, reveal(split.most_steps), 1)
+        grain = tl.maximum(tl.cdiv(tiles, most_steps), reveal(split.least_grain))
+        steps = tl.maximum(tl.cdiv(tiles, grain), 1)
+    units = tl.cdiv(sequence.queries * plan.heads, plan.block_m)
+    return Work(tl.where(sequence.queries <= reveal(split.most_queries), units, 0), steps, grain, span.first_tile)
+
+
+@triton.jit
+def take_share(call: Call, split: Split, worker: tl.tensor, plan: Plan) -> Share:
+    count, workers = reveal(call.sizes.sequences), reveal(split.workers)
+    if split.alike:
+        each = _steps_of(call, split, 0, plan)
+        total = each * count
+        size = tl.cdiv(total, workers)
+        number = (worker * size // each).to(tl.int32)
+        sequence_start = number * each
+    else:
+        # A packed batch has two more sequences, of the rows that its tables leave out.
+        extra: tl.constexpr = 0 if call.tables.q_starts is None else 1
+        total = tl.cast(0, tl.int64)
+        for first in range(-extra, count + extra, plan.scan):
+            total += tl.sum(_scan(call, split, first, count + extra, plan))
+        size = tl.cdiv(total, workers)
+
+        number, sequence_start, passed = tl.cast(-extra, tl.int32), tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+        for first in range(-extra, count + extra, plan.scan):
+            steps = _scan(call, split, first, count + extra, plan)
+            before = passed + tl.cumsum(steps, 0) <= worker * size
+            number += tl.sum(before.to(tl.int32))
+            sequence_start += tl.sum(tl.where(before, steps, 0))
+            passed += tl.sum(steps)
+    return Share(size, worker * size, tl.minimum(worker * size + size, total), number, sequence_start)
+
+
+@triton.jit
+def partial_rows(
+    split: Split, chain: tl.tensor, piece: tl.tensor, lane: tl.tensor, row: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    """Where rows start in the workspace.
+
+    A flowing chain is numbered by the worker that opens it. Its piece n is from the n-th worker after that, so the
+    next chain's number is at least n higher, and two slots for each number keep them apart.
+    """
+    spacing = 2 if split.flowing else reveal(split.most_steps)
+    slots = reveal(split.slots).to(tl.int64)
+    first = (lane * reveal(split.slot_rows) + row) * slots + chain * spacing
+    return split.workspace + first * (width + STATISTICS) + piece * (width + STATISTICS)
+
+
+@triton.jit
+def chain_record(split: Split, chain: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    rows = reveal(split.slots).to(tl.int64) * reveal(split.lanes) * reveal(split.slot_rows)
+    return (split.workspace + rows * (width + STATISTICS)).to(tl.pointer_type(tl.int32)) + chain * CHAIN_FIELDS
+
+
+@triton.jit
+def clear_chains(call: Call, split: Split, worker: tl.tensor, opened: tl.tensor, plan: Plan) -> None:
+    """Marks as empty each chain that no worker records."""
+    if split.flowing:
+        tl.store(chain_record(split, worker, plan.block_v), 0, opened == 0)
+    else:
+        count = reveal(call.sizes.sequences)
+        for first in range(worker * plan.scan, count, reveal(split.workers) * plan.scan):
+            numbers = first + tl.arange(0, plan.scan)
+            work = work_of(locate_sequence(call, numbers), split, plan)
+            whole = (work.units == 0) | (work.steps == 1)
+            tl.store(chain_record(split, numbers, plan.block_v), 0, whole & (numbers < count))
+
+
+@triton.jit
+def _steps_of(call: Call, split: Split, number: tl.tensor, plan: Plan) -> tl.tensor:
+    work = work_of(locate_sequence(call, number), split, plan)
+    return work.units.to(tl.int64) * work.steps
+
+
+@triton.jit
+def _scan(call: Call, split: Split, first: tl.tensor, end: tl.tensor, plan: Plan) -> tl.tensor:
+    numbers = first + tl.arange(0, plan.scan)
+    return tl.where(numbers < end, _steps_of(call, split, numbers, plan), 0)

@@ -1,0 +1,1 @@
+"""Makes the 8-bit operands of a call with `precision=`."""

@@ -1,0 +1,136 @@
+"""dBias: each program owns a tile of it, and sums over the axes along which the bias is broadcast."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn.backends.triton.common.arguments import Call, View, dense_view_of, hide, reveal
+from attn.backends.triton.common.hopper import entry_point
+from attn.backends.triton.common.keys import key_rows
+from attn.backends.triton.common.launch import launch
+from attn.backends.triton.common.numerics import narrow
+from attn.backends.triton.common.rows import address, load_operand, query_rows, row_products
+from attn.backends.triton.common.schedule import locate_query_tile, query_tile_count
+from attn.backends.triton.common.scores import dense_elements, score
+from attn.backends.triton.common.sequence import Head, Sequence, locate_head
+from attn.backends.triton.common.softmax import probabilities
+from attn.backends.triton.common.visibility import key_span, visible, within
+from attn.backends.triton.tiled.dscores import Backflow, load_row_terms, score_gradient
+from attn.backends.triton.tiled.plan import Plan, plan_for
+from attn.core.arithmetic import ceil_div
+from attn.core.problem import Problem
+
+
+class Axes(NamedTuple):
+    """A count (hidden) or an index along each axis of the scores."""
+
+    batch: int
+    group: int
+    head: int
+    query_tile: int
+    column_tile: int
+
+
+def compute_dbias(problem: Problem, call: Call, backflow: Backflow, dbias: Tensor) -> None:
+    plan, tiles = plan_for("dbias", problem)
+    batch, rows, groups, heads, _ = problem.query.shape
+    sum_columns = dbias.shape[4] == 1
+    sum_rows = dbias.shape[3] == 1 and not sum_columns
+    result = dbias
+    if sum_columns or sum_rows:
+        # Such a bias has too few tiles to fill a GPU. Take a vector for each head, and leave the rest to torch.
+        vector = (rows, 1) if sum_columns else (1, dbias.shape[4])
+        result = dbias.new_empty(batch, groups, heads, *vector, dtype=torch.float32)
+
+    columns = problem.key_capacity if sum_columns else dbias.shape[4]
+    counts = (batch, groups, heads, query_tile_count(problem, tiles.block_m), ceil_div(columns, tiles.block_n))
+    is_summed = (*(size == 1 for size in result.shape[:3]), sum_rows, sum_columns)
+    kept = [1 if flag else count for count, flag in zip(counts, is_summed, strict=True)]
+    summed = [count if flag else 1 for count, flag in zip(counts, is_summed, strict=True)]
+    axes = Axes(*map(hide, kept)), Axes(*map(hide, summed))
+    view = dense_view_of(result, result.shape[4])
+    launch(dbias_kernel, math.prod(kept), tiles, call, backflow, view, *axes, sum_rows, sum_columns, plan)
+    if result is not dbias:
+        dbias.copy_(result.sum_to_size(dbias.shape))
+
+
+@entry_point
+def dbias_kernel(
+    call: Call,
+    backflow: Backflow,
+    dbias: View,
+    kept: Axes,
+    summed: Axes,
+    sum_rows: tl.constexpr,
+    sum_columns: tl.constexpr,
+    plan: Plan,
+) -> None:
+    own = _unravel(tl.program_id(0), kept)
+    terms = 1
+    for axis in tl.static_range(5):
+        terms *= reveal(summed[axis])
+
+    total = tl.zeros([plan.block_m, plan.block_n], tl.float32)
+    for term in range(terms):
+        other = _unravel(term, summed)
+        batch, tile = own.batch + other.batch, own.query_tile + other.query_tile
+        sequence, first_query = locate_query_tile(call, batch, tile, plan.block_m)
+        head = locate_head(call, (own.group + other.group) * reveal(call.sizes.heads) + own.head + other.head)
+        first_key = (own.column_tile + other.column_tile) * plan.block_n - sequence.first_column
+        span = key_span(sequence, first_query, plan.block_m, plan.block_n)
+        if tl.maximum(first_key, span.start) < tl.minimum(first_key + plan.block_n, span.end):
+            keys = first_key + tl.arange(0, plan.block_n)
+            total += _tile_gradient(call, backflow, sequence, head, first_query, keys, within(span, keys), plan)
+
+    columns = own.column_tile * plan.block_n + tl.arange(0, plan.block_n)
+    if sum_rows:
+        pointers = address(dbias, own.batch, 0, own.group, own.head) + columns * dbias.last_stride
+        tl.store(pointers, tl.sum(total, 0), columns < dbias.width)
+    else:
+        if sum_columns:
+            total, columns = tl.sum(total, 1, keep_dims=True), tl.arange(0, 1)
+        own_sequence, own_query = locate_query_tile(call, own.batch, own.query_tile, plan.block_m)
+        own_head = locate_head(call, own.group * reveal(call.sizes.heads) + own.head)
+        queries = own_query + tl.arange(0, plan.block_m)
+        pointers, exist = dense_elements(dbias, own_sequence, own_head, queries[:, None], columns[None, :])
+        tl.store(pointers, narrow(total, pointers.dtype.element_ty), exist)
+
+
+@triton.jit
+def _tile_gradient(
+    call: Call,
+    backflow: Backflow,
+    sequence: Sequence,
+    head: Head,
+    first_query: tl.tensor,
+    keys: tl.tensor,
+    present: tl.tensor,
+    plan: Plan,
+) -> tl.tensor:
+    queries = first_query + tl.arange(0, plan.block_m)
+    owned = queries < sequence.queries
+    qk_dims, v_dims = tl.arange(0, plan.block_qk), tl.arange(0, plan.block_v)
+    q = load_operand(query_rows(call.query, sequence, head, queries, owned), qk_dims)
+    k = load_operand(key_rows(call, call.key, sequence, head, keys, present), qk_dims)
+    products = row_products(q, k, plan.block_sum, plan.precision)
+    dout = load_operand(query_rows(backflow.dout, sequence, head, queries, owned), v_dims)
+    v = load_operand(key_rows(call, call.value, sequence, head, keys, present), v_dims)
+    dweights = row_products(dout, v, plan.block_sum, plan.precision)
+
+    i, j = queries[:, None], keys[None, :]
+    lse, lse_residual, delta = load_row_terms(call, backflow, sequence, head, i, owned[:, None])
+    weights = probabilities(call, score(call, sequence, head, products, i, j, False), lse, lse_residual)
+    dscores = score_gradient(call, sequence, head, weights, dweights, delta, i, j)
+    return tl.where(owned[:, None] & visible(sequence, i, j), dscores, 0.0)
+
+
+@triton.jit
+def _unravel(index: tl.tensor, counts: Axes) -> Axes:
+    index, column_tile = index // reveal(counts.column_tile), index % reveal(counts.column_tile)
+    index, query_tile = index // reveal(counts.query_tile), index % reveal(counts.query_tile)
+    index, head = index // reveal(counts.head), index % reveal(counts.head)
+    return Axes(index // reveal(counts.group), index % reveal(counts.group), head, query_tile, column_tile)

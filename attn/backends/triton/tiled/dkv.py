@@ -1,0 +1,181 @@
+"""dK and dV: each program carries a tile of keys across the queries, of every head, that see them.
+
+Programs divide the columns among themselves, so each key has one writer whatever the sequences do.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from attn.backends.triton.common.arguments import Call, View, hide, reveal, view_of
+from attn.backends.triton.common.dropout import drop, keep_scale
+from attn.backends.triton.common.hopper import entry_point
+from attn.backends.triton.common.keys import key_rows
+from attn.backends.triton.common.launch import launch
+from attn.backends.triton.common.numerics import add_product
+from attn.backends.triton.common.rows import (
+    address,
+    elements,
+    load_operand,
+    query_rows,
+    row_products,
+    rows_at,
+    store_tile,
+)
+from attn.backends.triton.common.schedule import sequences_touching, take_tile
+from attn.backends.triton.common.scores import score, through_softcap
+from attn.backends.triton.common.sequence import Head, Sequence, head_count, locate_head, locate_sequence
+from attn.backends.triton.common.softmax import probabilities
+from attn.backends.triton.common.visibility import key_span, query_span, tile_count, tile_positions, within
+from attn.backends.triton.tiled.dscores import Backflow, load_row_terms, score_gradient
+from attn.backends.triton.tiled.plan import Plan, plan_for
+from attn.core.arithmetic import ceil_div
+from attn.core.problem import Problem
+
+
+class Results(NamedTuple):
+    """[slab, column, group, head, dim]. A slab is a batch element or, with pages, a sequence."""
+
+    dk: View
+    dv: View
+    first_slab: int  # hidden
+    slabs: int  # hidden
+    add: tl.constexpr  # to float32 that starts at zero, since sequences may share keys
+
+
+class Share(NamedTuple):
+    """The part of the results that one program writes."""
+
+    slab: tl.tensor
+    head: Head
+    qk_dims: tl.tensor
+    v_dims: tl.tensor
+
+
+def compute_dkv(problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv: Tensor) -> None:
+    mask = problem.mask
+    plan, tiles = plan_for("dkv", problem)
+    programs_per_slab = ceil_div(problem.key_capacity, tiles.block_n) * dk.shape[2] * dk.shape[3] * plan.parts.value
+    shared = mask.paged or (mask.packed and (mask.keys_overlap or mask.k_starts is None))
+
+    def fill(dk: Tensor, dv: Tensor, first_slab: int = 0) -> None:
+        results = Results(view_of(dk), view_of(dv), hide(first_slab), hide(len(dk)), tl.constexpr(shared))
+        launch(dkv_kernel, len(dk) * programs_per_slab, tiles, call, backflow, results, plan)
+
+    if not shared:
+        fill(dk, dv)
+        return
+
+    totals = [torch.zeros_like(gradient, dtype=torch.float32) for gradient in (dk, dv)]
+    if mask.block_tables is None:
+        fill(totals[0], totals[1])
+    elif programs_per_slab:
+        # A program cannot find the sequences that use a page. So they are computed apart, as many at once as would
+        # fill the cache, and summed by `index_add_`, which obeys `torch.use_deterministic_algorithms`.
+        pages = mask.block_tables[: problem.sequences, : ceil_div(problem.key_capacity, mask.page_size)]
+        at_once = max(1, len(dk) // pages.shape[1])
+        for first in range(0, problem.sequences, at_once):
+            ids = pages[first : first + at_once].clamp(0, len(dk) - 1)
+            apart = [total.new_zeros(*ids.shape, *total.shape[1:]) for total in totals]
+            fill(apart[0].flatten(1, 2), apart[1].flatten(1, 2), first)
+            for total, addend in zip(totals, apart, strict=True):
+                total.index_add_(0, ids.flatten(), addend.flatten(0, 1))
+    dk.copy_(totals[0])
+    dv.copy_(totals[1])
+
+
+@entry_point
+def dkv_kernel(call: Call, backflow: Backflow, results: Results, plan: Plan) -> None:
+    kv_heads = head_count(call) // call.heads_per_kv_head
+    lane, tile = take_tile(reveal(results.slabs) * kv_heads * plan.parts, last_first=False)
+    lane, part = lane // plan.parts, lane % plan.parts
+    share = Share(
+        lane // kv_heads,
+        locate_head(call, lane % kv_heads * call.heads_per_kv_head),
+        part * plan.block_qk + tl.arange(0, plan.block_qk),
+        part * plan.block_v + tl.arange(0, plan.block_v),
+    )
+    first_column = tile * plan.block_n
+    columns = first_column + tl.arange(0, plan.block_n)
+    unclaimed = columns < reveal(call.sizes.columns)
+
+    if call.tables.q_starts is not None and call.tables.block_tables is None:
+        first_sequence, end_sequence = sequences_touching(call, first_column, plan.block_n)
+        sequences = end_sequence - first_sequence
+    else:
+        first_sequence, sequences = reveal(results.first_slab) + share.slab, 1
+    for turn in range(sequences):
+        sequence = locate_sequence(call, first_sequence + turn)
+        first_key = first_column - sequence.first_column
+        unclaimed &= (columns < sequence.first_column) | (columns >= sequence.first_column + sequence.keys)
+        if first_key > -plan.block_n:
+            if not results.add:
+                # With no key shared, take the sequence's own tile that starts among these columns: fewer are partial.
+                first_key = (first_key + plan.block_n - 1) // plan.block_n * plan.block_n
+            if first_key < sequence.keys:
+                _sum_over_queries(call, backflow, results, share, sequence, first_key, plan)
+
+    ragged: tl.constexpr = (
+        call.tables.k_starts is not None or call.tables.k_ends is not None or call.tables.k_lengths is not None
+    )
+    if ragged and not results.add:
+        no_dk, no_dv = tl.zeros([plan.block_n, 1], tl.float32), tl.zeros([plan.block_n, 1], tl.float32)
+        _write(results, share, columns, unclaimed, no_dk, no_dv)
+
+
+@triton.jit
+def _sum_over_queries(
+    call: Call,
+    backflow: Backflow,
+    results: Results,
+    share: Share,
+    sequence: Sequence,
+    first_key: tl.tensor,
+    plan: Plan,
+) -> None:
+    """Tiles are [keys, queries] here, so that no computed tile has to be transposed."""
+    keys = first_key + tl.arange(0, plan.block_n)
+    seen = within(key_span(sequence, 0, sequence.queries, plan.block_n), keys)
+    k = load_operand(key_rows(call, call.key, sequence, share.head, keys, seen), share.qk_dims)
+    v = load_operand(key_rows(call, call.value, sequence, share.head, keys, seen), share.v_dims)
+    dk = tl.zeros([plan.block_n, plan.block_qk], tl.float32)
+    dv = tl.zeros([plan.block_n, plan.block_v], tl.float32)
+
+    span = query_span(sequence, first_key, plan.block_n, plan.block_m)
+    for edge in tl.static_range(2):
+        for member in range(call.heads_per_kv_head):
+            head = Head(share.head.number + member, share.head.group, share.head.query + member, share.head.kv)
+            for step in range(tile_count(span, edge)):
+                queries, present = tile_positions(span, step, edge, plan.block_m)
+                q = load_operand(query_rows(call.query, sequence, head, queries, present), share.qk_dims)
+                dout = load_operand(query_rows(backflow.dout, sequence, head, queries, present), share.v_dims)
+                lse, lse_residual, delta = load_row_terms(call, backflow, sequence, head, queries, present)
+
+                i, j = queries[None, :], keys[:, None]
+                products = row_products(k, q, plan.block_sum, plan.precision)
+                dweights = row_products(v, dout, plan.block_sum, plan.precision)
+                scores = score(call, sequence, head, products, i, j, edge)
+                weights = probabilities(call, scores, lse[None, :], lse_residual[None, :])
+                kept = drop(call, sequence, head, weights, i, j)
+                dv = add_product(dv, kept, dout.tile, plan.precision, plan.long_sums)
+                dscores = score_gradient(call, sequence, head, weights, dweights, delta[None, :], i, j)
+                dk = add_product(dk, through_softcap(call, products, dscores), q.tile, plan.precision, plan.long_sums)
+
+    owned = (keys >= 0) & (keys < sequence.keys)
+    _write(results, share, sequence.first_column + keys, owned, dk * call.scale, dv * keep_scale(call))
+
+
+@triton.jit
+def _write(results: Results, share: Share, columns: tl.tensor, owned: tl.tensor, dk: tl.tensor, dv: tl.tensor) -> None:
+    for which in tl.static_range(2):
+        pointers = address(results[which], share.slab, columns, share.head.group, share.head.kv)
+        rows = rows_at(results[which], pointers, owned)
+        dims, tile = (share.qk_dims, dk) if which == 0 else (share.v_dims, dv)
+        if results.add:
+            targets, exist = elements(rows, dims)
+            tl.atomic_add(targets, tile, exist, sem="relaxed")  # all from one thread, and so in a fixed order
+        else:
+            store_tile(rows, dims, tile)

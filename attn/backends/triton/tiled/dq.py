@@ -1,0 +1,86 @@
+"""dQ and delta: each program carries a tile of queries across the keys that they see."""
+
+import triton
+import triton.language as tl
+
+from attn.backends.triton.common.arguments import Call, View, view_of
+from attn.backends.triton.common.hopper import entry_point
+from attn.backends.triton.common.keys import key_rows
+from attn.backends.triton.common.launch import launch
+from attn.backends.triton.common.numerics import add_product, widen
+from attn.backends.triton.common.rows import (
+    Rows,
+    load_operand,
+    load_tile,
+    lse_offsets,
+    query_rows,
+    row_products,
+    store_tile,
+)
+from attn.backends.triton.common.schedule import query_program_count, take_query_tile
+from attn.backends.triton.common.scores import score, through_softcap
+from attn.backends.triton.common.softmax import probabilities, subtractable
+from attn.backends.triton.common.visibility import key_span, tile_count, tile_positions
+from attn.backends.triton.tiled.dscores import Backflow, RowTerms, load_residual, score_gradient, store_row_terms
+from attn.backends.triton.tiled.plan import Plan, plan_for
+from attn.core.problem import Gradients, Outputs, Problem, Upstream
+
+
+def compute_dq(
+    problem: Problem, call: Call, backflow: Backflow, saved: Outputs, upstream: Upstream, gradients: Gradients
+) -> None:
+    plan, tiles = plan_for("dq", problem)
+    programs = query_program_count(problem, tiles.block_m, plan.parts.value)
+    given = view_of(saved.out), saved.lse, upstream.dlse
+    launch(dq_kernel, programs, tiles, call, backflow, *given, view_of(gradients.dq), gradients.delta, plan)
+
+
+@entry_point
+def dq_kernel(
+    call: Call, backflow: Backflow, out: View, lse: tl.tensor, dlse: tl.tensor, dq: View, deltas: tl.tensor, plan: Plan
+) -> None:
+    sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
+    if first_query >= sequence.queries:
+        return
+    queries = first_query + tl.arange(0, plan.block_m)
+    owned = queries < sequence.queries
+    qk_dims = part * plan.block_qk + tl.arange(0, plan.block_qk)
+    v_dims = tl.arange(0, plan.block_v)
+
+    q = load_operand(query_rows(call.query, sequence, head, queries, owned), qk_dims)
+    dout = load_operand(query_rows(backflow.dout, sequence, head, queries, owned), v_dims)
+    offsets = lse_offsets(call, sequence, head, queries)
+    delta = _paired_products(dout.rows, query_rows(out, sequence, head, queries, owned), plan.block_v)
+    if dlse is not None:
+        delta -= tl.load(dlse + offsets, owned, 0.0)
+    terms = RowTerms(subtractable(tl.load(lse + offsets, owned, 0.0)), load_residual(backflow, offsets, owned), delta)
+    if part == 0:
+        tl.store(deltas + offsets, delta, owned)
+        store_row_terms(call, backflow, sequence, head, queries, owned, terms)
+
+    total = tl.zeros([plan.block_m, plan.block_qk], tl.float32)
+    span = key_span(sequence, first_query, plan.block_m, plan.block_n)
+    for edge in tl.static_range(2):
+        for step in range(tile_count(span, edge)):
+            keys, present = tile_positions(span, step, edge, plan.block_n)
+            k = load_operand(key_rows(call, call.key, sequence, head, keys, present), qk_dims)
+            v = load_operand(key_rows(call, call.value, sequence, head, keys, present), v_dims)
+            i, j = queries[:, None], keys[None, :]
+            products = row_products(q, k, plan.block_sum, plan.precision)
+            dweights = row_products(dout, v, plan.block_sum, plan.precision)
+            scores = score(call, sequence, head, products, i, j, edge)
+            weights = probabilities(call, scores, terms.lse[:, None], terms.lse_residual[:, None])
+            dscores = score_gradient(call, sequence, head, weights, dweights, delta[:, None], i, j)
+            total = add_product(total, through_softcap(call, products, dscores), k.tile, plan.precision, plan.long_sums)
+
+    store_tile(query_rows(dq, sequence, head, queries, owned), qk_dims, total * call.scale)
+
+
+@triton.jit
+def _paired_products(a: Rows, b: Rows, block: tl.constexpr) -> tl.tensor:
+    """The dot product of each row of `a` with the same row of `b`."""
+    total = tl.zeros(a.present.shape, tl.float32)
+    for first in range(0, a.width, block):
+        dims = first + tl.arange(0, block)
+        total += tl.sum(widen(load_tile(a, dims)) * widen(load_tile(b, dims)), 1)
+    return total

@@ -1,0 +1,127 @@
+"""The variants that the rules choose compile without spilling or serialising. No GPU is needed."""
+
+import dataclasses
+import itertools
+import os
+import re
+
+import pytest
+import torch
+
+from attn.backends.cuda import backward_tiles, forward_tiles
+from attn.backends.cuda.variants import SHARED_LIMIT, Bias, Features
+from attn.jit import compiler
+from tests.backends.descriptors import garbled_products
+
+PACKED = {"packed": True, "ragged": True}
+FEATURES = {
+    "plain": {},
+    "packed_window": {**PACKED, "left_bound": True},
+    "float16_dropout": {"element": torch.float16, "dropout": True},
+    "bias": {"bias": Bias.TILED_BIAS},
+    "softcap": {"softcap": True},
+    "alibi": {"alibi": True},
+    "gathered": {"bias": Bias.GATHERED_BIAS, "keep": True},
+    "everything": {**PACKED, "softcap": True, "alibi": True, "dropout": True, "bias": Bias.GATHERED_BIAS, "keep": True},
+}
+WIDTHS = [(width, width) for width in (8, 40, 64, 72, 80, 96, 128, 160, 192, 256)] + [
+    (192, 128),
+    (32, 256),
+    (256, 24),
+    (200, 200),
+]
+EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
+if EVERYTHING:
+    CHOSEN = list(itertools.product(WIDTHS, FEATURES))
+else:
+    CHOSEN = [(widths, "plain") for widths in WIDTHS[1:] if widths not in ((80, 80), (192, 192), (256, 24), (200, 200))]
+    CHOSEN += [((128, 128), name) for name in list(FEATURES)[1:]]
+    CHOSEN += [((64, 64), "packed_window"), *(((256, 256), name) for name in ("packed_window", "softcap", "bias"))]
+
+LONG = forward_tiles.Shape(queries=8192, keys=8192, heads=64, banded=False, multiprocessors=132)
+SHORT = forward_tiles.Shape(queries=197, keys=197, heads=12, banded=True, multiprocessors=132)
+
+each_choice = pytest.mark.parametrize(("widths", "name"), CHOSEN, ids=[f"{k}-{v}-{name}" for (k, v), name in CHOSEN])
+
+
+def features_of(widths, name):
+    return Features(head_dim=widths[0], value_dim=widths[1], **FEATURES[name])
+
+
+def forward_variant(features, shape=LONG, out_type=None, sinks=False, page_size=0):
+    return forward_tiles.choose(features, shape, out_type or features.element, sinks, page_size)
+
+
+def assert_clean(variant):
+    assert variant.shared_bytes <= SHARED_LIMIT
+    # Beside a driver NVRTC has a cache of its own, whose hits come with no log.
+    uncached = ["--no-cache"] if compiler.nvrtc().getVersion() >= (12, 9) else []
+    cubin, log = compiler.compile_source(variant.source(), *uncached)
+    spills = re.findall(r"(\d+) bytes (?:spill|stack)", log)
+    assert spills, log
+    assert set(spills) == {"0"}, log
+    assert "C75" not in log, log  # ptxas's notes of serialised wgmma and of ignored register counts
+    assert not (EVERYTHING and garbled_products(cubin))
+
+
+@each_choice
+def test_forward(nvrtc, widths, name):
+    for variant in {forward_variant(features_of(widths, name), shape) for shape in (LONG, SHORT)}:
+        assert_clean(variant)
+
+
+@pytest.mark.parametrize("name", FEATURES if EVERYTHING else ["everything"])
+@pytest.mark.parametrize("width", [264, 384, 512] if EVERYTHING else [384])
+def test_paired_forward(nvrtc, width, name):
+    assert_clean(forward_variant(features_of((width, width), name)))
+
+
+@each_choice
+def test_backward(nvrtc, widths, name):
+    features = features_of(widths, name)
+    assert_clean(backward_tiles.choose(features, features.element, shared_keys=False))
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        forward_variant(Features(**PACKED), page_size=16, sinks=True),
+        forward_variant(Features(), out_type=torch.float32),
+        forward_variant(Features(head_dim=512, value_dim=512)),
+        forward_variant(Features(head_dim=512, value_dim=512, left_bound=True, **PACKED), page_size=16),
+        backward_tiles.choose(Features(), torch.float32, shared_keys=True),
+    ],
+    ids=["paged_sinks", "float32_output", "head_dim_512", "head_dim_512_paged", "shared_keys"],
+)
+def test_other_variants(nvrtc, variant):
+    assert_clean(variant)
+
+
+def test_every_choice_fits_shared_memory():
+    for head_dim, value_dim, name in itertools.product(range(8, 513, 8), range(8, 513, 8), FEATURES):
+        if head_dim <= 256 < value_dim:
+            continue  # goes a half at a time
+        features = features_of((head_dim, value_dim), name)
+        variants = [forward_variant(features, shape) for shape in (LONG, SHORT)]
+        if head_dim <= 256:
+            variants.append(backward_tiles.choose(features, features.element, shared_keys=False))
+        assert all(variant.shared_bytes <= SHARED_LIMIT for variant in variants), features
+
+
+def test_the_timeline_is_absent_unless_asked_for(nvrtc):
+    variant = forward_variant(Features(head_dim=64, value_dim=64))
+    source = variant.source()
+    empty = "#pragma once\nenum { WAIT, LOAD, MULTIPLY, SOFTMAX, GRADIENT, STORE };"
+    empty += "struct Timeline { u32* marks; DEV void mark(int) {} };"
+    without = source._replace(generated={**source.generated, "timeline.cuh": empty})
+    plain = compiler.compile_source(source).cubin
+    assert len(plain) == len(compiler.compile_source(without).cubin)
+    assert len(plain) < len(compiler.compile_source(dataclasses.replace(variant, timeline=64).source()).cubin)
+
+
+@pytest.mark.parametrize("name", ["plain", "packed_window"])
+@pytest.mark.parametrize(("width", "count"), [(64, 2), (128, 1), (256, 1)])
+def test_lengths_share_variants(width, count, name):
+    features = features_of((width, width), name)
+    shapes = (LONG._replace(queries=length, keys=length) for length in range(1, 9000, 37))
+    assert len({forward_variant(features, shape) for shape in shapes}) == count

@@ -1,0 +1,132 @@
+"""The parts of the 8-bit forward pass: the quantizer's operands, the kernel's argument, and what compiles."""
+
+import struct
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from attn.backends.cuda import fp8 as in_eight_bits
+from attn.backends.cuda import fp8_tiles as forward8_tiles
+from attn.backends.cuda import launch as launching
+from attn.backends.cuda.variants import SHARED_LIMIT, Features
+from attn.backends.reference import fp8 as emulation
+from attn.core import blockscaled
+from attn.core.mask import MaskSpec
+from attn.core.problem import Outputs, Problem
+from attn.jit import driver
+from tests.backends.cuda.test_compile import PACKED, assert_clean
+from tests.backends.descriptors import garbled_products
+from tests.backends.triton_compile import compile_for
+from tests.harness import DEVICE
+
+
+def table(*numbers, device=DEVICE):
+    return torch.tensor(numbers, dtype=torch.int32, device=device)
+
+
+def packed(*starts, device=DEVICE):
+    starts = table(*starts, device=device)
+    return MaskSpec(q_starts=starts, k_starts=starts, k_cumulative=True)
+
+
+def quantized(kernels, query, key, value, mask, precision):
+    blocks = blockscaled.empty_key_blocks(key, value, mask, precision)
+    rows = blockscaled.empty_query_rows(query, blocks.keys.dtype)
+    for part in (*blocks, *rows):
+        part.view(torch.uint8).zero_()
+    kernels.quantize_keys(key, value, mask, blocks)
+    kernels.quantize_queries(query, blocks, mask, rows)
+    return rows, blocks
+
+
+@pytest.mark.parametrize(
+    ("batch", "groups", "head_dim", "dtype", "precision", "mask"),
+    [
+        (2, 2, 128, torch.bfloat16, "fp8", MaskSpec),
+        (1, 1, 256, torch.bfloat16, "int8_fp8", lambda: packed(0, 140, 140, 141, 143, 290)),
+        (2, 1, 64, torch.float16, "fp8", lambda: MaskSpec(k_starts=table(0, 170), k_lengths=table(129, 130))),
+    ],
+    ids=["dense", "packed", "padded"],
+)
+def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("attn.backends.triton.quantize.kernels.multiprocessors_of", lambda _: 1)  # for runs of heads
+    if DEVICE.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (9, 0)):
+        pytest.skip("needs Hopper's conversions, or the interpreter")
+    torch.manual_seed(0)
+    inputs = [torch.randn(batch, 300, groups, heads, head_dim).add(1).to(DEVICE, dtype) for heads in (2, 1, 1)]
+    inputs[2][:, 128:256] = 0
+    ours, theirs = (quantized(kernels, *inputs, mask(), precision) for kernels in (in_eight_bits, emulation))
+    for part, expected in zip((*ours[0], *ours[1]), (*theirs[0], *theirs[1]), strict=True):
+        if part.itemsize == 1:  # a sum in another order moves the odd number across a rounding boundary
+            assert (part.float() != expected.float()).float().mean() < 2e-3
+        else:
+            torch.testing.assert_close(part, expected, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize(("blocks", "run"), [(4, 1), (32, 4), (128, 16), (136, 2), (1024, 16)])
+def test_runs_of_heads_fill_the_last_wave(blocks, run):
+    quantizer = pytest.importorskip("attn.backends.triton.quantize.kernels")
+    assert quantizer._quickest_run(blocks, heads=16, longest=16, multiprocessors=132) == run
+
+
+def test_values_lie_in_the_order_in_which_a_thread_holds_probabilities():
+    value = torch.arange(16.0).repeat(8).view(1, 128, 1, 1, 1).expand(-1, -1, 1, 1, 64)
+    _, blocks = quantized(emulation, value, value, value, MaskSpec(), "fp8")
+    stored = (blocks.values.float() * blocks.scales[1])[0, 0, 0, 0, 0, 16:32]
+    assert stored.argsort(stable=True).argsort().tolist() == [2 * t + j for t in range(4) for j in (0, 1, 8, 9)]
+
+
+def test_the_kernel_is_told_where_everything_is(monkeypatch):
+    maps = []
+    card = SimpleNamespace(L2_cache_size=50 << 20)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(driver, "enter_context", lambda _: None)
+    monkeypatch.setattr(
+        driver, "tensor_map", lambda _, sizes, strides, box: maps.append((*sizes[:2], strides[0], box[1])) or b""
+    )
+    monkeypatch.setattr(launching, "persistent_launch", lambda *arguments: arguments[-1])
+    query, key, value = (torch.zeros(2, 300, 1, heads, 256 >> i) for i, heads in ((1, 4), (1, 2), (2, 2)))
+    query, key, value = query.bfloat16(), key.bfloat16(), value.bfloat16()
+    rows, blocks = quantized(emulation, query, key, value, MaskSpec(), "fp8")
+    outputs = Outputs(query.new_empty(2, 300, 1, 4, 64), torch.empty(2, 1, 4, 300))
+    params = in_eight_bits._prepare(Problem(query, key, value, MaskSpec(), 0.1), rows, blocks, outputs, 0)
+
+    # Words in a row, rows, bytes between rows, and rows in a box: for Q, the output, K and V.
+    assert [maps[i] for i in (0, 2, 3)] == [(64, 300, 128, 128), (64, 3 * 128, 128, 128), (64, 3 * 64, 128, 64)]
+    assert struct.unpack_from("Q4q", params, 3 * 192 + 256) == (blocks.scales[1].data_ptr(), 24, 4, 0, 12)
+    assert struct.unpack_from("Q4q", params, 2 * 192 + 2 * 256) == (rows.terms.data_ptr(), 9600, 8, 0, 2400)
+    assert struct.unpack("Qi", params[-12:]) == (outputs.lse.data_ptr(), 0)
+    assert len(params) <= forward8_tiles.Forward8.PARAMS_BYTES
+
+
+@pytest.mark.parametrize(
+    ("features", "integer_scores", "out_type"),
+    [
+        (Features(), False, torch.bfloat16),
+        (Features(head_dim=64, value_dim=64, softcap=True), True, torch.float32),
+        (Features(head_dim=256, value_dim=256, left_bound=True, **PACKED), True, torch.bfloat16),
+    ],
+    ids=["d128", "d64_softcap", "d256_packed_window"],
+)
+def test_the_kernel_compiles_cleanly(nvrtc, features, integer_scores, out_type):
+    assert_clean(forward8_tiles.choose(features, integer_scores, out_type, sinks=features.softcap))
+
+
+@pytest.mark.parametrize("head_dim", blockscaled.HEAD_DIMS)
+@pytest.mark.parametrize("value_dim", blockscaled.HEAD_DIMS)
+def test_every_choice_fits_shared_memory(head_dim, value_dim):
+    features = Features(head_dim=head_dim, value_dim=value_dim)
+    assert forward8_tiles.choose(features, False, torch.bfloat16, False).shared_bytes <= SHARED_LIMIT
+
+
+def quantizer_launches(target):
+    x = torch.zeros(1, 300, 1, 2, 128, dtype=torch.bfloat16)
+    yield "packed", lambda: quantized(in_eight_bits, x, x, x, packed(0, 130, 300, device="cpu"), "fp8")
+
+
+def test_the_quantizer_compiles_cleanly():
+    pytest.importorskip("triton")
+    kernels = compile_for("sm_90", quantizer_launches)
+    assert [(kernel.spilled, garbled_products(kernel.cubin)) for kernel in kernels] == [(0, [])] * 4
