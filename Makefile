@@ -70,7 +70,7 @@ ifneq ($(LINUX),)
 ifeq ($(NVIDIA_GPU)$(AMD_GPU),)
 # The tests compile the CUDA kernels, which takes no GPU. They would skip if the compiler did not load.
 	$(INSTALL) --editable ".[cuda13]" "nvidia-cuda-nvrtc==13.0.*"
-	$(BIN)/python -c 'from attn.jit import compiler; compiler.nvrtc()'
+	$(BIN)/python -c 'from attn.jit import nvrtc; nvrtc.load()'
 endif
 endif
 	@touch $@

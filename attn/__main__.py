@@ -40,9 +40,12 @@ def _devices() -> dict[str, Target]:
 
 def _backend_states(title: str, target: Target) -> str:
     lines = [title]
-    for backend in dispatch.PRIORITY:
-        reasons = list(backend.machine_refusals(target))
-        lines.append(f"  {backend.NAME:<14}{f'off: {dispatch.describe(reasons)}' if reasons else 'ready'}")
+    for backend in dispatch.backend_names():
+        kernels = [each for each in dispatch.PRIORITY if each.backend == backend and not (each.parts or each.fp8)]
+        off = [list(each.machine_refusals(target)) for each in kernels]
+        ready = [each.name for each, reasons in zip(kernels, off, strict=True) if not reasons]
+        detail = f" ({', '.join(ready)})" if len(kernels) > 1 else ""
+        lines.append(f"  {backend:<14}{f'ready{detail}' if ready else f'off: {dispatch.describe(off[-1])}'}")
     return "\n".join(lines)
 
 

@@ -1,92 +1,113 @@
-"""Chooses the backend for each pass: the first in priority order that has nothing against the call."""
+"""Chooses the implementation of each pass: the first in priority order that has nothing against its spec."""
 
 import contextlib
-import functools
+import dataclasses
 import warnings
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, cast
 
-from attn.backends import cuda as cuda_tiled
-from attn.backends import fp8 as eight_bit
-from attn.backends import reference
-from attn.backends.base import Backend, Refusal
-from attn.backends.triton import decode as split_k
-from attn.backends.triton import rocm_qr
-from attn.backends.triton import tiled as triton_tiled
-from attn.core.facts import Facts
-from attn.core.problem import Outputs, Problem
+from attn.backends import cuda, decoding, reference
+from attn.backends.base import Direction, Implementation, Refusal, Spec
+from attn.backends.triton import decode, rocm_qr, tiled
 
-Pass = Literal["forward", "backward"]
+DECODERS = (cuda.DECODE, decode.DECODE)
 
-PRIORITY: list[Backend] = [
-    split_k,
-    cuda_tiled,
-    rocm_qr,
-    triton_tiled,
-    reference,
+
+def _beside_decoding(prefill: Implementation) -> Implementation:
+    """For a batch that may hold decodes among its prefills. Only the device knows which are which."""
+
+    def decodes_of(spec: Spec) -> Spec:
+        return spec._replace(problem=spec.problem._replace(most_queries=decoding.FEW_QUERIES), op=decoding.BACKEND)
+
+    def parts(spec: Spec) -> list[Implementation]:
+        decoder = next((each for each in DECODERS if not refusals(each, decodes_of(spec))), None)
+        return [prefill] if decoder is None else [prefill, decoder]
+
+    def own_refusals(spec: Spec) -> Iterator[Refusal]:
+        alone = spec.problem.sequences == 1 and not spec.problem.batch_invariant
+        if spec.op is not None or alone or not decoding.may_be_mixed(spec) or len(parts(spec)) == 1:
+            yield Refusal("is for a packed batch that may mix prefills with decodes")
+        yield from prefill.refusals(spec)
+
+    def prepare(spec: Spec) -> None:
+        prefill.prepare(spec._replace(problem=spec.problem._replace(spare_queries=decoding.FEW_QUERIES)))
+        parts(spec)[1].prepare(decodes_of(spec))
+
+    name = f"{prefill.name}_mixed"
+    return dataclasses.replace(prefill, name=name, refusals=own_refusals, prepare=prepare, parts=parts)
+
+
+PRIORITY: list[Implementation] = [
+    *DECODERS,
+    cuda.FP8,
+    _beside_decoding(cuda.TILED),
+    cuda.TILED,
+    _beside_decoding(rocm_qr.QR_PREFETCH),
+    rocm_qr.QR_PREFETCH,
+    _beside_decoding(tiled.TILED),
+    tiled.TILED,
+    reference.FP8,
+    reference.REFERENCE,
 ]
 
 _warned: set[tuple[str, str | None]] = set()
-_recordings: list[list[tuple[Pass, str]]] = []
 
 
-def backend_named(name: str) -> Backend:
-    for backend in PRIORITY:
-        if name == backend.NAME:
-            return backend
-    raise ValueError(f"op must name one of the backends {[backend.NAME for backend in PRIORITY]}, not {name!r}")
+def backend_names() -> list[str]:
+    return list(dict.fromkeys(each.backend for each in PRIORITY))
 
 
-def refusals(backend: Backend, direction: Pass, facts: Facts, *, forced: bool = False) -> list[Refusal]:
-    """What keeps `backend` from this pass. Forcing it overrules only its reservations."""
-    # Asking about a package imports it, which is slow, and needless if the backend would refuse anyway.
-    if facts.target.is_gpu and (unfit := refusals_if_installed(backend, direction, facts, forced=forced)):
+def candidates(spec: Spec) -> list[Implementation]:
+    """Each backend's implementations at this precision. The last of a backend is its most general."""
+    with_fp8 = {each.backend for each in PRIORITY if each.fp8 is not None and spec.precision is not None}
+    return [each for each in PRIORITY if (each.fp8 is not None) == (each.backend in with_fp8)]
+
+
+def refusals(implementation: Implementation, spec: Spec) -> list[Refusal]:
+    # Asking about a package imports it, which is slow, and needless if the implementation would refuse anyway.
+    if spec.target.is_gpu and (unfit := refusals_if_installed(implementation, spec)):
         return unfit
-    return _refusals(backend, direction, facts, forced)
+    return _refusals(implementation, spec)
 
 
-def refusals_if_installed(backend: Backend, direction: Pass, facts: Facts, *, forced: bool = False) -> list[Refusal]:
+def refusals_if_installed(implementation: Implementation, spec: Spec) -> list[Refusal]:
     """Imports nothing: a GPU's packages are taken to be in order."""
-    if facts.target.is_gpu:
-        facts = facts._replace(target=facts.target._replace(here=False))
-    return _refusals(backend, direction, facts, forced)
+    if spec.target.is_gpu:
+        spec = spec._replace(target=spec.target._replace(here=False))
+    return _refusals(implementation, spec)
 
 
-def _refusals(backend: Backend, direction: Pass, facts: Facts, forced: bool) -> list[Refusal]:
-    found = list(backend.machine_refusals(facts.target))
-    if direction == "backward" and facts.quantized:
+def _refusals(implementation: Implementation, spec: Spec) -> list[Refusal]:
+    found, backward = list(implementation.machine_refusals(spec.target)), spec.direction == "backward"
+    if backward and spec.problem.quantized:
         found.append(Refusal("a QuantizedKV has no gradients"))
-    if facts.precision is not None and direction == "backward":
-        found.append(Refusal(f"precision={facts.precision!r} has no gradients"))
-    elif facts.precision is not None:
-        found += eight_bit.refusals(backend, facts, forced)
-    if direction == "forward" and facts.batch_invariant and not getattr(backend, "BATCH_INVARIANT", False):
+    if backward and spec.precision is not None:
+        found.append(Refusal(f"precision={spec.precision!r} has no gradients"))
+    elif spec.precision is not None and implementation.fp8 is None:
+        found.append(Refusal(f"has no kernel for precision={spec.precision!r}"))
+    if not backward and spec.problem.batch_invariant and not implementation.batch_invariant:
         found.append(Refusal("does not promise batch invariance"))
     # Looks past what can be mended, so that nobody is told to mend a backend that would still refuse.
     if _mendable(found):
-        found += backend.forward_refusals(facts) if direction == "forward" else backend.backward_refusals(facts)
-    if _mendable(found) and not forced:
-        found += backend.reservations(facts)
+        found += implementation.refusals(spec)
+    if _mendable(found) and spec.op != implementation.backend:
+        found += implementation.reservations(spec)
     return found
 
 
-@functools.lru_cache(maxsize=1024)
-def choose(direction: Pass, facts: Facts, forced: str | None) -> Backend:
-    if forced is not None:
-        backend = backend_named(forced)
-        if reasons := refusals(backend, direction, facts, forced=True):
-            raise ValueError(f"op={forced!r} cannot run this {direction} pass: {describe(reasons)}")
-        return backend
-
+def choose(spec: Spec) -> Implementation:
     refused: dict[str, list[Refusal]] = {}
-    for backend in PRIORITY:
-        if reasons := refusals(backend, direction, facts):
-            refused[backend.NAME] = reasons
+    for implementation in candidates(spec):
+        if spec.op not in (None, implementation.backend):
+            continue
+        if reasons := refusals(implementation, spec):
+            refused[implementation.backend] = reasons
         else:
-            _warn_of_mendable(refused, backend)
-            return backend
+            _warn_of_mendable(refused, implementation.backend)
+            return implementation
+    if spec.op is not None:
+        raise ValueError(f"op={spec.op!r} cannot run this {spec.direction} pass: {describe(refused[spec.op])}")
     lines = "".join(f"\n  {name}: {describe(reasons)}" for name, reasons in refused.items())
-    raise NotImplementedError(f"no backend can run this {direction} pass:{lines}")
+    raise NotImplementedError(f"no backend can run this {spec.direction} pass:{lines}")
 
 
 def describe(reasons: list[Refusal]) -> str:
@@ -97,67 +118,37 @@ def _mendable(reasons: list[Refusal]) -> bool:
     return all(reason.mend for reason in reasons)
 
 
-def _warn_of_mendable(refused: dict[str, list[Refusal]], chosen: Backend) -> None:
+def _warn_of_mendable(refused: dict[str, list[Refusal]], chosen: str) -> None:
     for name, reasons in refused.items():
         mends = {(name, reason.mend) for reason in reasons}
-        if _mendable(reasons) and not mends <= _warned:
+        if name != chosen and _mendable(reasons) and not mends <= _warned:
             _warned.update(mends)
-            warnings.warn(f"attn is using {chosen.NAME}, not the faster {name}: {describe(reasons)}", stacklevel=2)
+            warnings.warn(f"attn is using {chosen}, not the faster {name}: {describe(reasons)}", stacklevel=2)
 
 
-def backend_to_run(direction: Pass, facts: Facts, forced: str | None) -> Backend:
-    if facts.precision is not None and direction == "forward":
-        return cast(Backend, eight_bit.QuantizingFirst(eight_bit_kernels(facts, forced), facts.precision))
-    backend = choose(direction, facts, forced)
-    _record(direction, backend)
-    if facts.packed and direction == "forward" and forced is None and _is_mixed(backend.NAME, facts):
-        return cast(Backend, _BesideSplitK(backend))
-    return backend
+class Launch(tuple[Direction, str]):
+    """(pass, backend), with the name of the implementation beside them."""
+
+    implementation: str
 
 
-def eight_bit_kernels(facts: Facts, forced: str | None) -> eight_bit.EightBitKernels:
-    backend = choose("forward", facts, forced)
-    _record("forward", backend)
-    kernels = eight_bit.kernels_of(backend)
-    assert kernels is not None
-    return kernels
+def launches_of(implementation: Implementation, spec: Spec) -> list[Launch]:
+    launches = []
+    for part in implementation.parts(spec) if implementation.parts else [implementation]:
+        launches.append(Launch((spec.direction, part.backend)))
+        launches[-1].implementation = part.name
+    return launches
 
 
-class _BesideSplitK(NamedTuple):
-    """The forward pass of a batch that may hold decodes among its prefills."""
-
-    tiled: Backend
-
-    def forward(self, problem: Problem, outputs: Outputs) -> None:
-        if problem.sequences == 1 and not problem.batch_invariant:
-            self.tiled.forward(problem, outputs)
-        else:
-            _record("forward", split_k)
-            split_k.forward_beside(self.tiled, problem, outputs)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_mixed(chosen: str, facts: Facts) -> bool:
-    if chosen == split_k.NAME or not split_k.may_be_mixed(facts):
-        return False
-    return not refusals(split_k, "forward", facts, forced=True)
-
-
-def is_recording() -> bool:
-    return bool(_recordings)
-
-
-def _record(direction: Pass, backend: Backend) -> None:
-    for launches in _recordings:
-        launches.append((direction, backend.NAME))
+recordings: list[list[Launch]] = []
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[tuple[Pass, str]]]:
-    """Lists (pass, backend name) for each launch in the block, from any thread: autograd runs its own."""
-    launches: list[tuple[Pass, str]] = []
-    _recordings.append(launches)
+def recording() -> Iterator[list[Launch]]:
+    """Lists each launch in the block, from any thread: autograd runs its own."""
+    launches: list[Launch] = []
+    recordings.append(launches)
     try:
         yield launches
     finally:
-        _recordings[:] = [other for other in _recordings if other is not launches]
+        recordings[:] = [other for other in recordings if other is not launches]

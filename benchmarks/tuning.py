@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from attn.core.memo import Memo
 
 from attn import dispatch
 from attn.backends.cuda import backward as backward_pass
 from attn.backends.cuda import backward_tiles, forward_tiles
 from attn.backends.cuda import forward as forward_pass
-from attn.core.memo import Memo
 from benchmarks import lines
 from benchmarks.__main__ import positive
 from benchmarks.candidate import ours, recorded_in

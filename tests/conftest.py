@@ -69,6 +69,16 @@ def quick_interpreter():
         yield
 
 
+@pytest.fixture(scope="session")
+def nvrtc():
+    from attn.jit import nvrtc
+
+    try:
+        return nvrtc.load()
+    except nvrtc.Unavailable as error:
+        pytest.skip(f"needs NVRTC: {error}")
+
+
 @pytest.fixture(autouse=True)
 def shared_gpu_memory():
     """Workers share one GPU, so none may keep the peak of its largest test."""
@@ -88,8 +98,6 @@ def _missing_for(marker):
         return "needs a GPU, and torch sees none"
     if marker == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
         return f"needs an sm_90 GPU, not {torch.cuda.get_device_name()}"
-    if marker == "hopper" and importlib.util.find_spec("cupy") is None:
-        return "needs CuPy, which is not installed"
     if marker == "download" and os.environ.get("ATTN_TEST_DOWNLOADS") != "1":
         return "downloads a model; set ATTN_TEST_DOWNLOADS=1 to allow that"
     return None

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 from attn import dispatch
-from attn.api import autocast, checks
+from attn.api import autocast
 from attn.bias import AttentionBias
+from attn.bias._base import NO_MASK
 from attn.bias._lower import lower
+from attn.core import checks
 from attn.core.mask import MaskSpec
 from attn.core.quantized import QuantizedKV
+from attn.core.torch_private import are_transforms_active, is_any_autocast_enabled
 from attn.ops import Call
-from attn.ops.layout import has_score_terms
+from attn.ops.checks import check_call, check_mask, check_operands
 
 
 class AnyBackend:
@@ -27,7 +30,14 @@ OneOp: TypeAlias = str | type[AnyBackend] | None
 Op: TypeAlias = OneOp | tuple[OneOp, OneOp]
 
 
-def make_call(
+def make_call(*arguments: Any, out: Tensor | None = None, **options: Any) -> Call:
+    """`unchecked_call`, and then the checks."""
+    call = unchecked_call(*arguments, out=out, **options)  # type: ignore[misc]
+    check_call(call, out)
+    return call
+
+
+def unchecked_call(
     query: Tensor,
     key: KV,
     value: KV,
@@ -43,41 +53,40 @@ def make_call(
     batch_invariant: bool = False,
     precision: str | None = None,
 ) -> Call:
-    """The call has no dropout seed yet: bad input must leave the random generator as it was."""
-    checks.check_dense("query", query)
-    checks.check_dense("key", parts_of(key)[0])
-    checks.check_dense("value", parts_of(value)[0])
-    if isinstance(key, Tensor) and isinstance(value, Tensor) and _are_int4_words(query, key, value):
-        key, value = _from_int4_words(query, key, value, op)
-    checks.check_qkv_layout(query, key, value)
-    mask = mask_of(attn_bias, query, parts_of(key)[0])
-    bias, usual_dtype = mask.bias, query.dtype
-    if (cast_to := autocast.autocast_dtype(query)) is not None:
-        usual_dtype = cast_to if autocast.is_eligible(query) else query.dtype
-        # 8-bit products copy all of K and V anyway.
-        dtype = cast_to if precision is not None else autocast.operand_dtype(query, key, value, mask, cast_to)
-        query, key, value = autocast.cast(query, dtype), autocast.cast_kv(key, dtype), autocast.cast_kv(value, dtype)
-        # Casting an expanded bias would fill it out to the size of the scores.
-        if bias is not None and 0 not in bias.stride():
-            mask = mask._replace(bias=autocast.cast(bias, cast_to))
-    checks.check_qkv_dtypes(query, key, value)
-    value_dim = value.shape[-1]
-    (key, key_scale, key_shift), (value, value_scale, value_shift) = parts_of(key), parts_of(value)
+    """Checks the options and the mask, and leaves the tensors to `check_call`, which most calls need not repeat.
 
-    p = checked_probability(p)
+    The call has no dropout seed yet: bad input must leave the random generator as it was.
+    """
+    key_scale = key_shift = value_scale = value_shift = None
+    usual = type(query) is type(key) is type(value) is Tensor and key.dtype is not torch.int32
+    if not usual or is_any_autocast_enabled():
+        key, value = _checked_operands(query, key, value, op)
+        usual = False
+    mask = NO_MASK if attn_bias is None else _lowered(attn_bias, query, key, value)
+    bias, usual_dtype = mask.bias, query.dtype
+    if not usual:
+        if (cast_to := autocast.autocast_dtype(query)) is not None:
+            usual_dtype = cast_to if autocast.is_eligible(query) else query.dtype
+            query, key, value, mask = autocast.cast_operands(query, key, value, mask, cast_to, precision is not None)
+        (key, key_scale, key_shift), (value, value_scale, value_shift) = parts_of(key), parts_of(value)
+    assert not isinstance(key, QuantizedKV) and not isinstance(value, QuantizedKV)
+
+    p = 0.0 if type(p) is int and p == 0 else checked_probability(p)
     if scale is not None:
         scale = checks.checked_number("scale", scale)
     if softcap is not None and (softcap := checks.checked_number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive or None, not {softcap}")
     if sinks is not None:
-        checks.check_sinks(sinks, query.shape[2:-1], query.device)
+        checks.check_dense("sinks", sinks)
     if out is not None:
-        checks.check_out(out, (*query.shape[:-1], value_dim), query.device, output_dtype)
-        output_dtype = out.dtype
+        checks.check_dense("out", out)
+        checks.check_float_dtype("the dtype of out", out.dtype)
+        if output_dtype is not None and output_dtype != out.dtype:
+            raise ValueError(f"output_dtype is {output_dtype}, but out is {out.dtype}")
+        usual_dtype = out.dtype
     elif output_dtype is not None:
         checks.check_float_dtype("output_dtype", output_dtype)
-    else:
-        output_dtype = usual_dtype
+        usual_dtype = output_dtype
     if precision is not None:
         checks.check_precision(precision)
     forward_op, backward_op = (None, None) if op is None else _backend_names(op)
@@ -86,7 +95,7 @@ def make_call(
     if torch.is_grad_enabled():
         # Under vmap a tensor does not show whether the one that it wraps requires grad.
         quantized = key_scale is not None or value_scale is not None
-        hidden = out is None and not quantized and precision is None and torch._C._are_functorch_transforms_active()
+        hidden = are_transforms_active() and out is None and not quantized and precision is None
         needs_bias_gradient = bias is not None and (bias.requires_grad or (hidden and _is_wrapped(bias)))
         needs_gradient = (
             query.requires_grad or key.requires_grad or value.requires_grad or needs_bias_gradient or hidden
@@ -100,6 +109,10 @@ def make_call(
             )
         if out is not None and (needs_gradient or out.requires_grad):
             raise ValueError("out cannot be used when a tensor has requires_grad=True: call under torch.no_grad()")
+        if mask.slopes is not None and mask.slopes.requires_grad:
+            raise ValueError(
+                "ALiBi slopes have requires_grad=True, but get no gradient: detach them or use a tensor bias"
+            )
 
     return Call(
         query,
@@ -110,7 +123,7 @@ def make_call(
         softcap,
         p,
         None,
-        output_dtype,
+        usual_dtype,
         forward_op,
         backward_op,
         needs_lse or needs_gradient,
@@ -124,6 +137,26 @@ def make_call(
         value_shift,
         mask,
     )
+
+
+def _checked_operands(query: Tensor, key: KV, value: KV, op: Op) -> tuple[KV, KV]:
+    for name, operand in (("query", query), ("key", parts_of(key)[0]), ("value", parts_of(value)[0])):
+        checks.check_dense(name, operand)
+    if isinstance(key, Tensor) and isinstance(value, Tensor) and _are_int4_words(query, key, value):
+        return _from_int4_words(query, key, value, op)
+    return key, value
+
+
+def _lowered(attn_bias: Bias, query: Tensor, key: KV, value: KV) -> MaskSpec:
+    codes = key.codes if isinstance(key, QuantizedKV) else key
+    try:
+        shape = query.shape
+        return lower(attn_bias, shape[0], shape[1], codes.shape[1], query.device, query)
+    except (IndexError, RuntimeError, ValueError) as error:
+        failure = error
+    # A fault in the tensors is the likelier cause, so it is named first.
+    check_operands(query, codes, parts_of(value)[0], isinstance(key, QuantizedKV), isinstance(value, QuantizedKV))
+    raise failure
 
 
 def parts_of(kv: KV) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -151,14 +184,8 @@ def _is_wrapped(tensor: Tensor) -> bool:
 
 
 def mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
-    query_shape, key_shape = query.shape, key.shape
-    mask = lower(attn_bias, query_shape[0], query_shape[1], key_shape[1], query.device, query)
-    if mask.block_tables is not None:
-        checks.check_cache(key, mask)
-    elif query_shape[0] != key_shape[0]:
-        raise ValueError(f"query and key must have one batch size: query is {list(query_shape)}, key {list(key_shape)}")
-    if has_score_terms(mask):
-        checks.check_score_terms(mask, query, key)
+    mask = lower(attn_bias, query.shape[0], query.shape[1], key.shape[1], query.device, query)
+    check_mask(mask, query, key)
     return mask
 
 
@@ -182,4 +209,6 @@ def _backend_names(op: Op) -> tuple[str | None, str | None]:
 def _backend_name(op: Any) -> str | None:
     if op is None or (isinstance(op, type) and issubclass(op, AnyBackend)):
         return None
-    return dispatch.backend_named(op).NAME
+    if not isinstance(op, str) or op not in dispatch.backend_names():
+        raise ValueError(f"op must name one of the backends {dispatch.backend_names()}, not {op!r}")
+    return str(op)

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from attn import ops
-from attn.api import checks, huge_fill, repeats
-from attn.api.arguments import KV, Bias, Op, checked_probability, make_call
+from attn.api import huge_fill
+from attn.api.arguments import KV, Bias, Op, checked_probability, make_call, unchecked_call
 from attn.api.seed import draw_seed
 from attn.bias._terms import with_one_bias
+from attn.core import checks
 from attn.core.blockscaled import Precision
 from attn.core.dropout import SEED_OFFSET
 from attn.core.problem import Outputs
 from attn.ops import AttentionGradients, Call
+from attn.ops.checks import check_call
 from attn.ops.residual import with_residual
 
 
@@ -101,16 +103,12 @@ def memory_efficient_attention(
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
     """
-    options = p, scale, op, output_dtype, softcap, return_lse, batch_invariant, precision
-    signature, mask, plan = repeats.recognise(query, key, value, attn_bias, sinks, out, options)
-    if plan is not None:
-        return plan.run(query, key, value, mask, sinks, out)
-
-    extras = softcap, sinks, bool(return_lse), out, batch_invariant, precision
-    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, *extras)
-    if signature and (plan := repeats.learn(signature, (query, key, value, mask), call, out, bool(return_lse))):
-        return plan.run(query, key, value, mask, sinks, out)
+    call = unchecked_call(
+        query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out,
+        batch_invariant, precision,
+    )  # fmt: skip
     if call.p > 0:
+        check_call(call, out)
         call = call._replace(seed=draw_seed(query.device))
     outputs = ops.forward(call, out)
     return _with_lse(outputs) if return_lse else outputs.out

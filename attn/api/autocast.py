@@ -19,7 +19,18 @@ def autocast_dtype(query: Tensor) -> torch.dtype | None:
     return None
 
 
-def operand_dtype(
+def cast_operands(
+    query: Tensor, key: _KV, value: _KV, mask: MaskSpec, dtype: torch.dtype, copies_keys: bool
+) -> tuple[Tensor, _KV | Tensor, _KV | Tensor, MaskSpec]:
+    """A call with 8-bit products `copies_keys` anyway."""
+    common = dtype if copies_keys else _operand_dtype(query, key, value, mask, dtype)
+    # Casting an expanded bias would fill it out to the size of the scores.
+    if mask.bias is not None and 0 not in mask.bias.stride():
+        mask = mask._replace(bias=cast(mask.bias, dtype))
+    return cast(query, common), cast_kv(key, common), cast_kv(value, common), mask
+
+
+def _operand_dtype(
     query: Tensor, key: Tensor | QuantizedKV, value: Tensor | QuantizedKV, mask: MaskSpec, dtype: torch.dtype
 ) -> torch.dtype:
     """Autocast's `dtype`, unless K and V are a cache: then the query comes to theirs, and they are read in place."""

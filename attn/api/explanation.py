@@ -1,16 +1,17 @@
 """`explain`: which backends a call would run on, and why not the others."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn import dispatch
 from attn.api.arguments import KV, Bias, Op, make_call
+from attn.backends.base import Implementation, Spec
 from attn.core.blockscaled import Precision
-from attn.core.facts import Facts
 from attn.core.target import target_named, target_of
-from attn.ops import layout
+from attn.ops import layout, passes
 
 _Reasons = dict[str, tuple[str, ...]]
 
@@ -28,15 +29,23 @@ class Explanation:
     backward: str | None
     forward_reasons: _Reasons
     backward_reasons: _Reasons
+    # A backend may have several implementations: the one chosen, and by name the reasons of those before it.
+    forward_implementation: str | None = None
+    backward_implementation: str | None = None
+    forward_passed_over: _Reasons | None = None
+    backward_passed_over: _Reasons | None = None
 
     def __str__(self) -> str:
         lines = []
-        for direction, chosen, reasons in (
-            ("forward", self.forward, self.forward_reasons),
-            ("backward", self.backward, self.backward_reasons),
-        ):
-            lines.append(f"{direction} on {self.target}: {chosen or 'no backend'}")
-            lines += [f"  not {name}: {'; '.join(against)}" for name, against in reasons.items()]
+        for direction in ("forward", "backward"):
+            chosen, reasons, implementation, passed_over = (
+                getattr(self, direction + field) for field in ("", "_reasons", "_implementation", "_passed_over")
+            )
+            detail = "" if implementation in (None, chosen) else f" ({implementation})"
+            lines.append(f"{direction} on {self.target}: {chosen or 'no backend'}{detail}")
+            lines += [
+                f"  not {name}: {'; '.join(against)}" for name, against in ((passed_over or {}) | reasons).items()
+            ]
         return "\n".join(lines)
 
 
@@ -63,36 +72,43 @@ def explain(
     `target` ("sm_90", "gfx942", "cpu", "mps") asks about another machine; the tensors may then be CPU or meta ones.
     The backward pass is the one that would run if a gradient were needed.
     """
-    extras = softcap, sinks, bool(return_lse), out, batch_invariant, precision
-    call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, *extras)
+    options = {"out": out, "batch_invariant": batch_invariant, "precision": precision}
+    call = make_call(
+        query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), **options
+    )
     machine = target_of(query.device) if target is None else target_named(str(target))
     if layout.has_no_scores(call):
-        reasons: _Reasons = {backend.NAME: ("there are no scores to compute",) for backend in dispatch.PRIORITY}
+        reasons: _Reasons = dict.fromkeys(dispatch.backend_names(), ("there are no scores to compute",))
         return Explanation(str(machine), None, None, reasons, dict(reasons))
 
     if call.p > 0:
         call = call._replace(seed=torch.empty(1, dtype=torch.int64, device="meta"))
-    out = layout.as_bmghk(torch.empty(call.out_shape, dtype=call.out_dtype, device="meta") if out is None else out)
-    forward_facts = layout.facts_of(call, layout.forward_problem(call), out, machine)
-    backward_facts = layout.facts_of(call._replace(needs_gradient=True), layout.backward_problem(call), out, machine)
-    forward, forward_reasons = _survey("forward", forward_facts, call.forward_op)
-    backward, backward_reasons = _survey("backward", backward_facts, call.backward_op)
-    return Explanation(str(machine), forward, backward, forward_reasons, backward_reasons)
+    forward, backward = map(_survey, passes.specs_of(call, out, machine))
+    return Explanation(str(machine), *(each for pair in zip(forward, backward, strict=True) for each in pair))
 
 
-def _survey(direction: dispatch.Pass, facts: Facts, forced: str | None) -> tuple[str | None, _Reasons]:
-    chosen = None
+def _survey(spec: Spec) -> tuple[Any, ...]:
+    """The backend, the other backends' reasons, the implementation, and the reasons of those before it."""
+    chosen: Implementation | None = None
     reasons: _Reasons = {}
-    for backend in dispatch.PRIORITY:
-        name = backend.NAME
-        in_the_running = chosen is None and forced in (None, name)
-        ask = dispatch.refusals if in_the_running else dispatch.refusals_if_installed
-        if refusals := ask(backend, direction, facts, forced=name == forced):
-            reasons[name] = tuple(map(str, refusals))
-        elif forced not in (None, name):
-            reasons[name] = (f"op asks for {forced}",)
+    passed_over: dict[Implementation, tuple[str, ...]] = {}
+    for each in dispatch.candidates(spec):
+        if chosen is not None and each.backend == chosen.backend:
+            continue
+        allowed = spec.op in (None, each.backend)
+        ask = dispatch.refusals if allowed and chosen is None else dispatch.refusals_if_installed
+        if refusals := ask(each, spec):
+            reasons[each.backend] = passed_over[each] = tuple(map(str, refusals))
+        elif not allowed:
+            reasons[each.backend] = (f"op asks for {spec.op}",)
         elif chosen is not None:
-            reasons[name] = (f"{chosen} comes first",)
+            reasons[each.backend] = (f"{chosen.backend} comes first",)
         else:
-            chosen = name
-    return chosen, reasons
+            chosen = each
+    if chosen is None:
+        return None, reasons, None, None
+    reasons.pop(chosen.backend, None)
+    siblings = {
+        each.name: why for each, why in passed_over.items() if each.backend == chosen.backend and not each.parts
+    }
+    return chosen.backend, reasons, chosen.name, siblings

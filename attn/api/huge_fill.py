@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn import ops
+from attn.core.torch_private import is_watched
 from attn.ops.residual import huge_from, residual_of
 
 NEGLIGIBLE = -40  # keys whose LSE is this far below their row's weigh nothing, whatever the residuals
@@ -72,4 +73,4 @@ def _without_keys_unless_any(rows: Tensor, call: ops.Call) -> ops.Call:
 
 
 def _host_can_read(tensor: Tensor) -> bool:
-    return not ops.is_watched() and type(tensor) is Tensor and tensor.is_cpu
+    return not is_watched() and type(tensor) is Tensor and tensor.is_cpu

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.api import checks, huge_fill
+from attn.api import huge_fill
+from attn.core import checks
+from attn.ops.checks import check_sinks
 from attn.ops.residual import huge_from, residual_of, with_residual
 
 LARGE = 1024  # below it, an LSE's residual changes no weight by more than 3e-5
@@ -56,7 +58,7 @@ def merge_attentions(
         return per_row.movedim(1, -1).reshape(lses.shape[1:]).to(lses.dtype).contiguous()
 
     if sinks is not None:
-        checks.check_sinks(sinks, heads, outs.device)
+        check_sinks(sinks, heads, outs.device)
     logits, huge = by_row(lses, sinks), huge_from(lses.dtype)
     residuals, complete = _residuals(lse_split)
     if residuals is not None:

@@ -1,19 +1,35 @@
-"""What a backend offers. Each backend's package is itself the implementation of this protocol.
+"""What a backend is given, and what it offers. Importing one must stay cheap: Triton and NVRTC load on first use."""
 
-Importing a backend must stay cheap: Triton and CuPy are imported on first use.
-A backend whose forward pass honours `Problem.batch_invariant` says so with `BATCH_INVARIANT = True`.
-One that serves `precision=` has an attribute `in_eight_bits`: see `attn.backends.fp8`.
-"""
-
+import dataclasses
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-from attn.core.facts import Facts
+from torch import Tensor
+
+from attn.core.blockscaled import KeyBlocks, QueryRows
+from attn.core.mask import MaskSpec
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
 from attn.core.target import Target
 
-# Starts the same launches on the same addresses, unless it returns False. It keeps no tensor alive.
-Replay = Callable[[], bool]
+Direction = Literal["forward", "backward"]
+
+
+class Spec(NamedTuple):
+    """One pass, as far as its key tells. It has no address, and no exact length or stride: those are bound."""
+
+    target: Target
+    problem: Problem
+    outputs: Outputs  # that a forward pass fills, and a backward pass reads
+    upstream: Upstream | None = None
+    gradients: Gradients | None = None
+    op: str | None = None  # the backend that the caller insists on
+    needs_gradient: bool = False
+    deterministic: bool = False
+    precision: str | None = None  # asks for 8-bit products
+
+    @property
+    def direction(self) -> Direction:
+        return "forward" if self.gradients is None else "backward"
 
 
 class Refusal(NamedTuple):
@@ -24,21 +40,34 @@ class Refusal(NamedTuple):
         return f"{self.reason} ({self.mend})" if self.mend else self.reason
 
 
-class Backend(Protocol):
-    NAME: str
+class Fp8Kernels(Protocol):
+    """The steps of a pass with `precision=`."""
 
-    def machine_refusals(self, target: Target) -> Iterable[Refusal]:
-        """Why this backend cannot run on `target` at all."""
+    def quantize_keys(self, key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None: ...
 
-    def forward_refusals(self, facts: Facts) -> Iterable[Refusal]:
-        """Why, on a machine that it serves, it cannot run this forward pass."""
+    def quantize_queries(self, query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None: ...
 
-    def backward_refusals(self, facts: Facts) -> Iterable[Refusal]: ...
+    def attend(self, problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outputs) -> None:
+        """Reads only the shapes of the problem's own Q, K and V."""
 
-    def reservations(self, facts: Facts) -> Iterable[Refusal]:
-        """Why dispatch should pass it over although it could run the call. `op=` overrules these."""
 
-    def forward(self, problem: Problem, outputs: Outputs) -> Replay | None:
-        """Launches on the current stream of the current device, which is the problem's. Never synchronises."""
+def no_refusals(_: object) -> Iterable[Refusal]:
+    return ()
 
-    def backward(self, problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> Replay | None: ...
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Implementation:
+    """An entry of dispatch's priority list."""
+
+    backend: str  # the name that `op=` knows it by, which it may share
+    name: str
+    # Is traced once for each spec (see `attn.core.bound`). Its steps run on the current stream of the problem's
+    # device, which is current, and must fill every element of the results.
+    prepare: Callable[[Spec], None]
+    machine_refusals: Callable[[Target], Iterable[Refusal]] = no_refusals
+    refusals: Callable[[Spec], Iterable[Refusal]] = no_refusals  # on a machine that it serves
+    # Why dispatch should pass it over although it could run the call. `op=` overrules these.
+    reservations: Callable[[Spec], Iterable[Refusal]] = no_refusals
+    batch_invariant: bool = False  # whether it honours `Problem.batch_invariant`
+    fp8: Fp8Kernels | None = None  # if it serves `precision=`, and then nothing else
+    parts: "Callable[[Spec], list[Implementation]] | None" = None  # if it is made of other entries

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH, UNBOUNDED
+from attn.core.torch_private import is_exporting
 
 
 class MaskError(ValueError, AssertionError, RuntimeError):

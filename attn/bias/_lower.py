@@ -6,8 +6,7 @@ from torch import Tensor
 from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defined, tensor_spec, term_columns
 from attn.bias._checks import MaskError
 from attn.bias._terms import overlay
-from attn.bias._tracing import is_exporting
-from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.mask import MaskSpec
 
 
 def lower(
@@ -40,10 +39,6 @@ def lower(
             _check_columns(attn_bias.mask, spec)
     else:
         spec = attn_bias._spec(batch, q_len, k_len, device)
-
-    # An exported program may not narrow its dynamic sizes.
-    if not is_exporting() and (q_len > MAX_LENGTH or (k_len > MAX_LENGTH and spec.block_tables is None)):
-        raise MaskError(f"query and key may have at most {MAX_LENGTH} rows, got {q_len} and {k_len}")
     return spec
 
 

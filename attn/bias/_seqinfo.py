@@ -13,8 +13,8 @@ from torch.compiler import is_compiling
 from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
 from attn.bias._moving import Destination, Device, moved
-from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH
+from attn.core.torch_private import is_exporting
 
 _Info = TypeVar("_Info", bound="_SeqLenInfo")
 

@@ -9,8 +9,8 @@ from attn.bias import _checks as checks
 from attn.bias import _steps as steps
 from attn.bias._base import AttentionBias, Shape
 from attn.bias._checks import MaskError
-from attn.bias._tracing import is_exporting
 from attn.core.mask import MAX_LENGTH, UNBOUNDED, MaskSpec
+from attn.core.torch_private import is_exporting
 
 
 @dataclass(eq=False, kw_only=True)

@@ -3,13 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-
-def is_exporting() -> bool:
-    # Under torch 2.11's compiler the public function is always true; the flag behind it is right.
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
-
 
 class _Hidden:
     def __init__(self, value: Any) -> None:

@@ -10,8 +10,8 @@ from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
 from attn.bias._moving import Device
 from attn.bias._seqinfo import _SeqLenInfo, _SpacedSeqInfo
-from attn.bias._tracing import is_exporting
 from attn.core.mask import UNBOUNDED, MaskSpec
+from attn.core.torch_private import is_exporting
 
 Band = tuple[int, int, bool]  # The first fields of a MaskSpec: left, right, bottom_right.
 FULL: Band = (UNBOUNDED, UNBOUNDED, True)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.api.checks import check_dense, check_device, checked_number
 from attn.bias import _checks as bias_checks
+from attn.core.checks import check_dense, check_device, checked_number
 
 
 def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:

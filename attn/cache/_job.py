@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from attn.backends.triton.common.availability import machine_refusals
+from attn.core.kinds import any_lazy
 from attn.core.lost_writes import raise_pending
-from attn.core.memo import Memo
 from attn.core.overlap import overlaps, overlaps_itself
 from attn.core.target import target_of
+from attn.core.torch_private import is_watched
 from attn.ops.library import LIBRARY
-from attn.ops.routes import any_lazy, is_watched
 
 
 class Transfer(NamedTuple):
@@ -59,9 +59,6 @@ class Job(NamedTuple):
     rotation: Rotation
 
 
-_apart: Memo[None] = Memo(1024)  # the layouts of jobs whose tensors were found not to overlap
-
-
 def run(job: Job) -> None:
     assert job.key.source is not None
     flat = *job.query, *job.key, *job.value, *job.places, *job.rotation
@@ -93,12 +90,8 @@ def _execute(job: Job, key: Tensor) -> None:
 
 
 def _claim(job: Job) -> None:
-    """Checks what only real tensors can tell. A model passes the same addresses at every step."""
-    tensors = *job.query[:2], *job.key[:4], *job.value[:4], *job.places, job.rotation.frequencies
-    layouts = [None if t is None else (t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
-    if (signature := (job.key.fitted, job.value.fitted, *layouts)) not in _apart:
-        _check_apart(job)
-        _apart.remember(signature, None)
+    """Checks what only real tensors can tell."""
+    _check_apart(job)
     transfers = job.query, job.key, job.value
     # The kernel writes behind autograd's back. This lets it notice if it had saved the old contents.
     torch.autograd.graph.increment_version([each.target for each in transfers if each.target is not None])

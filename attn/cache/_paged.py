@@ -8,9 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from attn.api.checks import check_float_dtype
 from attn.bias import SequenceMask
-from attn.bias._tracing import is_exporting
 from attn.cache import _checks as checks
 from attn.cache import _state
 from attn.cache._pages import PagePool
@@ -20,9 +18,11 @@ from attn.cache._tables import Step, Tables
 from attn.cache._write import Cache, count_tokens, write_kv
 from attn.core import lost_writes
 from attn.core.arithmetic import ceil_div
+from attn.core.checks import check_float_dtype
 from attn.core.mask import MAX_LENGTH
 from attn.core.quantized import Format, QuantizedKV
 from attn.core.storage import Unstorable
+from attn.core.torch_private import is_exporting
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from attn.api.checks import check_dense
 from attn.cache import _checks as checks
+from attn.core.checks import check_dense
 
 
 @dataclass(frozen=True, eq=False)

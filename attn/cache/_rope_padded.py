@@ -6,16 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attn.api.checks import check_dense, checked_number
 from attn.bias import BlockDiagonalPaddedKeysMask
 from attn.bias._lower import lower
 from attn.cache import _checks as checks
 from attn.cache._job import Places
 from attn.cache._rope import Rope, geometric_frequencies
 from attn.cache._write import Cache, write
+from attn.core.checks import check_dense, checked_number
 from attn.core.lost_writes import MESSAGES, Cause
 from attn.core.quantized import QuantizedKV
-from attn.ops.routes import is_watched
+from attn.core.torch_private import is_watched
 
 
 class _Stretch(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.api.checks import check_dense
 from attn.cache import _checks as checks
+from attn.core.checks import check_dense
 from attn.core.quantized import EMPTY_SCALE, Format, Granularity, QuantizedKV, encoding_of
 
 E4M3_NAN = 0x7F

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from attn.api.arguments import Op, parts_of
 from attn.api.attention import memory_efficient_attention_partial
-from attn.api.checks import check_dense
 from attn.api.merge import merge_attentions
 from attn.bias import VARLEN_BIASES, AttentionBias, SequenceMask
 from attn.bias._base import _CombinedBias, is_user_defined
 from attn.bias._lower import is_paged
 from attn.bias._steps import facts_of
 from attn.cache._write import Cache
+from attn.core.checks import check_dense
 from attn.core.lost_writes import raise_pending
 from attn.core.mask import MaskSpec
 from attn.core.quantized import QuantizedKV
-from attn.ops.routes import is_watched
+from attn.core.torch_private import is_watched
 
 
 def tree_attention(

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.api.checks import check_dense, check_device, check_float_dtype, check_float_tensor
 from attn.bias._steps import check_not_ended
 from attn.cache import _checks as checks
 from attn.cache._job import Job, Places, Rotation, Transfer, run
 from attn.cache._rope import Rope
+from attn.core.checks import check_dense, check_device, check_float_dtype, check_float_tensor
 from attn.core.quantized import QuantizedKV
 
 Cache = Tensor | QuantizedKV

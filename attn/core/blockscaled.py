@@ -70,7 +70,7 @@ def empty_key_blocks(key: Tensor, value: Tensor, mask: MaskSpec, precision: str)
         key.new_empty(*slots, value.shape[-1], BLOCK, dtype=torch.float8_e4m3fn),
         key.new_empty(2, *slots, dtype=torch.float32),
         key.new_empty(sequences, groups, heads, head_dim, dtype=torch.float32),
-        key.new_empty(2 * [min(head_dim, WIDEST_ROTATION)]),
+        key.new_empty(*2 * [min(head_dim, WIDEST_ROTATION)]),
     )
 
 

@@ -16,6 +16,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from attn.core.bound import later
+
 MIX_1 = 0x7FEB352D
 MIX_2 = 0x846CA68B
 RESOLUTION = 1 << 16
@@ -31,8 +33,16 @@ class Dropout(NamedTuple):
     @property
     def threshold(self) -> int:
         """`p` in units of 1/65536. It stays inside 16 bits: `keep_scale` is what drops everything at p = 1."""
-        return min(round(self.p * RESOLUTION), RESOLUTION - 1)
+        return later(_threshold, self.p)
 
     @property
     def keep_scale(self) -> float:
-        return 0.0 if self.p == 1 else RESOLUTION / (RESOLUTION - self.threshold)
+        return later(_keep_scale, self.p)
+
+
+def _threshold(p: float) -> int:
+    return min(round(p * RESOLUTION), RESOLUTION - 1)
+
+
+def _keep_scale(p: float) -> float:
+    return 0.0 if p == 1 else RESOLUTION / (RESOLUTION - _threshold(p))

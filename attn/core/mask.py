@@ -1,12 +1,48 @@
 """`MaskSpec`: the one description that every mask and bias lowers to."""
 
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
+
+from attn.core import kinds
+from attn.core.arithmetic import ceil_div
+from attn.core.bound import Bound, most
+from attn.core.kinds import ANY_TENSOR, BOUND, KEYED, LENGTH
 
 # Lengths and offsets up to MAX_LENGTH, with band sides up to UNBOUNDED, keep `i + o + right` inside int32.
 MAX_LENGTH = 1 << 28
 UNBOUNDED = 1 << 30
+
+
+def _side_class(side: int) -> int:
+    """The most that it may be."""
+    return UNBOUNDED if side >= UNBOUNDED else (1 << max(side, 0).bit_length()) - 1
+
+
+def _restore_side(found: int, source: Bound) -> Any:
+    return UNBOUNDED if found == UNBOUNDED else Bound("{}", source, most=found)
+
+
+def _starts_class(starts: Tensor, query: Tensor) -> Hashable:
+    """With the queries of an average sequence."""
+    return kinds.tensor_class(starts, 1, kinds.length_class(ceil_div(query.shape[1], max(starts.shape[0] - 1, 1))))
+
+
+def _dense_class(dense: Tensor, query: Tensor, key: Tensor, block_tables: Tensor | None, page_size: int) -> Hashable:
+    batch, rows, *heads, _ = query.shape
+    keys = key.shape[1] if block_tables is None else block_tables.shape[1] * page_size
+    return kinds.tensor_class(dense, dense.ndim, kinds.compared(dense.shape, (batch, *heads, rows, keys)))
+
+
+def _slopes_class(slopes: Tensor, query: Tensor, q_starts: Tensor | None) -> Hashable:
+    sequences = query.shape[0] if q_starts is None else q_starts.shape[0] - 1
+    return kinds.tensor_class(slopes, slopes.ndim - 1, slopes.shape[0] == sequences)
+
+
+_Side = Annotated[int, kinds.Kind(_side_class, _restore_side)]
+_Table = Annotated[Tensor | None, ANY_TENSOR]
+_Dense = Annotated[Tensor | None, kinds.tensor(_dense_class, "query", "key", "block_tables", "page_size")]
 
 
 class MaskSpec(NamedTuple):
@@ -33,37 +69,47 @@ class MaskSpec(NamedTuple):
     `attn.core.tables` says which values describe the tensors. `offsets` are clamped to +-MAX_LENGTH.
     """
 
-    left: int = UNBOUNDED
-    right: int = UNBOUNDED
-    bottom_right: bool = True
-    offset: int = 0
-    offsets: Tensor | None = None
+    left: _Side = UNBOUNDED
+    right: _Side = UNBOUNDED
+    bottom_right: Annotated[bool, KEYED] = True
+    offset: Annotated[int, BOUND] = 0
+    offsets: _Table = None
 
-    q_starts: Tensor | None = None  # exactly n + 1 entries, ascending
-    k_starts: Tensor | None = None
-    k_ends: Tensor | None = None
-    k_lengths: Tensor | None = None
-    block_tables: Tensor | None = None  # [n, pages of a sequence]
-    page_size: int = 0
+    # Exactly n + 1 entries, ascending.
+    q_starts: Annotated[Tensor | None, kinds.tensor(_starts_class, "query")] = None
+    k_starts: _Table = None
+    k_ends: _Table = None
+    k_lengths: _Table = None
+    block_tables: _Table = None  # [n, pages of a sequence]
+    page_size: Annotated[int, KEYED] = 0
     # Two sequences may share rows of K and V, so dK and dV must accumulate.
-    keys_overlap: bool = False
+    keys_overlap: Annotated[bool, KEYED] = False
     # The host's bounds on nq and nk, or 0 if it has none. They steer plans; no result depends on them.
-    max_q: int = 0
-    max_k: int = 0
+    max_q: Annotated[int, LENGTH] = 0
+    max_k: Annotated[int, LENGTH] = 0
     # `k_starts` has n + 1 ascending entries, and no sequence's keys may pass the start of the next.
-    k_cumulative: bool = False
+    k_cumulative: Annotated[bool, KEYED] = False
 
     # These three are indexed [batch, group, head, query row, column]. In a Problem they have five dimensions,
     # each full or 1; from `attn.bias` they come as the user gave them.
-    bias: Tensor | None = None  # any float dtype, added to the scores
-    second_bias: Tensor | None = None  # beside a `bias` with which its sum would be larger than either
-    keep: Tensor | None = None  # bool, True keeps the key
+    bias: _Dense = None  # any float dtype, added to the scores
+    second_bias: _Dense = None  # beside a `bias` with which its sum would be larger than either
+    keep: _Dense = None  # bool, True keeps the key
     # Subtracts slope * |i + o - j|. In a Problem: float32 [n, groups * heads], any strides.
-    slopes: Tensor | None = None
+    slopes: Annotated[Tensor | None, kinds.tensor(_slopes_class, "query", "q_starts")] = None
 
     @property
     def banded(self) -> bool:
-        return self.left < UNBOUNDED or self.right < UNBOUNDED
+        return most(self.left) < UNBOUNDED or most(self.right) < UNBOUNDED
+
+    @property
+    def most_in_band(self) -> int:
+        return most(self.left) + most(self.right) + 1
+
+    @property
+    def cached(self) -> bool:
+        """Whether keys lie in pages, or have lengths of their own."""
+        return self.paged or self.k_lengths is not None
 
     @property
     def dense_terms(self) -> list[Tensor]:

@@ -1,12 +1,13 @@
 """One validated attention call, in the layout that backends see, and the tensors that they fill."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from attn.core.arithmetic import ceil_div
+from attn.core.bound import Bound, least, most, smallest
 from attn.core.dropout import Dropout
+from attn.core.kinds import SMALLEST_LATE_SCALE
 from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.tables import Span, read_tables
 
@@ -20,10 +21,11 @@ class Coefficients(NamedTuple):
 
     scale: Tensor
     shift: Tensor | None
+    small_strides: bool = True  # that fit 31 bits, in bytes
 
 
 class Problem(NamedTuple):
-    """Views of the caller's tensors: any strides, any alignment, no dimension empty.
+    """Views of the caller's tensors, `BoundTensor`s in a trace: any strides, any alignment, no dimension empty.
 
     Query head (g, h) reads KV head (g, h // (H // Hk)). With a paged mask the first two dimensions of
     `key` and `value` are [pages, page_size].
@@ -44,21 +46,61 @@ class Problem(NamedTuple):
     key_coefficients: Coefficients | None = None
     value_coefficients: Coefficients | None = None
     batch_invariant: bool = False  # a sequence's bits must not depend on the others
-    spare_queries: int = 0  # packed sequences with no more are another kernel's, so a forward pass may skip them
+    # A mixed batch is shared between two kernels by the queries of each sequence. One may skip those with no more
+    # than `spare_queries`, and the other must leave alone those with more than `most_queries`.
+    spare_queries: int = 0
+    most_queries: int = MAX_LENGTH
+    mean_queries: int = MAX_LENGTH  # at most, over a packed batch's sequences
+    value_in_key: bool = False  # V starts where K does, with the same strides, as in MLA
 
     @property
     def sequences(self) -> int:
-        starts = self.mask.q_starts
-        return self.query.shape[0] if starts is None else starts.shape[0] - 1
+        starts: Any = self.mask.q_starts
+        if starts is None:
+            return self.query.shape[0]
+        entries = starts.shape[0]
+        if not isinstance(entries, Bound):
+            return entries - 1
+        return cast(int, Bound("{} - 1", entries, least=entries.least - 1, most=entries.most - 1))
 
     @property
     def key_capacity(self) -> int:
-        """The number of columns, to which key ranges are clamped."""
+        """The number of columns, which no sequence's keys may pass."""
         mask = self.mask
         if mask.block_tables is None:
             return self.key.shape[1]
         widths = [dense.shape[-1] for dense in mask.dense_terms if dense.shape[-1] != 1]
-        return min([mask.block_tables.shape[1] * mask.page_size, *widths])
+        return smallest(mask.block_tables.shape[1] * mask.page_size, *widths)
+
+    @property
+    def sharing(self) -> int:
+        """The query heads for each KV head."""
+        return self.query.shape[3] // self.key.shape[3]
+
+    @property
+    def quantized(self) -> bool:
+        return self.key_coefficients is not None or self.value_coefficients is not None
+
+    @property
+    def positive_scale(self) -> bool:
+        return least(self.scale) > SMALLEST_LATE_SCALE
+
+    # The rest are bounds that the classes of lengths give. They steer choices.
+
+    @property
+    def longest_queries(self) -> int:
+        return min(most(self.mask.max_q) or MAX_LENGTH, most(self.query.shape[1]))
+
+    @property
+    def likely_queries(self) -> int:
+        """In each of the sequences that this kernel takes."""
+        if self.most_queries < MAX_LENGTH:
+            return 1
+        return min(self.longest_queries, MAX_LENGTH if self.mask.max_q else self.mean_queries)
+
+    @property
+    def longest_keys(self) -> int:
+        return min(most(self.mask.max_k) or MAX_LENGTH, most(self.key_capacity))
 
     @property
     def long_sum(self) -> int:
@@ -67,25 +109,16 @@ class Problem(NamedTuple):
     @property
     def sums_many_keys(self) -> bool:
         """Whether a query may see more than `long_sum` keys. A cache's lengths outgrow any bound that the host has."""
-        mask = self.mask
-        bound = 0 if mask.paged or mask.k_lengths is not None else mask.max_k
-        return min(bound or MAX_LENGTH, self.key_capacity, mask.left + mask.right + 1) > self.long_sum
+        keys = most(self.key_capacity) if self.mask.cached else self.longest_keys
+        return min(keys, self.mask.most_in_band) > self.long_sum
 
     def sums_many_queries(self, heads: int) -> bool:
         """Whether more than `long_sum` queries of so many heads may see a key."""
-        mask = self.mask
-        return heads * min(mask.max_q or MAX_LENGTH, self.query.shape[1], mask.left + mask.right + 1) > self.long_sum
+        return heads * min(self.longest_queries, self.mask.most_in_band) > self.long_sum
 
     def read_tables(self) -> list[tuple[Span, Span, int]]:
         """Each sequence's queries, keys and offset. This waits for the device, and raises if the tables are bad."""
         return read_tables(self.mask, self.sequences, self.query.shape[1], self.key_capacity, self.key.shape[0])
-
-    def likely_queries(self, most: int) -> int:
-        """In each of the sequences that have at most `most`. It steers a plan; no result depends on it."""
-        rows, mask = self.query.shape[1], self.mask
-        if not mask.packed:
-            return rows
-        return 1 if most < MAX_LENGTH else min(rows, mask.max_q or ceil_div(rows, self.sequences))
 
 
 class Outputs(NamedTuple):

@@ -44,7 +44,7 @@ def target_of(device: torch.device) -> Target:
 
 @functools.cache
 def multiprocessors_of(device: torch.device) -> int:
-    if device.type != "cuda":
+    if device.type != "cuda":  # or a machine that `explain` only asks about
         return INTERPRETER_MULTIPROCESSORS
     return torch.cuda.get_device_properties(device).multi_processor_count
 

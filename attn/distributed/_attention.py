@@ -9,7 +9,6 @@ from attn import dispatch
 from attn.api.arguments import Bias, Op, make_call, mask_of
 from attn.bias._terms import with_one_bias
 from attn.core.mask import UNBOUNDED, MaskSpec
-from attn.core.target import target_of
 from attn.distributed import _ulysses
 from attn.distributed._agreement import Claims, agree, gather_numbers
 from attn.distributed._checksum import values_of
@@ -20,7 +19,8 @@ from attn.distributed._ring import Ring
 from attn.distributed._schedule import schedule_for
 from attn.distributed._sharding import Sharding, check_choice, check_count, shape_apart_from
 from attn.ops import Call
-from attn.ops.layout import as_bghmn, as_bmghk, backward_problem, facts_of, has_no_scores
+from attn.ops.layout import as_bghmn, as_bmghk, has_no_scores
+from attn.ops.passes import specs_of
 
 Strategy = Literal["ring", "ulysses"]
 
@@ -190,11 +190,10 @@ def _check_not_a_shards_own(mask: MaskSpec, geometry: Geometry, queries: Shardin
 def _check_op(call: Call) -> None:
     """An unfit choice should fail before any transfer is in flight."""
     if not has_no_scores(call):
-        problem = backward_problem(call)
-        facts = facts_of(call, problem, problem.query, target_of(call.query.device))
-        dispatch.choose("forward", facts, call.forward_op)
+        forward, backward = specs_of(call)
+        dispatch.choose(forward)
         if call.needs_gradient:
-            dispatch.choose("backward", facts, call.backward_op)
+            dispatch.choose(backward)
 
 
 def _check_plain(arguments: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 Tensors are contiguous [B, M, H, K], except that `total`, which is float32, may have any batch stride.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,13 +22,17 @@ def blend_twice(total: Tensor, first: Tensor, first_share: Tensor, second: Tenso
     block = max(1, ELEMENTS // padded(width))
     sizes = vectors, vectors // total.shape[0], total.stride(0)
     parts = first, first_share, second, second_share
-    launch(_blend_twice, ceil_div(vectors, block), SETTINGS, total, *parts, *sizes, width, padded(width), block)
+    with torch.cuda.device_of(total):
+        launch(_blend_twice, ceil_div(vectors, block), SETTINGS, total, *parts, *sizes, width, padded(width), block)
 
 
 def add_into(total: Tensor, part: Tensor) -> None:
     """`total += part` with wide loads, which torch gives up when the dtypes differ."""
     size = part[0].numel()
-    launch(_add_into, part.shape[0] * ceil_div(size, ELEMENTS), SETTINGS, total, part, size, total.stride(0), ELEMENTS)
+    with torch.cuda.device_of(total):
+        launch(
+            _add_into, part.shape[0] * ceil_div(size, ELEMENTS), SETTINGS, total, part, size, total.stride(0), ELEMENTS
+        )
 
 
 @triton.jit

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from attn.core.problem import Outputs
-from attn.core.target import target_of
 from attn.distributed._link import Link, Shift, Tensors
 from attn.distributed._schedule import Block, Schedule, Step
 from attn.distributed._sharding import cut
@@ -125,7 +124,7 @@ def _add_to_rows(totals: Tensors, rows: range, parts: Tensors) -> None:
         if part.dtype is not total.dtype and part.numel() and runs_triton(part.device):
             from attn.distributed._kernels import add_into
 
-            passes.launch(add_into, part.device, target_of(part.device), cut(total, rows), part)
+            add_into(cut(total, rows), part)
         else:
             cut(total, rows).add_(part)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from attn.api import checks
+from attn.core import checks
 from attn.distributed._agreement import Claims, agree
 from attn.distributed._layouts import DEFAULT, Layout, layout_conflict, note_cut
 from attn.distributed._link import Group, Link

@@ -12,6 +12,7 @@ from attn.core.target import target_of
 from attn.distributed._geometry import overlap
 from attn.distributed._sharding import cut
 from attn.ops import Call, passes
+from attn.ops.preparing import empty_outputs, fill_empty_rows
 
 
 class RunningSoftmax:
@@ -22,8 +23,8 @@ class RunningSoftmax:
         self._begun: list[range] = []
         self._waiting: tuple[range, Tensor, Tensor] | None = None  # rows, a part's output and its share
         self._in_pairs = call.lse_dtype is torch.float32 and runs_triton(call.query.device)
-        self._outputs = passes.empty_outputs(_widened(call))
-        passes.fill_empty_rows(call, self._outputs)
+        self._outputs = empty_outputs(_widened(call))
+        fill_empty_rows(call.sinks, self._outputs)
 
     def add(self, call: Call, rows: range) -> None:
         """Runs `call`, whose queries are these rows."""
@@ -48,7 +49,7 @@ class RunningSoftmax:
             from attn.distributed._kernels import blend_twice
 
             total, earlier, self._waiting = cut(self._outputs.out, rows), self._waiting[1:], None
-            passes.launch(blend_twice, out.device, target_of(out.device), total, *earlier, out, share)
+            blend_twice(total, *earlier, out, share)
             return
         self._flush()
         self._waiting = rows, out, share

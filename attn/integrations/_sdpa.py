@@ -9,11 +9,11 @@ from torch import Tensor
 
 from attn.api.arguments import checked_probability
 from attn.api.attention import memory_efficient_attention
-from attn.api.checks import check_dense, check_device, check_float_dtype
 from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTriangularMask, SequenceMask
 from attn.bias._checks import is_causal_bias
-from attn.bias._tracing import is_exporting
 from attn.core.arithmetic import broadcasts_to
+from attn.core.checks import check_dense, check_device, check_float_dtype
+from attn.core.torch_private import is_exporting
 from attn.integrations._context_parallel import refuse_context_parallel
 
 

@@ -38,11 +38,6 @@ def publish(path: Path, content: bytes) -> None:
             draft.replace(path)
 
 
-def discard(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
-
-
 def _checksum(path: Path, content: bytes) -> bytes:
     """Covers the name too, so that one file cannot stand in for another."""
     return hashlib.sha256(path.name.encode() + content).digest()

@@ -1,23 +1,33 @@
 """The few calls into the CUDA driver: loading kernels, describing tensors to TMA, and launching."""
 
+import contextlib
 import ctypes
 import functools
-import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-import torch
+from attn.core import torch_private
+from attn.core.bound import run
+from attn.jit import structs
 
+# As cuda.h declares them, with unions flattened to the members in use.
+_HEADER = """
+struct CUlaunchAttribute { int id, padding; u32 value[16]; };
+struct CUlaunchConfig {
+  u32 grid[3], block[3], shared_bytes;
+  void* stream;
+  CUlaunchAttribute* attributes;
+  u32 attribute_count;
+};
+"""
+_ATTRIBUTE, _CONFIG = (structs.declared(name, _HEADER, {}) for name in ("CUlaunchAttribute", "CUlaunchConfig"))
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_RELAXED_CAPTURE = 2
 _UINT16, _PROMOTE_128_BYTES = 1, 2
 _SWIZZLES = {16: 1, 32: 2, 64: 3}  # by a box's columns
 _TENSOR_MAP_BYTES, _TENSOR_MAP_ALIGNMENT = 128, 64
-_EARLY = (c_uint64 * 9)(6, 1)  # a CUlaunchAttribute that allows programmatic stream serialization
-_PAIRED = (c_uint32 * 18)(4, 0, 2, 1, 1)  # and one for clusters of two blocks
-
-current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: torch.cuda.current_stream().cuda_stream)
 
 
 @functools.cache
@@ -25,53 +35,79 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _check(status: int, doing: str) -> None:
-    if status:
+def _call(function: str, *arguments: Any) -> None:
+    """Trying first spares every ordinary call a look at the context."""
+    if getattr(_library(), function)(*arguments):
+        _enter_context()
+        _check(function, *arguments)
+
+
+def _check(function: str, *arguments: Any) -> None:
+    if status := getattr(_library(), function)(*arguments):
         name = c_char_p()
         _library().cuGetErrorName(status, byref(name))
-        raise RuntimeError(f"{doing} failed with {(name.value or b'error').decode()} ({status})")
+        raise RuntimeError(f"{function} failed with {(name.value or b'error').decode()} ({status})")
 
 
-def _call(function: str, *arguments: Any) -> None:
-    _check(getattr(_library(), function)(*arguments), function)
+def _enter_context() -> None:
+    """torch makes a context current only when it needs one. One of the right device, such as a green one, stays."""
+    device, owner, context = _handle_of(torch_private.current_device()), c_int(), c_void_p()
+    if _library().cuCtxGetDevice(byref(owner)) or owner.value != device.value:
+        _check("cuDevicePrimaryCtxRetain", byref(context), device)
+        _check("cuCtxSetCurrent", context)
 
 
-def enter_context(device: int) -> None:
-    """torch makes a context current only when it needs one, so a new thread may have none."""
-    current = c_void_p()
-    _call("cuCtxGetCurrent", byref(current))
-    if current.value != _primary_context(device).value:
-        _call("cuCtxSetCurrent", _primary_context(device))
+def _handle_of(device: int) -> c_int:
+    handle = c_int()
+    _check("cuDeviceGet", byref(handle), device)
+    return handle
 
 
-@functools.cache
-def _primary_context(device: int) -> c_void_p:
-    handle, context = c_int(), c_void_p()
-    _call("cuDeviceGet", byref(handle), device)
-    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
-    return context
+@contextlib.contextmanager
+def _beside_any_capture() -> Iterator[None]:
+    """A graph that any thread is capturing would otherwise forbid allocation, and fail because of it."""
+    mode = c_int(_RELAXED_CAPTURE)
+    _enter_context()
+    _check("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        _check("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
-def load_module(cubin: bytes) -> c_void_p:
-    """In the current context, for good: a captured graph may launch it at any later time."""
-    module = c_void_p()
-    _call("cuModuleLoadData", byref(module), cubin)
-    return module
+def load_library(cubin: bytes) -> c_void_p:
+    """For every context, and for good: a captured graph may launch it at any later time."""
+    library = c_void_p()
+    with _beside_any_capture():
+        _check("cuLibraryLoadData", byref(library), cubin, None, None, 0, None, None, 0)
+    return library
 
 
-def find_function(module: c_void_p, name: str, shared_bytes: int) -> c_void_p:
-    function = c_void_p()
-    _call("cuModuleGetFunction", byref(function), module, name.encode())
-    _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
-    return function
+def find_kernel(library: c_void_p, name: str, shared_bytes: int, device: int) -> c_void_p:
+    kernel = c_void_p()
+    with _beside_any_capture():
+        _check("cuLibraryGetKernel", byref(kernel), library, name.encode())
+        _check("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, shared_bytes, kernel, _handle_of(device))
+    return kernel
 
 
-def zeroed_words(count: int, stream: int) -> int:
-    """The address of 32-bit words that are never freed, and zero for whatever comes next on `stream`."""
+def allocate(size: int) -> int:
+    """The address of memory on the current device that is never freed."""
     address = c_uint64()
-    _call("cuMemAlloc_v2", byref(address), c_uint64(4 * count))
-    _call("cuMemsetD32Async", address, 0, c_uint64(count), c_void_p(stream))
+    with _beside_any_capture():
+        _check("cuMemAlloc_v2", byref(address), c_uint64(size))
     return address.value
+
+
+def zero_words(address: int, count: int, stream: int) -> None:
+    _call("cuMemsetD32Async", c_uint64(address), 0, c_uint64(count), c_void_p(stream))
+
+
+def stream_id(stream: int) -> int:
+    """Unlike its handle, it is never reused, and tells the default streams of contexts and threads apart."""
+    found = c_uint64()
+    _call("cuStreamGetId", c_void_p(stream), byref(found))
+    return found.value
 
 
 def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]) -> bytes:
@@ -86,33 +122,31 @@ def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], 
     return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
 
 
-class Launch:
-    """A kernel with its one argument, ready to be started any number of times.
+def launch(
+    kernel: c_void_p,
+    stream: int,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    params: bytes,
+    cluster: int = 1,
+    dependent: bool = False,
+) -> None:
+    """Starts a kernel of one parameter. A `dependent` launch may begin before earlier kernels end, and awaits them."""
+    attributes, count = _attributes(cluster, dependent)
+    config = {"grid": [blocks, 1, 1], "block": [threads, 1, 1], "shared_bytes": shared_bytes, "stream": stream}
+    config |= {"attributes": ctypes.addressof(attributes), "attribute_count": count}
+    start = _library().cuLaunchKernelEx
 
-    An `early` one may start before the kernels ahead of it end, and waits for them itself. A `paired` one
-    cannot be early.
-    """
+    def launch(config: bytes, params: bytes) -> None:
+        if start(config, kernel, byref(c_char_p(params)), None):
+            _call("cuLaunchKernelEx", config, kernel, byref(c_char_p(params)), None)
 
-    def __init__(
-        self,
-        function: c_void_p,
-        device: int,
-        blocks: int,
-        threads: int,
-        shared: int,
-        params: bytes,
-        early: bool = False,
-        paired: bool = False,
-    ) -> None:
-        self._device, self._function = device, function
-        self._shape = struct.pack("7I4x", blocks, 1, 1, threads, 1, 1, shared)
-        self._attributes = struct.pack("QI4x", ctypes.addressof(_PAIRED if paired else _EARLY), paired or early)
-        self._arguments = (c_char_p * 1)(params)
-        self._launch = _library().cuLaunchKernelEx
+    run(launch, _CONFIG.pack(config), params)
 
-    def __call__(self, stream: int) -> None:
-        config = self._shape + stream.to_bytes(8, "little") + self._attributes  # a CUlaunchConfig
-        # Trying first spares every ordinary launch a look at the context.
-        if self._launch(config, self._function, self._arguments, None):
-            enter_context(self._device)
-            _call("cuLaunchKernelEx", config, self._function, self._arguments, None)
+
+@functools.cache
+def _attributes(cluster: int, dependent: bool) -> tuple[ctypes.Array[ctypes.c_char], int]:
+    chosen = [{"id": _CLUSTER_DIMENSION, "value": [cluster, 1, 1]}] * (cluster > 1)
+    chosen += [{"id": _PROGRAMMATIC_STREAM_SERIALIZATION, "value": [1]}] * dependent
+    return ctypes.create_string_buffer(b"".join(map(_ATTRIBUTE.pack, chosen))), len(chosen)

@@ -1,41 +1,84 @@
-"""Loads NVRTC through CuPy, or says which version that would give without doing it.
+"""NVRTC, from either of two suppliers: CuPy where it is installed, or the `cuda-bindings` that torch brings."""
 
-Loading takes most of the time of a first call whose kernel is on disk. So a process that loads NVRTC leaves a note
-of its version, which later ones believe while they would look in the same places and find the same files.
-"""
-
+import ctypes
 import functools
 import importlib.util
-import json
 import os
-import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
+from typing import Any, NamedTuple
 
-from attn.jit import disk_cache
+import torch
+
 from attn.jit.private_folder import private_folder
 
-_BINDING = "cupy_backends.cuda.libs.nvrtc"
-_PACKAGES = ("cupy", "cupy_backends", "cuda")  # the last finds libraries for CuPy
-_SEARCH_VARIABLES = ("LD_LIBRARY_PATH", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH")
-_LINKER_CACHE = "/etc/ld.so.cache"
+OLDEST = (12, 1)  # the kernels need PTX 8.1
+
+
+class Compiled(NamedTuple):
+    cubin: bytes  # empty if the source did not compile
+    log: str
+
+
+class Nvrtc(NamedTuple):
+    supplier: str
+    version: tuple[int, int]
+    # Takes the text, its name, the headers by name, and the options.
+    compile: Callable[[str, str, Mapping[str, str], Sequence[str]], Compiled]
+
+
+class Unavailable(RuntimeError):
+    """Says what became of each supplier."""
+
+
+def cuda_major() -> int:
+    return int((torch.version.cuda or "13").split(".")[0])
 
 
 @functools.cache
-def nvrtc() -> ModuleType:
-    """CuPy's binding of NVRTC, imported on first use."""
-    note = _note_path()
-    _make_cupys_cache()
-    try:
-        binding = importlib.import_module(_BINDING)
-        version = binding.getVersion()  # loads the library, or raises
-    except Exception:
-        disk_cache.discard(note)
-        raise
-    if libraries := _loaded_libraries():
-        stamps = {path: _stamp(path) for path in _files_behind(libraries)}
-        disk_cache.publish(note, json.dumps([version, stamps]).encode())
-    return binding
+def load() -> Nvrtc:
+    faults = []
+    for name, supplier in (("CuPy", _from_cupy), ("cuda-bindings", _from_cuda_bindings)):
+        try:
+            found = supplier()
+            _load_builtins()
+        except ModuleNotFoundError:
+            faults.append(f"{name} is not installed")
+        except Exception as error:  # each release has its own way of saying that a library is missing
+            faults.append(f"{name} cannot load NVRTC: {(str(error).strip() or repr(error)).splitlines()[0]}")
+        else:
+            # The driver may be too old for what a newer compiler makes.
+            if found.version >= OLDEST and found.version[0] <= cuda_major():
+                return found
+            faults.append("{} has NVRTC {}.{}, and torch has CUDA {}".format(name, *found.version, torch.version.cuda))
+    raise Unavailable("; ".join(faults))
+
+
+def _load_builtins() -> None:
+    """NVRTC opens this library by name when it first compiles, and has no run path by which to find it."""
+    pathfinder = importlib.import_module("cuda.pathfinder")
+    folder = Path(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path).parent
+    for library in folder.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(library))
+
+
+def _from_cupy() -> Nvrtc:
+    if importlib.util.find_spec("cupy_backends") is not None:
+        _make_cupys_cache()
+    binding = importlib.import_module("cupy_backends.cuda.libs.nvrtc")
+
+    def compile(text: str, name: str, headers: Mapping[str, str], options: Sequence[str]) -> Compiled:
+        program = binding.createProgram(text, name, _encoded(headers.values()), _encoded(headers))
+        try:
+            binding.compileProgram(program, options)
+            # CuPy takes the last byte for a string's terminator, and drops it.
+            return Compiled(binding.getCUBIN(program) + b"\0", binding.getProgramLog(program))
+        except binding.NVRTCError:
+            return Compiled(b"", binding.getProgramLog(program))
+        finally:
+            binding.destroyProgram(program)
+
+    return Nvrtc("CuPy", binding.getVersion(), compile)
 
 
 def _make_cupys_cache() -> None:
@@ -46,50 +89,32 @@ def _make_cupys_cache() -> None:
         os.environ["CUPY_CACHE_DIR"] = private_folder()
 
 
-def nvrtc_version() -> tuple[int, ...]:
-    """Raises what `nvrtc` would."""
-    noted = None if _BINDING in sys.modules else _noted_version()
-    return noted or nvrtc().getVersion()
+def _from_cuda_bindings() -> Nvrtc:
+    binding = importlib.import_module("cuda.bindings.nvrtc")
+
+    def call(function: str, *arguments: Any) -> list[Any]:
+        status, *results = getattr(binding, f"nvrtc{function}")(*arguments)
+        if status:
+            raise RuntimeError(f"nvrtc{function} failed with {status.name}")
+        return results
+
+    def fetch(what: str, program: Any) -> bytes:
+        buffer = bytearray(*call(f"Get{what}Size", program))
+        call(f"Get{what}", program, buffer)
+        return bytes(buffer)
+
+    def compile(text: str, name: str, headers: Mapping[str, str], options: Sequence[str]) -> Compiled:
+        included = len(headers), _encoded(headers.values()), _encoded(headers)
+        (program,) = call("CreateProgram", text.encode(), name.encode(), *included)
+        try:
+            (failed,) = binding.nvrtcCompileProgram(program, len(options), _encoded(options))
+            return Compiled(b"" if failed else fetch("CUBIN", program), fetch("ProgramLog", program)[:-1].decode())
+        finally:
+            call("DestroyProgram", program)
+
+    major, minor = call("Version")
+    return Nvrtc("cuda-bindings", (major, minor), compile)
 
 
-@functools.cache
-def _noted_version() -> tuple[int, ...] | None:
-    note = disk_cache.read(_note_path())
-    if note is None:
-        return None
-    version, stamps = json.loads(note)
-    return tuple(version) if all(_stamp(path) == stamp for path, stamp in stamps.items()) else None
-
-
-@functools.cache
-def _note_path() -> Path:
-    """Named for all that steers the search. A library that is loaded already, by torch for one, is taken first."""
-    specs = map(importlib.util.find_spec, _PACKAGES)
-    packages = [spec and (spec.origin, *(spec.submodule_search_locations or ())) for spec in specs]
-    searched = [os.environ.get(name, "").split(os.pathsep) for name in _SEARCH_VARIABLES]
-    resolved = [[os.path.realpath(folder) for folder in folders if folder] for folders in searched]
-    return disk_cache.path_of((sys.prefix, sys.version, packages, resolved, _loaded_libraries()), "nvrtc")
-
-
-def _loaded_libraries() -> list[str]:
-    try:
-        mappings = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
-    except OSError:
-        return []
-    return sorted({line[line.index("/") :] for line in mappings if "/libnvrtc" in line})
-
-
-def _files_behind(libraries: list[str]) -> set[str]:
-    """With folders, whose times show that something was installed or removed beside them."""
-    modules = [module for name, module in sys.modules.copy().items() if name.partition(".")[0] in _PACKAGES]
-    files = {file for module in modules if (file := getattr(module, "__file__", None))}
-    site_packages = os.path.dirname(sys.modules[_BINDING.partition(".")[0]].__path__[0])
-    return {*files, site_packages, *libraries, *map(os.path.dirname, libraries), _LINKER_CACHE}
-
-
-def _stamp(path: str) -> list[int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns]
+def _encoded(texts: Any) -> list[bytes]:
+    return [text.encode() for text in texts]

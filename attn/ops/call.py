@@ -1,42 +1,73 @@
 """`Call`: validated arguments in the caller's layout, and the flat form in which they cross a torch op.
 
-The ops' schemas, what autograd saves and what vmap slices all follow from the fields of `Call` and `MaskSpec`,
-so a new tensor or option needs only a new field.
+The ops' schemas, the cache's key, what autograd saves and what vmap slices all follow from the fields of `Call` and
+`MaskSpec`, so a new tensor or option needs only a new field.
 """
 
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple, get_type_hints
+from collections.abc import Hashable, Sequence
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
 
+from attn.core import kinds
+from attn.core.kinds import BOUND, KEYED, SCALE, SMALL_TENSOR
 from attn.core.mask import MaskSpec
 from attn.core.quantized import features_in
 
 
+def _key_class(key: Tensor, query: Tensor, page_size: int) -> Hashable:
+    shape = key.shape
+    return kinds.tensor_class(key, 2, shape[1] == page_size if page_size else shape[0] == query.shape[0])
+
+
+def _value_class(value: Tensor, key: Tensor) -> Hashable:
+    shape, key_shape = value.shape, key.shape
+    in_key = value.data_ptr() == key.data_ptr() and value.stride() == key.stride()
+    return kinds.tensor_class(value, 2, (shape[0] == key_shape[0] and shape[1] == key_shape[1], in_key))
+
+
+def _coefficients_class(coefficients: Tensor, key: Tensor) -> Hashable:
+    """The last size counts the groups. A stride must fit 31 bits, in bytes, for the CUDA kernel to take it."""
+    near = max(coefficients.stride(), default=0) < 1 << 29
+    rows = kinds.compared(coefficients.shape[:-1], key.shape[:-1])
+    return kinds.tensor_class(coefficients, max(coefficients.ndim - 1, 0), (rows, near))
+
+
+def _rows_class(rows: Tensor, query: Tensor) -> Hashable:
+    return kinds.tensor_class(rows, 2, rows.shape[:2] == query.shape[:2])
+
+
+_Coefficients = Annotated[Tensor | None, kinds.tensor(_coefficients_class, "key")]
+_Flag = Annotated[bool, KEYED]
+_Name = Annotated[str | None, KEYED]
+LIKE_QUERY = kinds.tensor(_rows_class, "query")
+
+
 class Call(NamedTuple):
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    sinks: Tensor | None
-    scale: float | None  # resolved inside the op, so that a compiled graph is not tied to one head dim
-    softcap: float | None
-    p: float
-    seed: Tensor | None
-    out_dtype: torch.dtype
-    forward_op: str | None
-    backward_op: str | None
-    needs_lse: bool
-    needs_gradient: bool  # implies needs_lse
-    needs_bias_gradient: bool
-    batch_invariant: bool
-    precision: str | None
+    query: Annotated[Tensor, kinds.tensor(lambda query: kinds.tensor_class(query, 2))]
+    key: Annotated[Tensor, kinds.tensor(_key_class, "query", "page_size")]
+    value: Annotated[Tensor, kinds.tensor(_value_class, "key")]
+    sinks: Annotated[Tensor | None, SMALL_TENSOR]
+    # Resolved inside the op, so that a compiled graph is not tied to one head dim.
+    scale: Annotated[float | None, SCALE]
+    softcap: Annotated[float | None, BOUND]
+    p: Annotated[float, BOUND]
+    seed: Annotated[Tensor | None, SMALL_TENSOR]  # None without dropout
+    out_dtype: Annotated[torch.dtype, KEYED]
+    forward_op: _Name
+    backward_op: _Name
+    needs_lse: _Flag
+    needs_gradient: _Flag  # implies needs_lse
+    needs_bias_gradient: _Flag
+    batch_invariant: _Flag
+    precision: _Name
     # With a scale, `key` or `value` holds the codes of a QuantizedKV.
-    key_scale: Tensor | None
-    key_shift: Tensor | None
-    value_scale: Tensor | None
-    value_shift: Tensor | None
+    key_scale: _Coefficients
+    key_shift: _Coefficients
+    value_scale: _Coefficients
+    value_shift: _Coefficients
     mask: MaskSpec  # last, since its fields take its place in the flat form
 
     @property
@@ -89,9 +120,7 @@ DIFFERENTIABLE_POSITIONS = tuple(
     FLAT_FIELDS.index(name) for name in ("query", "key", "value", "bias", "sinks", "second_bias")
 )
 
-# Each takes a flat call.
-tensors_of = operator.itemgetter(*TENSOR_POSITIONS)
-options_of = operator.itemgetter(*(i for i in range(len(FLAT_FIELDS)) if i not in TENSOR_POSITIONS))
+tensors_of = operator.itemgetter(*TENSOR_POSITIONS)  # of a flat call
 
 
 def flatten(call: Call) -> tuple[Any, ...]:

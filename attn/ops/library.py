@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from attn.core.kinds import PLAIN_TYPES
 from attn.core.problem import Outputs
 from attn.ops import flops, passes
 from attn.ops.call import FLAT_SCHEMA, AttentionGradients, Call, unflatten
+from attn.ops.preparing import empty_outputs, keeps_residual
 
 LIBRARY = torch.library.Library("attn", "DEF")
 LIBRARY.define(f"forward({FLAT_SCHEMA}) -> (Tensor, Tensor, Tensor)")
@@ -27,7 +29,7 @@ backward_op = torch.ops.attn.backward.default
 
 
 def outputs_from(call: Call, out: Tensor, lse: Tensor, residual: Tensor) -> Outputs:
-    return Outputs(out, lse if call.needs_lse else None, residual if passes.keeps_residual(call) else None)
+    return Outputs(out, lse if call.needs_lse else None, residual if keeps_residual(call) else None)
 
 
 def gradients_from(call: Call, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, dsinks: Tensor) -> AttentionGradients:
@@ -46,31 +48,36 @@ def _with_placeholders(call: Call, results: Iterable[Tensor | None]) -> tuple[Te
     return tuple(call.query.new_empty(0) if result is None else result for result in results)
 
 
+def _plain(arguments: Iterable[Any]) -> list[Any]:
+    """A subclass that leaves ops to torch arrives as it is."""
+    return [x.as_subclass(Tensor) if type(x) not in PLAIN_TYPES and isinstance(x, Tensor) else x for x in arguments]
+
+
 def _forward(*flat: Any) -> tuple[Tensor, ...]:
     refuse_forward_mode()  # an exported program calls the op directly
-    call = unflatten(flat)
     with torch.no_grad():
+        call = unflatten(_plain(flat))
         return _with_placeholders(call, passes.run_forward(call))
 
 
-def _forward_into(out: Tensor, *flat: Any) -> Tensor:
-    call = unflatten(flat)
+def _forward_into(*arguments: Any) -> Tensor:
     with torch.no_grad():
+        out, *flat = _plain(arguments)
+        call = unflatten(flat)
         return _with_placeholders(call, passes.run_forward(call, out))[1]
 
 
-def _backward(
-    dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, residual: Tensor | None, *flat: Any
-) -> tuple[Tensor, ...]:
-    call = unflatten(flat)
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     with torch.no_grad():
+        dout, dlse, out, lse, residual, *flat = _plain(arguments)
+        call = unflatten(flat)
         return _with_placeholders(call, passes.run_backward(call, Outputs(out, lse, residual), dout, dlse))
 
 
 def _fake_forward(*flat: Any) -> tuple[Tensor, ...]:
     flops.register()
     call = unflatten(flat)
-    return _with_placeholders(call, passes.empty_outputs(call))
+    return _with_placeholders(call, empty_outputs(call))
 
 
 def _fake_forward_into(out: Tensor, *flat: Any) -> Tensor:
@@ -82,7 +89,7 @@ def _fake_backward(
 ) -> tuple[Tensor, ...]:
     call = unflatten(flat)
     inputs = (call.query, call.key, call.value, call.mask.bias if call.needs_bias_gradient else None, call.sinks)
-    return _with_placeholders(call, [None if tensor is None else passes.empty_gradient(tensor) for tensor in inputs])
+    return _with_placeholders(call, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs])
 
 
 for _op, _real, _fake in (

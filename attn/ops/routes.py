@@ -7,15 +7,16 @@ torch.func                    `TransformedAttention` around the op, since transf
 DTensors                      one of those, with this rank's share
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from attn.core.kinds import PLAIN_TYPES, any_lazy
 from attn.core.problem import Outputs
-from attn.ops import flops, layout, library, passes
+from attn.core.torch_private import is_watched
+from attn.ops import flops, library, passes
 from attn.ops.call import (
     DIFFERENTIABLE_POSITIONS,
     FLAT_FIELDS,
@@ -26,28 +27,38 @@ from attn.ops.call import (
     tensors_of,
     unflatten,
 )
+from attn.ops.checks import check_call
+from attn.ops.preparing import Prepared, describe_forward
 
 if TYPE_CHECKING:
     from attn.ops.sharded import Share
 
-_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+# What describing raises for a tensor that only torch's dispatcher can read, or for an argument that is no tensor.
+_UNREADABLE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 
 
 def forward(call: Call, out: Tensor | None = None) -> Outputs:
-    """With `out`, the call must need no gradient."""
-    if needs_op(call, out):
+    """Checks the call's tensors, unless an earlier one had their key. With `out`, it must need no gradient."""
+    classes = None
+    if not is_watched():
+        try:  # noqa: SIM105 (`suppress` costs every call a microsecond)
+            classes = None if call.query.is_meta else describe_forward(call, out)
+        except _UNREADABLE:
+            pass
+    if classes is None:
+        check_call(call, out)
         if share := _share_of(call):
             outputs = share.outputs(forward(share.call(), None if out is None else share.destination(out)))
             return outputs if out is None else outputs._replace(out=out)
         return _forward_through_op(call, out)
+    prepared = passes.prepared_forward(call, out, classes)
     if call.needs_gradient and torch.is_grad_enabled():
-        return Outputs(*EagerAttention.apply(passes.run_forward, call, *call.differentiable))
-    return passes.run_forward(call, out)
+        return Outputs(*EagerAttention.apply(prepared, call, *call.differentiable))
+    return passes.run_forward(call, out, prepared)
 
 
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
-    by_op = torch.is_grad_enabled() or needs_op(call, dout) or _only_look_plain(saved.out, dout, dlse)
-    if not (by_op or any_lazy((*saved, dlse))):
+    if not (torch.is_grad_enabled() or needs_op(call, *saved, dout, dlse) or _only_look_plain(saved.out, dout, dlse)):
         return passes.run_backward(call, saved, dout, dlse)
     if share := _share_of(call):
         saved = Outputs(share.local_out("output", saved.out), *(share.local_lse("lse", each) for each in saved[1:]))
@@ -58,28 +69,12 @@ def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> A
     return library.gradients_from(call, *run(dout, dlse, *saved, *flatten(call)))
 
 
-def is_watched() -> bool:
-    """Whether a compiler, mode or transform needs to see the pass as an op."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    )
-
-
-def needs_op(call: Call, other: Tensor | None) -> bool:
+def needs_op(call: Call, *others: Tensor | None) -> bool:
     """Meta tensors, subclasses and lazy values need the op too: a backend could not read them from memory."""
     if is_watched() or call.query.is_meta:
         return True
-    tensors = *tensors_of(flatten(call)), other
-    return not _PLAIN_TYPES.issuperset(map(type, tensors)) or any_lazy(tensors)
-
-
-def any_lazy(tensors: Iterable[Tensor | None]) -> bool:
-    """Torch may note that a tensor is negated, or zero, without writing it. Its dispatcher writes it for an op."""
-    return any(t.is_neg() or t._is_zerotensor() for t in tensors if t is not None)
+    tensors = [tensor for tensor in (*tensors_of(flatten(call)), *others) if tensor is not None]
+    return not PLAIN_TYPES.issuperset(map(type, tensors)) or any_lazy(tensors)
 
 
 def _share_of(call: Call) -> "Share | None":
@@ -164,21 +159,19 @@ class EagerAttention(torch.autograd.Function):
     """Has no `setup_context`, with which `apply` would bind its arguments by inspection on every call."""
 
     @staticmethod
-    def forward(
-        ctx: Any, run: Callable[[Call], Outputs], call: Call, *differentiable: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
-        outputs = run(call)
+    def forward(ctx: Any, prepared: Prepared, call: Call, *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
+        outputs = passes.run_forward(call, None, prepared)
         if outputs.lse_residual is not None:
             ctx.mark_non_differentiable(outputs.lse_residual)
         save_call(ctx, call, outputs)
-        ctx.spare_sms = layout.SPARE_SMS.get()  # the backward pass runs later, and on another thread
+        ctx.spare_sms = passes.SPARE_SMS.get()  # the backward pass runs later, and on another thread
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if not ctx.spare_sms:
             return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[-1])
-        with layout.sparing_sms(ctx.spare_sms):
+        with passes.sparing_sms(ctx.spare_sms):
             return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[-1])
 
 

@@ -1,6 +1,7 @@
 """Which backends this machine runs, which cases each takes, and proof that one ran."""
 
 import contextlib
+import dataclasses
 import functools
 from typing import NamedTuple
 from unittest import mock
@@ -11,12 +12,15 @@ import torch
 import attn
 from attn import dispatch
 from attn.core.target import target_of
+from attn.ops.preparing import Prepared
 from tests.harness.call import arguments
 from tests.harness.case import DEVICE, GPU, Case, make_inputs
 
-MODULES = {backend.NAME: backend for backend in dispatch.PRIORITY}
-MACHINE_REFUSALS = {name: list(module.machine_refusals(target_of(DEVICE))) for name, module in MODULES.items()}
-BACKENDS = [name for name in MODULES if not MACHINE_REFUSALS[name]]
+# A backend's last implementation is its most general.
+MACHINE_REFUSALS = {
+    each.backend: list(each.machine_refusals(target_of(DEVICE))) for each in dispatch.PRIORITY if each.fp8 is None
+}
+BACKENDS = [name for name, refusals in MACHINE_REFUSALS.items() if not refusals]
 
 
 class Route(NamedTuple):
@@ -85,28 +89,26 @@ def on_backends(cases, interpret=True, but=None):
 class Launch(NamedTuple):
     backend: str
     direction: str
-    problem: object
+    implementation: str
+    call: object
 
 
 @contextlib.contextmanager
 def watching():
     """Yields a list of the passes that run, and fills what each must write with NaN before it starts."""
-    launches = []
+    launches, run = [], Prepared.run
 
-    def spy(name, direction, original):
-        def poison_and_run(problem, *records):
-            launches.append(Launch(name, direction, problem))
+    def poison_and_run(prepared, call, *arguments):
+        def allocate(*arguments):
+            results = prepared.allocate(*arguments)
             with torch.no_grad():
-                for tensor in records[-1]:
-                    if tensor is not None:
+                for tensor in results:
+                    if tensor is not None and tensor.is_floating_point():
                         tensor.fill_(torch.nan)
-            return original(problem, *records)
+            return results
 
-        return poison_and_run
+        launches.extend(Launch(each[1], each[0], each.implementation, call) for each in prepared.launches)
+        return run(dataclasses.replace(prepared, allocate=allocate), call, *arguments)
 
-    with contextlib.ExitStack() as patches, dispatch.recording():  # which keeps replays from passing the spies by
-        for name, module in MODULES.items():
-            for direction in ("forward", "backward"):
-                if original := getattr(module, direction, None):
-                    patches.enter_context(mock.patch.object(module, direction, spy(name, direction, original)))
+    with mock.patch.object(Prepared, "run", poison_and_run):
         yield launches

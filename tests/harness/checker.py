@@ -47,6 +47,7 @@ def run(case, backend, inputs=None, attend=attn.memory_efficient_attention):
     inputs = inputs or make_inputs(case)
     leaves, keywords = arguments(taken.case, inputs)
 
+    verdict = attn.explain(**keywords, op=taken.op, return_lse=True)
     torch.manual_seed(case.seed)
     with watching() as launches:
         out, lse = attend(**keywords, op=taken.op, return_lse=True)
@@ -65,6 +66,8 @@ def run(case, backend, inputs=None, attend=attn.memory_efficient_attention):
         expected = {(taken.forward, "forward"), *([(taken.backward, "backward")] if leaves else [])}
         ran = {launch[:2] for launch in launches}
         assert ran == expected, f"{case}: expected {sorted(expected)}, but {sorted(ran)} ran"
+        foretold = {verdict.forward_implementation, *([verdict.backward_implementation] if leaves else [])}
+        assert {launch.implementation for launch in launches} == foretold, f"{case}: explain says {foretold}"
         if case.p > 0:
-            results.dropout_seed = launches[0].problem.dropout.seed.item()
+            results.dropout_seed = launches[0].call.seed.item()
     return results

@@ -7,8 +7,6 @@ import weakref
 
 import torch
 
-from attn.core.memo import Memo
-
 _CONTAINERS = (dict, set, list, collections.deque, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
 
@@ -47,9 +45,6 @@ def shrink_caches(monkeypatch, capacity):
     for _, namespace in _namespaces():
         if "CAPACITY" in vars(namespace):
             monkeypatch.setattr(namespace, "CAPACITY", capacity)
-        for thing in vars(namespace).values():
-            if isinstance(thing, Memo):
-                monkeypatch.setattr(thing, "capacity", capacity)
 
 
 def live_tensors():

@@ -1,12 +1,14 @@
 """The oracle agrees with PyTorch, and the checker catches what it is there to catch."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 import attn
-from attn.backends import reference
+from attn.core.prepared import CACHE
+from attn.ops import preparing
 from tests.harness import Case, assert_accurate, check, make_inputs, oracle, run
 from tests.harness.catalogue import CAUSAL
 from tests.harness.checker import poison_freed_memory
@@ -35,7 +37,9 @@ def test_small_mistakes_fail(dtype, mistake, name):
 
 
 def test_unwritten_results_fail():
-    with mock.patch.object(reference, "backward"), pytest.raises(AssertionError, match=r"dkey: .* 5120 NaN"):
+    prepare = preparing.prepare_backward
+    idle = mock.patch.object(preparing, "prepare_backward", lambda key: replace(prepare(key), launch=lambda *_: None))
+    with idle, mock.patch.dict(CACHE, clear=True), pytest.raises(AssertionError, match=r"dkey: .* 5120 NaN"):
         check(Case(), "reference")
 
 

@@ -1,4 +1,4 @@
-"""Warp-specialised CUDA kernels for Hopper, compiled on first use by NVRTC. The kernels are in `kernels/`."""
+"""Warp-specialised CUDA kernels for Hopper, compiled on first use by NVRTC. The kernels are in `csrc/`."""
 
 import functools
 import sys
@@ -6,18 +6,15 @@ from collections.abc import Iterator
 
 import torch
 
-from attn.backends.base import Refusal
-from attn.backends.cuda import fp8 as in_eight_bits
-from attn.backends.cuda.backward import backward
-from attn.backends.cuda.forward import forward
+from attn.backends import decoding
+from attn.backends.base import Implementation, Refusal, Spec
+from attn.backends.cuda import backward, decode, forward, fp8
 from attn.backends.cuda.variants import DTYPES
-from attn.core.facts import Facts
+from attn.backends.fp8 import quantizing_first
+from attn.backends.triton.common import availability
+from attn.core.bound_tensor import VECTOR_BYTES, row_alignment
 from attn.core.target import Target
-from attn.jit import nvrtc as installation
-
-__all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
-
-NAME = "cuda_tiled"
+from attn.jit import nvrtc
 
 
 def machine_refusals(target: Target) -> Iterator[Refusal]:
@@ -31,52 +28,79 @@ def machine_refusals(target: Target) -> Iterator[Refusal]:
 
 @functools.cache
 def _compiler_refusals() -> tuple[Refusal, ...]:
-    major = int((torch.version.cuda or "13").split(".")[0])
-    mend = f"pip install cupy-cuda{major}x, and no other CuPy"
     try:
-        version = installation.nvrtc_version()
-    except ImportError:
-        return (Refusal("CuPy is not installed", mend),)
-    except Exception as error:  # each CuPy release has its own way of saying that a library is missing
-        return (Refusal(f"CuPy cannot load NVRTC: {str(error).strip().splitlines()[0]}", mend),)
-    # The driver may be too old for what a newer compiler makes; the kernels need PTX 8.1.
-    if version[0] > major or version < (12, 1):
-        return (Refusal(f"CuPy has NVRTC {version[0]}.{version[1]}, and torch has CUDA {torch.version.cuda}", mend),)
+        nvrtc.load()
+    except nvrtc.Unavailable as error:
+        return (Refusal(f"needs NVRTC, but {error}", f"pip install cupy-cuda{nvrtc.cuda_major()}x, and no other CuPy"),)
     return ()
 
 
-def _common_refusals(facts: Facts, widest: int) -> Iterator[Refusal]:
-    if facts.dtype not in (torch.float16, torch.bfloat16):
-        yield Refusal(f"takes float16 and bfloat16, not {facts.dtype}")
-    if facts.quantized:
-        yield Refusal("does not read quantized keys and values")
-    for name, dtype in (("output", facts.out_dtype), ("bias", facts.bias_dtype)):
-        if dtype not in (None, *DTYPES):
-            yield Refusal(f"has no kernel for a {dtype} {name}")
-    for width in dict.fromkeys((facts.head_dim, facts.value_dim)):
-        if width % 8 or width > widest:
-            yield Refusal(f"takes head dimensions that are multiples of 8 up to {widest}, not {width}")
-    if not facts.aligned:
+def _operand_refusals(spec: Spec) -> Iterator[Refusal]:
+    problem, out = spec.problem, spec.outputs.out
+    if problem.query.dtype not in (torch.float16, torch.bfloat16):
+        yield Refusal(f"takes float16 and bfloat16, not {problem.query.dtype}")
+    for name, tensor in (("output", out), ("bias", problem.mask.bias), ("bias", problem.mask.second_bias)):
+        if tensor is not None and tensor.dtype not in DTYPES:
+            yield Refusal(f"has no kernel for a {tensor.dtype} {name}")
+    if any(row_alignment(tensor) < VECTOR_BYTES for tensor in (*problem[:3], out)):
         yield Refusal("needs a last stride of 1, and addresses and other strides that are multiples of 16 bytes")
 
 
-def forward_refusals(facts: Facts) -> Iterator[Refusal]:
-    yield from _common_refusals(facts, 512)
-    if facts.page_size % 16:
-        yield Refusal(f"takes pages whose size is a multiple of 16, not {facts.page_size}")
-    elif facts.page_size and facts.key_starts:
-        yield Refusal("takes paged sequences only from the start of their first page")
-
-
-def backward_refusals(facts: Facts) -> Iterator[Refusal]:
-    yield from _common_refusals(facts, 256)
-    if facts.page_size:
+def _tiled_refusals(spec: Spec) -> Iterator[Refusal]:
+    problem, mask = spec.problem, spec.problem.mask
+    yield from _operand_refusals(spec)
+    if problem.quantized:
+        yield Refusal("does not read quantized keys and values")
+    widest = 512 if spec.gradients is None else 256
+    for width in dict.fromkeys((problem.query.shape[-1], spec.outputs.out.shape[-1])):
+        if width % 8 or width > widest:
+            yield Refusal(f"takes head dimensions that are multiples of 8 up to {widest}, not {width}")
+    if spec.gradients is None:
+        if mask.page_size % 16:
+            yield Refusal(f"takes pages whose size is a multiple of 16, not {mask.page_size}")
+        elif mask.paged and mask.k_starts is not None:
+            yield Refusal("takes paged sequences only from the start of their first page")
+        return
+    if mask.paged:
         yield Refusal("has no backward pass over pages")
-    if facts.needs_bias_gradient:
+    if spec.gradients.dbias is not None:
         yield Refusal("does not give the bias's gradient")
-    if facts.deterministic:
+    if spec.deterministic:
         yield Refusal("sums dQ in no fixed order, and deterministic algorithms are on")
 
 
-def reservations(facts: Facts) -> Iterator[Refusal]:
-    yield from ()
+def _prepare_tiled(spec: Spec) -> None:
+    if spec.upstream is None or spec.gradients is None:
+        forward.forward(spec.problem, spec.outputs)
+    else:
+        backward.backward(spec.problem, spec.outputs, spec.upstream, spec.gradients)
+
+
+def _decode_refusals(spec: Spec) -> Iterator[Refusal]:
+    yield from decoding.refusals(spec)
+    if spec.direction == "forward":
+        yield from _operand_refusals(spec)
+        yield from decode.refusals(spec.problem, spec.outputs.out)
+
+
+def _quantizer_refusals(spec: Spec) -> Iterator[Refusal]:
+    if spec.target.arch == "sm_90":  # any other machine has been refused already
+        yield from availability.machine_refusals(spec.target)
+
+
+TILED = Implementation(
+    backend="cuda_tiled",
+    name="cuda_tiled",
+    prepare=_prepare_tiled,
+    machine_refusals=machine_refusals,
+    refusals=_tiled_refusals,
+)
+FP8 = quantizing_first(TILED, "cuda_fp8", fp8, _quantizer_refusals)
+DECODE = Implementation(
+    backend=decoding.BACKEND,
+    name="cuda_decode",
+    prepare=lambda spec: decode.forward(spec.problem, spec.outputs),
+    machine_refusals=machine_refusals,
+    refusals=_decode_refusals,
+    reservations=decoding.reservations,
+)

@@ -20,7 +20,6 @@ from attn.core.arithmetic import ceil_div
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backward(Variant):
     FILE = "sm90/backward.cu"
-    PARAMS_BYTES = 1472
 
     out_type: torch.dtype = torch.bfloat16
     shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32

@@ -44,7 +44,6 @@ class Outline(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decode(Variant):
     FILE = "sm90/decode.cu"
-    PARAMS_BYTES = 1152
 
     key: Coding
     value: Coding

@@ -17,9 +17,9 @@ from attn.backends.cuda.variants import (
     tile_bytes,
 )
 from attn.core.arithmetic import ceil_div
+from attn.core.bound import later
 
 WIDEST = 256  # of Q and K, or of V, that one block takes
-_SIDE_BYTES = 768  # of a block's four operands
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,6 @@ class Forward(Variant):
     """When `paired`, the widths in `features` are those of one block's half."""
 
     FILE = "sm90/forward.cu"
-    PARAMS_BYTES = 1408
 
     out_type: torch.dtype = torch.bfloat16
     sinks: bool = False
@@ -47,10 +46,6 @@ class Forward(Variant):
     @property
     def threads(self) -> int:
         return 128 * (self.groups + 1)
-
-    @property
-    def params_bytes(self) -> int:
-        return self.PARAMS_BYTES + self.paired * _SIDE_BYTES
 
     @property
     def shared_bytes(self) -> int:
@@ -74,7 +69,6 @@ class Shape(NamedTuple):
     heads: int  # over all sequences
     banded: bool
     multiprocessors: int
-    long_sums: bool = False
 
 
 def half_of(width: int) -> int:
@@ -82,12 +76,14 @@ def half_of(width: int) -> int:
     return ceil_div(width, 16) * 8
 
 
-def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool, page_size: int) -> Forward:
+def choose(
+    features: Features, groups: int, out_type: torch.dtype, sinks: bool, page_size: int, long_sums: bool
+) -> Forward:
     paired = features.head_dim > WIDEST
     if paired:
         head_dim, value_dim = half_of(features.head_dim), half_of(features.value_dim)
         features = dataclasses.replace(features, head_dim=head_dim, value_dim=value_dim)
-    groups, block_keys = _groups(features, shape), min(_block_keys(features), 64 if paired else 128)
+    block_keys = min(_block_keys(features), 64 if paired else 128)
     variant = Forward(
         features=features,
         paired=paired,
@@ -96,7 +92,7 @@ def choose(features: Features, shape: Shape, out_type: torch.dtype, sinks: bool,
         page_run=math.gcd(page_size, block_keys) if page_size else 0,
         groups=groups,
         block_keys=block_keys,
-        long_sums=shape.long_sums,
+        long_sums=long_sums,
         overlap=_overlaps(features),
         held_columns=_held_columns(features, groups),
     )
@@ -130,11 +126,14 @@ def _overlaps(features: Features) -> bool:
     return CHUNK < features.value_dim <= 2 * CHUNK and _is_light(dataclasses.replace(features, dropout=False))
 
 
-def _groups(features: Features, shape: Shape) -> int:
+def groups_for(features: Features, shape: Shape) -> int:
     """Narrow heads leave the tensor cores waiting on the softmax, which a third group helps to hide."""
     if max(features.head_dim, features.value_dim) > CHUNK or features.value_dim <= 8 or not _is_light(features):
         return 2
+    return later(_quicker_groups, shape)
 
+
+def _quicker_groups(shape: Shape) -> int:
     def cost(groups: int, rate: float) -> float:
         rows = groups * GROUP_ROWS
         rounds = ceil_div(ceil_div(shape.queries, rows) * shape.heads, shape.multiprocessors)

@@ -20,7 +20,6 @@ from attn.jit import compiler
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forward8(Variant):
     FILE = "sm90/forward_fp8.cu"
-    PARAMS_BYTES = 1344
 
     integer_scores: bool = False
     out_type: torch.dtype = torch.bfloat16
@@ -51,10 +50,10 @@ class Forward8(Variant):
         return ()
 
     def source(self) -> compiler.Source:
-        main, generated = super().source()
+        plain = super().source()
         value_dim = self.features.value_dim
         widths = 8, self.block_keys, min(value_dim, self.block_keys) + 8
-        return compiler.Source(main, {**generated, "wgmma8.cuh": wgmma.header8(widths)})
+        return plain._replace(files={**plain.files, "wgmma8.cuh": wgmma.header8(widths)})
 
 
 def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sinks: bool) -> Forward8:

@@ -1,74 +1,75 @@
-"""What the two passes share on the way to a launch: remembering it, sizing its grid, and its tile counters."""
+"""What the CUDA kernels share on the way to a launch: loading them, sizing the grid, and the tile counters."""
 
 import functools
-from collections.abc import Hashable
+from ctypes import c_void_p
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn.backends.cuda import timeline
-from attn.backends.cuda.variants import Variant, function_of
+from attn.backends.cuda.params import Fields
+from attn.backends.cuda.variants import Variant
+from attn.core import torch_private
+from attn.core.bound import at_launch, smallest
 from attn.core.problem import Problem
 from attn.core.target import multiprocessors_of
-from attn.jit import driver
+from attn.jit import compiler, driver
 
-
-def signature(problem: Problem, *others: Tensor | None) -> Hashable:
-    """All that a launch is made from, without keeping any tensor alive.
-
-    Signatures recur, since the caching allocator hands out the same addresses step after step.
-    """
-    query, key, value, mask, scale, softcap, sinks, dropout, spare_sms = problem[:9]
-    p, seed = dropout or (0.0, None)
-    parts: tuple[Any, ...] = (query, key, value, sinks, seed, *others, *mask)
-    described = [(x.data_ptr(), x.shape, x.stride(), x.dtype) if type(x) not in _PLAIN else x for x in parts]
-    return (scale, softcap, p, spare_sms, problem.spare_queries, *described)
-
-
-_PLAIN = frozenset({type(None), int, bool})
+_counters_of_streams: dict[int, tuple[int, None]] = {}
 
 
 def multiprocessors(problem: Problem) -> int:
     return max(1, multiprocessors_of(problem.query.device) - problem.spare_sms)
 
 
-def replay(launches: list[driver.Launch], device: int, stream: int, counted: bool) -> bool:
-    """`counted` launches use their stream's tile counters, which a graph must not."""
-    if driver.current_device() != device or driver.current_stream(device) != stream or timeline.marks is not None:
-        return False
-    if counted and torch.cuda.is_current_stream_capturing():
-        return False
-    for launch in launches:
-        launch(stream)
-    return True
+def stream_of(problem: Problem) -> int:
+    return at_launch(torch_private.current_stream, problem.query.device.index)
 
 
-def tile_counters(problem: Problem, stream: int) -> tuple[int, Tensor | None]:
-    """The address of two zeros, which the kernel leaves as it found them, and what keeps them alive until the launch.
+def tile_counters(problem: Problem) -> int:
+    """The address of two zeros, which the kernel leaves as it found them.
 
-    The address is 0 where tiles are alike, and a fixed rotation does as well.
+    It is 0 where tiles are alike, and a fixed rotation does as well.
     """
     mask = problem.mask
     if not (mask.banded or mask.packed or mask.ragged_keys):
-        return 0, None
+        return 0
+    return at_launch(_counters, stream_of(problem), problem.query.device)[0]
+
+
+def _counters(stream: int, device: torch.device) -> tuple[int, Tensor | None]:
+    """With what keeps them alive until the launch."""
     if torch.cuda.is_current_stream_capturing():  # graphs may replay on any stream, and beside each other
-        counters = problem.query.new_zeros(2, dtype=torch.int32)
+        counters = torch.zeros(2, dtype=torch.int32, device=device)
         return counters.data_ptr(), counters
-    return _counters_of_stream(problem.query.get_device(), stream), None
+    queue = driver.stream_id(stream)
+    if queue not in _counters_of_streams:
+        # Not from torch's allocator: `torch.compile` warms graphs up in a pool where nothing may outlive the call.
+        address = driver.allocate(8)
+        driver.zero_words(address, 2, stream)
+        _counters_of_streams[queue] = address, None
+    return _counters_of_streams[queue]
+
+
+def launch(
+    variant: Variant, name: str, problem: Problem, blocks: int, threads: int, shared: int, params: bytes, **how: Any
+) -> None:
+    kernel = _kernel_of(variant, name, shared, problem.query.device.index)
+    driver.launch(kernel, stream_of(problem), blocks, threads, shared, params, **how)
+
+
+def launch_persistent(variant: Variant, name: str, problem: Problem, tiles: int, fields: Fields) -> None:
+    cluster = variant.cluster_size
+    blocks = cluster * smallest(tiles, max(1, multiprocessors(problem) // cluster))
+    params = variant.struct("Params").pack(fields)
+    launch(variant, name, problem, blocks, variant.threads, variant.shared_bytes, params, cluster=cluster)
 
 
 @functools.cache
-def _counters_of_stream(device: int, stream: int) -> int:
-    """Not from torch's allocator: `torch.compile` warms graphs up in a pool where nothing may outlive the call."""
-    driver.enter_context(device)
-    return driver.zeroed_words(2, stream)
+def _library_of(variant: Variant) -> c_void_p:
+    return driver.load_library(compiler.cubin_of(variant.source()))
 
 
-def persistent_launch(variant: Variant, name: str, problem: Problem, tiles: int, params: bytes) -> driver.Launch:
-    device, shared = problem.query.device.index, variant.shared_bytes
-    sides = 1 + variant.paired
-    blocks = sides * max(1, min(tiles, multiprocessors(problem) // sides))
-    function = function_of(variant, device, name, shared)
-    params = params.ljust(variant.params_bytes, b"\0")
-    return driver.Launch(function, device, blocks, variant.threads, shared, params, paired=variant.paired)
+@functools.cache
+def _kernel_of(variant: Variant, name: str, shared_bytes: int, device: int) -> c_void_p:
+    return driver.find_kernel(_library_of(variant), name, shared_bytes, device)

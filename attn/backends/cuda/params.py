@@ -1,17 +1,21 @@
-"""Packs a Problem into the structs that the kernels take. Each function is named for its C++ twin."""
+"""A Problem as the fields of the structs that the kernels take. Each function is named for its struct in `csrc/`."""
 
-import struct
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn.backends.cuda.variants import CHUNK, Bias, Features
-from attn.core.mask import UNBOUNDED
+from attn.core.bound import later, most, smallest
+from attn.core.bound_tensor import VECTOR_BYTES, broadcast_strides, row_alignment
+from attn.core.mask import MAX_LENGTH, UNBOUNDED
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
 from attn.jit import driver
 
-_OPERAND_BYTES = 192
+Fields = dict[str, Any]
+
 _SLIDE_UNIT, _SLIDE_STEPS = 16, 1 << 30
 # A section's streamed operands may fill this much of L2. The rest is for the tiles' own rows, and for the copies
 # that the two halves of L2 keep of each other's data.
@@ -26,19 +30,11 @@ def address(tensor: Tensor | None) -> int:
 
 
 def byte_strides(tensor: Tensor) -> list[int]:
-    """With 0 for a dimension of one, which makes it broadcast."""
-    return [0 if n == 1 else stride * tensor.itemsize for n, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-def is_aligned(tensor: Tensor, size: int) -> bool:
-    """Whether its rows are contiguous, and start at multiples of `size` bytes."""
-    *outer, last = byte_strides(tensor)
-    contiguous = last == tensor.itemsize or tensor.shape[-1] == 1
-    return contiguous and all(offset % size == 0 for offset in (tensor.data_ptr(), *outer))
+    return [stride * tensor.itemsize for stride in broadcast_strides(tensor)]
 
 
 def fits_tma(tensor: Tensor) -> bool:
-    return byte_strides(tensor)[-1] == 2 and is_aligned(tensor, 16)
+    return byte_strides(tensor)[-1] == 2 and row_alignment(tensor) == VECTOR_BYTES
 
 
 def features_of(problem: Problem) -> Features:
@@ -55,8 +51,8 @@ def features_of(problem: Problem) -> Features:
         value_dim=features_in(problem.value),
         packed=mask.packed,
         ragged=mask.packed or mask.ragged_keys,
-        left_bound=mask.left < UNBOUNDED,
-        positive_scale=problem.scale > 1e-30,
+        left_bound=most(mask.left) < UNBOUNDED,
+        positive_scale=problem.positive_scale,
         softcap=problem.softcap is not None,
         alibi=mask.slopes is not None,
         bias=kind,
@@ -69,97 +65,112 @@ def features_of(problem: Problem) -> Features:
 
 
 def by_rows(dense: Tensor) -> Tensor:
-    """A bias or a boolean mask with its dimensions in the order of the query's."""
-    return dense.permute(0, 3, 1, 2, 4)
+    """A tensor whose rows are its fourth dimension, as a bias's are, with its dimensions in the query's order."""
+    return dense.permute(0, 3, 1, 2, *range(4, dense.ndim))
 
 
-def strided(tensor: Tensor) -> bytes:
-    return struct.pack("Q4q", tensor.data_ptr(), *byte_strides(tensor)[:4])
+def strided(tensor: Tensor) -> Fields:
+    names = "batch_stride", "row_stride", "group_stride", "head_stride"
+    return {"data": tensor.data_ptr(), **dict(zip(names, byte_strides(tensor), strict=False))}
 
 
-def operand(tensor: Tensor | None, box_rows: int, window: int = 0, box_columns: int = CHUNK) -> bytes:
-    """`window` is the most rows that a slice can have, if not the tensor's own. With no `box_rows` it gets no map."""
-    if tensor is None:
-        return bytes(_OPERAND_BYTES)
-    window, row_stride = window or tensor.shape[1], byte_strides(tensor)[1]
-    tensor_map = b""
-    if box_rows:
-        sizes = (tensor.shape[-1] * tensor.itemsize // 2, window, _SLIDE_STEPS, _SLIDE_STEPS)
-        strides = (row_stride, _SLIDE_UNIT, _SLIDE_UNIT * _SLIDE_STEPS)
-        tensor_map = driver.tensor_map(tensor.data_ptr(), sizes, strides, (box_columns, box_rows, 1, 1))
-    return struct.pack("128s40si20x", tensor_map, strided(tensor), window)
+def operand(tensor: Tensor, box_rows: int, box_columns: int = CHUNK) -> Fields:
+    """With no `box_rows` it gets no map."""
+    if not box_rows:
+        return {"tensor": strided(tensor)}
+    anchor, columns = _anchor(tensor.device.index), tensor.shape[-1] * tensor.itemsize // 2
+    opaque = later(_tensor_map, anchor, columns, byte_strides(tensor)[1], box_columns, box_rows)
+    return {"map": {"opaque": opaque}, "tensor": strided(tensor), "anchor": anchor}
 
 
-def bias_operand(problem: Problem, features: Features, box_rows: int) -> bytes:
+@functools.cache
+def _anchor(device: int) -> int:
+    with torch.cuda.device(device):
+        return driver.allocate(256)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_map(anchor: int, columns: int, row_stride: int, box_columns: int, box_rows: int) -> bytes:
+    """It holds no tensor's address and no length, so a model has a few of them in all."""
+    sizes = (columns, MAX_LENGTH, _SLIDE_STEPS, _SLIDE_STEPS)
+    strides = (row_stride, _SLIDE_UNIT, _SLIDE_UNIT * _SLIDE_STEPS)
+    return driver.tensor_map(anchor, sizes, strides, (box_columns, box_rows, 1, 1))
+
+
+def bias_operand(problem: Problem, features: Features, box_rows: int) -> Fields | None:
     bias = problem.mask.bias
-    tiled = by_rows(bias) if bias is not None and features.bias is Bias.TILED_BIAS else None
-    return operand(tiled, box_rows, problem.query.shape[1])
+    return operand(by_rows(bias), box_rows) if bias is not None and features.bias is Bias.TILED_BIAS else None
 
 
-def divisor(value: int) -> bytes:
+def divisor(value: int) -> Fields:
+    terms = later(_magic_and_shift, value)
+    return {"value": value, "magic": terms[0], "shift": terms[1]}
+
+
+def _magic_and_shift(value: int) -> tuple[int, int]:
     shift = (value - 1).bit_length()
-    return struct.pack("3I", value, (((1 << shift) - value) << 32) // value + 1, shift)
+    return (((1 << shift) - value) << 32) // value + 1, shift
 
 
-def mask(problem: Problem) -> bytes:
+def mask(problem: Problem) -> Fields:
     spec = problem.mask
-    tables = list(map(address, (spec.q_starts, spec.k_starts, spec.k_ends, spec.k_lengths, spec.offsets)))
-    if spec.k_cumulative:
-        tables[2] = tables[1] + 4
-    sizes = problem.sequences, problem.query.shape[1], problem.key_capacity
-    return struct.pack(
-        "5Q8i", *tables, *sizes, spec.left, spec.right, spec.bottom_right, spec.offset, spec.k_cumulative
-    )
+    fields: Fields = {name: address(getattr(spec, name)) for name in ("q_starts", "k_starts", "k_lengths", "offsets")}
+    fields["k_ends"] = address(spec.k_starts) + 4 if spec.k_cumulative else address(spec.k_ends)
+    fields |= {name: getattr(spec, name) for name in ("left", "right", "bottom_right", "offset", "k_cumulative")}
+    sizes = {"sequences": problem.sequences, "query_rows": problem.query.shape[1], "key_capacity": problem.key_capacity}
+    return fields | sizes
 
 
-def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: int) -> bytes:
+def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: int) -> Fields:
     """`streamed_bytes` is what all the tiles of one head read again and again."""
     batches, _, groups, heads, _ = problem.query.shape
     bias = problem.mask.bias
-    shared_bias = bias is not None and batches > 1 and byte_strides(bias)[0] == 0
+    shared_bias = bias is not None and batches != 1 and byte_strides(bias)[0] == 0
     tiled_heads = groups * heads // head_step
     card = torch.cuda.get_device_properties(problem.query.device)
-    fitting = max(1, int(card.L2_cache_size * _SECTION_SHARE) // max(streamed_bytes, 1))
-    tail = 0
-    if shared_bias:
-        section = min(fitting, batches)
-    elif problem.mask.banded:
-        waves = _TAIL_WAVES if head_step <= HEADS_IN_STEP else 1
-        section, tail = min(fitting, tiled_heads * batches), int(waves * card.multi_processor_count)
-    else:
-        section = 1  # tiles are alike, so their order is free to serve L2 alone
-    divisors = b"".join(map(divisor, (tiled_heads, batches, heads, heads // problem.key.shape[3])))
-    return struct.pack("Q48s5i4x", counters, divisors, head_step, section, tail, shared_bias, problem.spare_queries)
+    fitting = int(card.L2_cache_size * _SECTION_SHARE) // (streamed_bytes + 1)
+    section, tail = 1, 0  # where tiles are alike, their order is free to serve L2 alone
+    if shared_bias or problem.mask.banded:
+        section = later(max, 1, smallest(fitting, batches if shared_bias else tiled_heads * batches))
+    if problem.mask.banded and not shared_bias:
+        tail = int((_TAIL_WAVES if head_step <= HEADS_IN_STEP else 1) * card.multi_processor_count)
+    return {
+        "counters": counters,
+        "heads": divisor(tiled_heads),
+        "batches": divisor(batches),
+        "heads_per_group": divisor(heads),
+        "heads_per_kv_head": divisor(problem.sharing),
+        "head_step": head_step,
+        "section": section,
+        "tail": tail,
+        "batch_fastest": shared_bias,
+        "spare_rows": problem.spare_queries,
+    }
 
 
-def _dense(tensor: Tensor | None) -> bytes:
-    return b"" if tensor is None else strided(by_rows(tensor)) + struct.pack("q", byte_strides(tensor)[-1])
+def dense(tensor: Tensor | None) -> Fields | None:
+    return None if tensor is None else {"rows": strided(by_rows(tensor)), "column_stride": byte_strides(tensor)[-1]}
 
 
-def scoring(problem: Problem) -> bytes:
+def scoring(problem: Problem) -> Fields:
     spec, dropout = problem.mask, problem.dropout
-    return struct.pack(
-        "48s48s48sQ2qQ3fIi4x",
-        _dense(spec.bias),
-        _dense(spec.second_bias),
-        _dense(spec.keep),
-        address(spec.slopes),
-        *((0, 0) if spec.slopes is None else spec.slopes.stride()),
-        address(dropout.seed) if dropout else 0,
-        problem.scale,
-        problem.softcap or 0.0,
-        dropout.keep_scale if dropout else 1.0,
-        dropout.threshold << 16 if dropout else 0,
-        problem.query.shape[2] * problem.query.shape[3],
-    )
+    fields: Fields = {name: dense(getattr(spec, name)) for name in ("bias", "second_bias", "keep")}
+    fields |= {"scale": problem.scale, "softcap": problem.softcap, "keep_scale": 1.0}
+    if spec.slopes is not None:
+        by_sequence, by_head = spec.slopes.stride()
+        fields |= {"slopes": address(spec.slopes), "slope_sequence_stride": by_sequence, "slope_head_stride": by_head}
+    if dropout is not None:
+        fields |= {
+            "seed": address(dropout.seed),
+            "keep_scale": dropout.keep_scale,
+            "drop_below": dropout.threshold << 16,
+        }
+    return fields | {"heads": problem.query.shape[2] * problem.query.shape[3]}
 
 
-def pages(problem: Problem) -> bytes:
+def pages(problem: Problem) -> Fields | None:
     table = problem.mask.block_tables
     if table is None:
-        return bytes(32)
-    return struct.pack("Qq12si", address(table), table.stride(0), divisor(problem.mask.page_size), problem.key.shape[0])
-
-
-def pointers(*tensors: Tensor | None) -> bytes:
-    return struct.pack(f"{len(tensors)}Q", *map(address, tensors))
+        return None
+    size = divisor(problem.mask.page_size)
+    return {"table": address(table), "stride": table.stride(0), "size": size, "count": problem.key.shape[0]}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.cuda.variants import Variant
+from attn.core.prepared import CACHE
 
 ACTIVITIES = ("wait", "load", "multiply", "softmax", "gradient", "store")  # as in kernels/timeline.cuh
 _WARPS, _MARKS_PER_WARP, _ACTIVITY_BITS = 16, 2048, 3
@@ -36,11 +37,13 @@ def recording() -> Iterator[list[Span]]:
     global marks
     spans: list[Span] = []
     marks = torch.zeros(_WARPS, _MARKS_PER_WARP, dtype=torch.int32, device="cuda")
+    CACHE.clear()  # whose launches have no marks
     try:
         yield spans
         spans += spans_of(marks.tolist())
     finally:
         marks = None
+        CACHE.clear()
 
 
 def spans_of(marks_by_warp: list[list[int]]) -> list[Span]:

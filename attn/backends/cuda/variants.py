@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Iterable
-from ctypes import c_void_p
+from pathlib import Path
 from typing import ClassVar
 
 import torch
@@ -12,9 +12,11 @@ import torch
 from attn.backends.cuda import wgmma
 from attn.core import dropout
 from attn.core.arithmetic import ceil_div
+from attn.core.mask import MAX_LENGTH
 from attn.core.problem import LONG_SUM
-from attn.jit import compiler, driver
+from attn.jit import compiler, structs
 
+_CSRC = Path(__file__).with_name("csrc")
 SHARED_LIMIT = 227 * 1024
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
 GROUP_ROWS, WARP_ROWS, CHUNK = 64, 16, 64
@@ -56,15 +58,14 @@ class Features:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Variant:
     FILE: ClassVar[str]
-    PARAMS_BYTES: ClassVar[int]
 
     features: Features
     timeline: int = 0  # marks that each warp may leave
     paired: bool = False  # two blocks share each tile
 
     @property
-    def params_bytes(self) -> int:
-        return self.PARAMS_BYTES
+    def cluster_size(self) -> int:
+        return 2 if self.paired else 1
 
     @property
     def threads(self) -> int:
@@ -78,8 +79,12 @@ class Variant:
     def product_widths(self) -> Iterable[int]:
         raise NotImplementedError
 
+    def struct(self, name: str) -> structs.Type:
+        """As this kernel's source declares it."""
+        return _struct(name, self.FILE, self.cluster_size)
+
     def constants(self) -> dict[str, object]:
-        sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.params_bytes}
+        sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.struct("Params").size}
         return {name: value for name, value in (vars(self.features) | vars(self) | sizes).items() if name != "features"}
 
     def source(self) -> compiler.Source:
@@ -91,12 +96,12 @@ class Variant:
             f"enum Dtype {{ {', '.join(_DTYPES.values())} }};",
             f"enum Bias {{ {', '.join(Bias.__members__)} }};",
             f"constexpr u32 MIX_1 = {dropout.MIX_1}u, MIX_2 = {dropout.MIX_2}u;",
-            f"constexpr int LONG_SUM = {LONG_SUM};",
+            f"constexpr int LONG_SUM = {LONG_SUM}, WINDOW = {MAX_LENGTH};",
             *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in self.constants().items()),
         ]
         element = "bf16" if self.features.element is torch.bfloat16 else "f16"
         generated = {"config.cuh": "\n".join(config), "wgmma.cuh": wgmma.header(self.product_widths, element)}
-        return compiler.Source(self.FILE, generated)
+        return compiler.Source(self.FILE, shipped_files() | generated, "sm_90a")
 
 
 def _literal(value: object) -> str:
@@ -106,14 +111,14 @@ def _literal(value: object) -> str:
 
 
 @functools.cache
-def _module_of(variant: Variant, device: int) -> c_void_p:
-    return driver.load_module(compiler.cubin_of(variant.source()))
+def shipped_files() -> dict[str, str]:
+    return {path.relative_to(_CSRC).as_posix(): path.read_text(encoding="utf-8") for path in _CSRC.rglob("*.cu*")}
 
 
 @functools.cache
-def function_of(variant: Variant, device: int, name: str, shared_bytes: int) -> c_void_p:
-    """`device` must be the current one."""
-    return driver.find_function(_module_of(variant, device), name, shared_bytes)
+def _struct(name: str, main: str, cluster_size: int) -> structs.Type:
+    headers = [text for path, text in shipped_files().items() if path.endswith(".cuh")]
+    return structs.declared(name, "\n".join([shipped_files()[main], *headers]), {"SIDES": cluster_size})
 
 
 def tile_bytes(rows: int, columns: int) -> int:

@@ -1,33 +1,30 @@
 """Attention block by block in plain PyTorch: every feature, on any device, in memory linear in length.
 
-It is the one backend that reads a mask's tables on the host, so a call with tables waits for its device.
+It is the one backend that reads a mask's tables on the host, so a call with tables waits for its device. Nothing in it
+is prepared: each pass is one step, on real tensors.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 
-from attn.backends.base import Refusal
-from attn.backends.reference import fp8 as in_eight_bits
-from attn.backends.reference.passes import backward, forward
-from attn.core.facts import Facts
-from attn.core.target import Target
-
-__all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
-
-NAME = "reference"
-BATCH_INVARIANT = True
+from attn.backends.base import Implementation, Refusal, Spec
+from attn.backends.fp8 import quantizing_first
+from attn.backends.reference import fp8, passes
+from attn.core.bound import run
 
 
-def machine_refusals(target: Target) -> Iterable[Refusal]:
-    return ()
+def _prepare(spec: Spec) -> None:
+    if spec.direction == "forward":
+        run(passes.forward, spec.problem, spec.outputs)
+    else:
+        run(passes.backward, spec.problem, spec.outputs, spec.upstream, spec.gradients)
 
 
-def forward_refusals(facts: Facts) -> Iterable[Refusal]:
-    return ()
+def _fp8_refusals(spec: Spec) -> Iterator[Refusal]:
+    if spec.target.platform == "mps":
+        yield Refusal("mps has no 8-bit floats")
+    elif spec.target.platform != "cpu" and spec.op is None:
+        yield Refusal("only emulates 8-bit products, slowly: on a GPU it must be asked for with op='reference'")
 
 
-def backward_refusals(facts: Facts) -> Iterable[Refusal]:
-    return ()
-
-
-def reservations(facts: Facts) -> Iterable[Refusal]:
-    return ()
+REFERENCE = Implementation(backend="reference", name="reference", prepare=_prepare, batch_invariant=True)
+FP8 = quantizing_first(REFERENCE, "reference_fp8", fp8, _fp8_refusals)

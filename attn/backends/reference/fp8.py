@@ -1,20 +1,21 @@
 """The rounding of `attn.core.blockscaled` in plain PyTorch, on the operands that the kernels use. Sums are float32."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn.backends.base import Refusal
 from attn.backends.reference.bundle import Band
 from attn.backends.reference.passes import fill_as_empty
 from attn.backends.reference.plan import budget_for, places_by_band
 from attn.backends.reference.scores import cap_, mask_edges_
 from attn.core import blockscaled
 from attn.core.blockscaled import BLOCK, KeyBlocks, QueryRows
-from attn.core.facts import Facts
+from attn.core.bound import run
 from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.problem import Outputs, Problem
 from attn.core.tables import key_spans, query_spans
@@ -23,13 +24,17 @@ _E4M3 = torch.float8_e4m3fn
 _STORED_KEYS = [j & ~14 | (j & 12) >> 1 | (j & 2) << 2 for j in range(BLOCK)]  # which key lies at each place of V
 
 
-def refusals(facts: Facts, forced: bool) -> Iterator[Refusal]:
-    if facts.target.platform == "mps":
-        yield Refusal("mps has no 8-bit floats")
-    elif facts.target.platform != "cpu" and not forced:
-        yield Refusal("only emulates 8-bit products, slowly: on a GPU it must be asked for with op='reference'")
+def _step(function: Callable[..., None]) -> Callable[..., None]:
+    """One step of a launch, on real tensors and with autocast off."""
+
+    def on_real_tensors(*arguments: Any) -> None:
+        with torch.no_grad(), torch.autocast(arguments[-1][0].device.type, enabled=False):
+            function(*arguments)
+
+    return functools.partial(run, on_real_tensors)
 
 
+@_step
 def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
     blocks.centres.zero_()
     blocks.rotation.copy_(_rotation(len(blocks.rotation), key.device))
@@ -48,6 +53,7 @@ def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks)
             codes[batch, :, :, slots] = encoded.view(numbers.shape)
 
 
+@_step
 def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:
     centres = blocks.centres.repeat_interleave(query.shape[3] // blocks.centres.shape[2], 2)
     for sequence, (start, length) in enumerate(query_spans(mask, len(centres), query.shape[1])):
@@ -57,11 +63,13 @@ def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: Que
         rows.terms[batch, :, :, own, 1] = (rotated * centres[sequence, :, :, None]).sum(-1)
 
 
+@_step
 def attend(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outputs) -> None:
+    by_band = places_by_band(problem)  # which checks the tables, before anything is written
     fill_as_empty(problem, outputs)
     groups, heads = problem.query.shape[2:4]
     budget = budget_for(problem.query.device).operands
-    for band, places in places_by_band(problem).items():
+    for band, places in by_band.items():
         step = max(1, budget // (heads * max(band.keys, BLOCK)))
         for (sequence, first_row, first_key), group in itertools.product(zip(*places, strict=True), range(groups)):
             batch, slot = _first_slot(problem.mask, sequence, first_key)

@@ -20,7 +20,7 @@ Operand = Literal["key", "value"]
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(problem.query.device.type, enabled=False):
         planned = list(bundles(problem))  # which checks the tables, before anything is written
         fill_as_empty(problem, outputs)  # bundles leave out the rows that see no key
         for bundle in planned:
@@ -38,7 +38,7 @@ def fill_as_empty(problem: Problem, outputs: Outputs) -> None:
 
 
 def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(problem.query.device.type, enabled=False):
         gradients.dq.zero_()
         gradients.delta.zero_()
         if upstream.dlse is not None:
@@ -219,7 +219,7 @@ class _Operands:
         problem, read = self._bundle.problem, self._bundle.read_keys
         block = read(problem.key if name == "key" else problem.value, keys)
         if coefficients := problem.key_coefficients if name == "key" else problem.value_coefficients:
-            scale, shift = coefficients
+            scale, shift, _ = coefficients
             block = decode(block, read(scale, keys), None if shift is None else read(shift, keys), self._dtype)
         return block.to(self._dtype, memory_format=torch.contiguous_format, copy=True)
 

@@ -4,6 +4,7 @@ import struct
 
 import pytest
 import torch
+from attn.core.memo import Memo
 
 import attn
 from attn.backends import cuda as cuda_tiled
@@ -14,7 +15,6 @@ from attn.backends.cuda import timeline
 from attn.backends.cuda.variants import Bias
 from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
-from attn.core.memo import Memo
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
 from attn.core.target import Target
 from attn.jit import driver

@@ -7,15 +7,13 @@ from typing import Literal
 import triton
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import VECTOR_BYTES
-from attn.backends.triton.common.launch import Tiles, launch_target
+from attn.backends.triton.common.launch import Settings, Tiles, launch_target
+from attn.core.bound_tensor import VECTOR_BYTES, BoundTensor, row_alignment
 from attn.core.problem import Problem
 from attn.core.target import Target
 
 # By what limits a tile: the registers of a lane, and the shape and operands of the matrix instruction.
 Family = Literal["gfx9", "gfx950", "gfx11", "gfx12", "gfx125"]
-
-BUFFER_LOAD_REACH = 2**31 - 1  # bytes
 
 
 def family_of(target: Target) -> Family:
@@ -36,11 +34,11 @@ def mfma(tiles: Tiles, rows: int = 16, waves: int = 0) -> Tiles:
     return tiles._replace(options=mfma_options(rows, waves))
 
 
-def compiler_settings(problem: Problem) -> contextlib.AbstractContextManager[None]:
+def compiler_settings(problem: Problem) -> Settings:
     """For gfx942, Triton 3.6 transposes V within each lane, and fails to compile that for many tiles of 8-bit codes."""
     if problem.value_coefficients is not None and launch_target(problem.query.device).arch == "gfx942":
-        return _no_transposes_in_lanes()
-    return contextlib.nullcontext()
+        return _no_transposes_in_lanes
+    return contextlib.nullcontext
 
 
 @contextlib.contextmanager
@@ -62,10 +60,5 @@ def is_plain(problem: Problem) -> bool:
 
 def _has_cheap_addresses(tensor: Tensor) -> bool:
     """One 32-bit offset then serves 16 bytes. At worst, each element takes a 64-bit address."""
-    strides = [stride for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1]
-    return (
-        tensor.stride(-1) == 1
-        and tensor.data_ptr() % VECTOR_BYTES == 0
-        and all(count * tensor.itemsize % VECTOR_BYTES == 0 for count in (tensor.shape[-1], *strides))
-        and tensor.untyped_storage().size() <= BUFFER_LOAD_REACH
-    )
+    huge = tensor.huge_storage if isinstance(tensor, BoundTensor) else tensor.untyped_storage().size() >= 1 << 31
+    return row_alignment(tensor) == VECTOR_BYTES and tensor.shape[-1] * tensor.itemsize % VECTOR_BYTES == 0 and not huge

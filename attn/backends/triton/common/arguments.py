@@ -9,23 +9,29 @@ sorted by whether it is 1, a multiple of 16 or neither. Two rules follow from ho
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from attn.core.bound import Bound, multiple_of
+from attn.core.bound_tensor import VECTOR_BYTES, broadcast_strides
 from attn.core.dropout import Dropout
 from attn.core.problem import Coefficients, Problem
 from attn.core.quantized import ENCODINGS, features_in
 
-VECTOR_BYTES = 16
-# Below this, a scale might round to 0 in float32 and meet a masked score of -inf.
-SMALLEST_LATE_SCALE = 1e-30
-
 _TRUE, _FALSE = tl.constexpr(True), tl.constexpr(False)
 _FORMATS = {encoding.dtype: tl.constexpr(name) for name, encoding in ENCODINGS.items()}
+
+
+class Unspecialised(Bound):
+    """A bound number that is the same to Triton whatever its value: a float, or one that is hidden."""
+
+
+def unspecialised(number: Any) -> Any:
+    return Unspecialised("{}", number) if isinstance(number, Bound) else number
 
 
 def hide(number: int) -> int:
@@ -33,7 +39,7 @@ def hide(number: int) -> int:
 
     The result is never 1 or a multiple of 16, and always takes 64 bits.
     """
-    return (1 << 34) + 4 * number + 2
+    return unspecialised(4 * number + ((1 << 34) + 2))
 
 
 @triton.jit
@@ -147,7 +153,7 @@ def call_of(problem: Problem) -> Call:
         key_coding=None if problem.key_coefficients is None else _coding(problem.key, problem.key_coefficients),
         value_coding=None if problem.value_coefficients is None else _coding(problem.value, problem.value_coefficients),
         sizes=Sizes(*map(hide, sizes)),
-        heads_per_kv_head=heads // problem.key.shape[3],
+        heads_per_kv_head=problem.sharing,
         band=Band(*map(hide, (mask.left, mask.right, mask.offset, mask.bottom_right))),
         tables=Tables(
             q_starts=mask.q_starts,
@@ -160,37 +166,33 @@ def call_of(problem: Problem) -> Call:
             k_cumulative=_TRUE if mask.k_cumulative else _FALSE,
             page_size=tl.constexpr(mask.page_size),
         ),
-        scale=float(problem.scale),
-        softcap=None if problem.softcap is None else float(problem.softcap),
+        scale=unspecialised(problem.scale),
+        softcap=unspecialised(problem.softcap),
         bias=None if mask.bias is None else dense_view_of(mask.bias, columns),
         second_bias=None if mask.second_bias is None else dense_view_of(mask.second_bias, columns),
         keep=None if mask.keep is None else dense_view_of(mask.keep, columns),
         slopes=None if mask.slopes is None else Slopes(mask.slopes, *mask.slopes.stride()),
         sinks=problem.sinks,
         dropout=None if problem.dropout is None else _dropping(problem.dropout),
-        scale_late=_TRUE if plain_scores and problem.scale > SMALLEST_LATE_SCALE else _FALSE,
+        scale_late=_TRUE if plain_scores and problem.positive_scale else _FALSE,
     )
 
 
 def view_of(tensor: Tensor) -> View:
     """For a tensor laid out like the query."""
-    batch, row, group, head, last = _broadcasting_strides(tensor)
-    alignment = math.gcd(VECTOR_BYTES // tensor.itemsize, batch, row, group, head)
+    batch, row, group, head, last = broadcast_strides(tensor)
+    alignment = math.gcd(VECTOR_BYTES // tensor.itemsize, *map(multiple_of, (batch, row, group, head)))
     return View(tensor, batch, row, group, head, last, tl.constexpr(tensor.shape[-1]), tl.constexpr(alignment))
 
 
 def dense_view_of(tensor: Tensor, columns: int) -> View:
     """For a tensor laid out like the bias."""
-    batch, group, head, row, last = _broadcasting_strides(tensor)
+    batch, group, head, row, last = broadcast_strides(tensor)
     return View(tensor, batch, row, group, head, last, columns, tl.constexpr(1))
 
 
-def _broadcasting_strides(tensor: Tensor) -> list[int]:
-    return [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
 def _coding(codes: Tensor, coefficients: Coefficients) -> Coding:
-    scale, shift = (None if tensor is None else view_of(tensor) for tensor in coefficients)
+    scale, shift = (None if tensor is None else view_of(tensor) for tensor in coefficients[:2])
     assert scale is not None
     by_token = any(view.row_stride or view.batch_stride for view in (scale, shift) if view is not None)
     group_size = features_in(codes) // coefficients.scale.shape[-1]
@@ -198,4 +200,4 @@ def _coding(codes: Tensor, coefficients: Coefficients) -> Coding:
 
 
 def _dropping(dropout: Dropout) -> Dropping:
-    return Dropping(dropout.seed, hide(dropout.threshold), dropout.keep_scale)
+    return Dropping(dropout.seed, hide(dropout.threshold), unspecialised(dropout.keep_scale))

@@ -8,8 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 
-from attn.backends.base import Refusal
-from attn.core.facts import Facts
+from attn.backends.base import Refusal, Spec
 from attn.core.target import Target
 
 OLDEST_TRITON = (3, 6)
@@ -44,8 +43,8 @@ def machine_refusals(target: Target) -> Iterator[Refusal]:
         yield from _installation_refusals(target)
 
 
-def reservations(facts: Facts) -> Iterator[Refusal]:
-    if not facts.target.is_gpu:
+def reservations(spec: Spec) -> Iterator[Refusal]:
+    if not spec.target.is_gpu:
         yield Refusal("Triton's interpreter is too slow for anything but tests")
 
 

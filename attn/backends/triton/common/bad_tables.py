@@ -19,12 +19,12 @@ BLOCK = tl.constexpr(512)  # entries of a table
 ORDER_CHECKERS = tl.constexpr(64)  # programs that read all of the cumulative tables, and share the filling
 
 
-def mark_bad_rows(problem: Problem, call: Call, out: View, lse: Tensor | None) -> object:
+def mark_bad_rows(problem: Problem, call: Call, out: View, lse: Tensor | None) -> None:
     if not problem.mask.places_rows:
-        return None
+        return
     dependent = launch_target(problem.query.device).has_dependent_launch
     tiles = Tiles(0, 0, 4, 1, options=(("launch_pdl", True),) if dependent else ())
-    return launch(bad_rows_kernel, problem.sequences, tiles, call, out, lse, dependent)
+    launch(bad_rows_kernel, problem.sequences, tiles, call, out, lse, dependent)
 
 
 @triton.jit

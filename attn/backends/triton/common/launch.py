@@ -1,14 +1,21 @@
 """Launch settings, and the one place where kernels are launched."""
 
+import contextlib
 import warnings
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
+from attn.backends.triton.common.arguments import Unspecialised
 from attn.backends.triton.common.numerics import INTERPRETED
+from attn.core.bound import Bound, run
+from attn.core.bound_tensor import BoundTensor
 from attn.core.target import Target, target_of
 from attn.jit.private_folder import private_folder
+
+Settings = Callable[[], contextlib.AbstractContextManager[Any]]
 
 MAX_PROGRAMS = 2**31 - 1
 MAX_AMD_THREADS = 2**32 - 1  # of all programs together
@@ -44,28 +51,69 @@ def padded(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
-def launch(kernel: triton.JITFunction, programs: int, tiles: Tiles, *arguments: Any) -> Any:
-    """Launches a 1-D grid, since the other two axes stop at 65,535. Returns the compiled kernel, if any."""
-    if programs > (most := _most_programs(tiles.warps)):
-        raise ValueError(f"this call needs {programs} thread blocks and this GPU takes {most}: split the batch")
-    if INTERPRETED:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # numpy remarks on every infinity
-            kernel[(programs,)](*arguments)
-        return None
-    # Fused, `product * scale - lse` is not 0 for a row's top score, and overflows the exponential if that is huge.
-    options = dict(tiles.options, num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=False)
-    try:
-        return kernel[(programs,)](*arguments, **options)
-    except OSError as error:  # only now, since a read-only cache that holds the kernel serves well
-        folder, triton.knobs.cache.dir = triton.knobs.cache.dir, private_folder()
-        compiled = kernel[(programs,)](*arguments, **options)
-        warnings.warn(
-            f"Triton cannot write to {folder} ({error.strerror}), so attn's kernels are kept only until this process "
-            "ends. Set TRITON_CACHE_DIR to a writable folder.",
-            stacklevel=2,
-        )
-        return compiled
+def launch(
+    kernel: triton.JITFunction,
+    programs: int,
+    tiles: Tiles,
+    *arguments: Any,
+    settings: Settings = contextlib.nullcontext,
+) -> None:
+    """Launches a 1-D grid, since the other two axes stop at 65,535. The kernel is compiled inside `settings()`."""
+    classes: list[Bound] = []
+    pointing = _with_pointers(arguments, classes)
+    run(_Launcher(kernel, tiles, settings).launch, programs, tuple(classes), *pointing)
+
+
+def _with_pointers(argument: Any, classes: list[Bound]) -> Any:
+    """Also lists what Triton would specialise on, of all that may differ between the launches of a spec."""
+    if isinstance(argument, tuple):
+        return tuple.__new__(type(argument), [_with_pointers(each, classes) for each in argument])
+    if isinstance(argument, BoundTensor):
+        argument = argument.pointer
+        classes.append(Bound("{}.data_ptr() % 16 == 0", argument))
+        if torch.version.hip:
+            classes.append(Bound("{}.untyped_storage().size() < 1 << 31", argument))
+    elif isinstance(argument, Bound) and not isinstance(argument, Unspecialised):
+        classes.append(Bound("({0} == 1) + 2 * ({0} % 16 == 0) + 4 * ({0} >= 1 << 31)", argument))
+    return argument
+
+
+class _Launcher:
+    """Goes straight to the compiled kernel: Triton's own search for it takes longer than a decoding step."""
+
+    def __init__(self, kernel: triton.JITFunction, tiles: Tiles, settings: Settings) -> None:
+        self._kernel, self._settings, self._most = kernel, settings, _most_programs(tiles.warps)
+        # Fused, `product * scale - lse` is not 0 for a row's top score, and overflows the exponential if that is huge.
+        self._options = dict(tiles.options, num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=False)
+        self._compiled: dict[Hashable, Any] = {}
+
+    def launch(self, programs: int, classes: Hashable, *arguments: Any) -> None:
+        if programs > self._most:
+            raise ValueError(
+                f"this call needs {programs} thread blocks and this GPU takes {self._most}: split the batch"
+            )
+        if (compiled := self._compiled.get(classes)) is not None:
+            compiled[programs, 1, 1](*arguments)
+        elif INTERPRETED:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # numpy remarks on every infinity
+                self._kernel[(programs,)](*arguments)
+        else:
+            with self._settings():
+                self._compiled[classes] = self._compile_and_launch(programs, arguments)
+
+    def _compile_and_launch(self, programs: int, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return self._kernel[(programs,)](*arguments, **self._options)
+        except OSError as error:  # only now, since a read-only cache that holds the kernel serves well
+            folder, triton.knobs.cache.dir = triton.knobs.cache.dir, private_folder()
+            compiled = self._kernel[(programs,)](*arguments, **self._options)
+            warnings.warn(
+                f"Triton cannot write to {folder} ({error.strerror}), so attn's kernels are kept only until this "
+                "process ends. Set TRITON_CACHE_DIR to a writable folder.",
+                stacklevel=2,
+            )
+            return compiled
 
 
 def _most_programs(warps: int) -> int:

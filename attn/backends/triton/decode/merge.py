@@ -14,8 +14,8 @@ from attn.backends.triton.common.rows import Rows, address, load_tile, rows_at, 
 from attn.backends.triton.common.sequence import head_count, locate_head
 from attn.backends.triton.common.softmax import Softmax, advance_softmax, finish_softmax, start_softmax
 from attn.backends.triton.decode.plan import Plan
-from attn.backends.triton.decode.replay import Launch
-from attn.backends.triton.decode.schedule import Grid, Split, chain_record, partial_rows
+from attn.backends.triton.decode.schedule import SHORT_CHAIN, Grid, Split, chain_count, chain_record, partial_rows
+from attn.core.problem import Problem
 
 
 class Shape(NamedTuple):
@@ -28,7 +28,6 @@ class Shape(NamedTuple):
 
 # Long chains are few, and wait on each read. Short ones are many, and starting their programs takes most of the time.
 LONG, SHORT = Shape(4, 64, 4096), Shape(1, 512, 2048)
-SHORT_CHAIN = 16  # pieces
 
 
 class Finish(NamedTuple):
@@ -49,13 +48,13 @@ def merge_pieces(
     split: Split,
     plan: Plan,
     grid: Grid,
-    queries: int,
-) -> Launch:
+    problem: Problem,
+) -> None:
     finish = Finish(call.sizes, 1, call.scale, call.sinks, call.scale_late)
-    rows = min(queries * plan.heads.value, plan.block_m.value)
-    shape = LONG if grid.pieces > SHORT_CHAIN else SHORT
+    rows = min(problem.likely_queries * plan.heads.value, plan.block_m.value)
+    shape = LONG if grid.long_chains else SHORT
     features = min(plan.block_v.value, shape.features)
-    programs = grid.chains * grid.lanes * rows * plan.block_v.value // features
+    programs = chain_count(problem, grid) * (grid.lanes * rows * plan.block_v.value // features)
     tiles = Tiles(0, 0, shape.warps, 1, options=(("launch_pdl", True),) if plan.early_launch.value else ())
     constants = (
         plan.heads,
@@ -65,7 +64,7 @@ def merge_pieces(
         plan.early_launch,
     )
     arguments = finish, out, lse, lse_residual, split, hide(rows), *constants
-    return Launch(launch(merge_kernel, programs, tiles, *arguments), programs, arguments)
+    launch(merge_kernel, programs, tiles, *arguments)
 
 
 @triton.jit

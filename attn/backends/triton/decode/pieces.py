@@ -25,41 +25,37 @@ from attn.backends.triton.decode.operands import (
     start_result,
 )
 from attn.backends.triton.decode.plan import Plan, plan_for
-from attn.backends.triton.decode.replay import Launch, Repeat
 from attn.backends.triton.decode.schedule import (
     CHAIN_FIELDS,
+    Grid,
     Split,
     chain_record,
     clear_chains,
+    grid_for,
     partial_rows,
     split_for,
     take_share,
     work_of,
 )
-from attn.core.mask import MAX_LENGTH
+from attn.core.bound import switch
 from attn.core.problem import Outputs, Problem
 
 # Triton's interpreter takes any `tl.condition` for true.
 condition = (lambda holds, disable_licm: holds) if INTERPRETED else tl.condition
 
 
-def compute_output(problem: Problem, outputs: Outputs, most_queries: int = MAX_LENGTH) -> None:
-    """Leaves alone the rows of sequences with more than `most_queries`."""
-    repeat = Repeat(problem, outputs, most_queries)
-    if repeat.replay():
-        return
-    queries = problem.likely_queries(most_queries)
-    plan, tiles, resident = plan_for(problem, queries)
-    split, grid = split_for(problem, plan, resident, most_queries)
-    programs = grid.workers * grid.lanes
-    arguments = call_of(problem), view_of(outputs.out), outputs.lse, outputs.lse_residual, split, plan
-    launches = [Launch(launch(pieces_kernel, programs, tiles, *arguments), programs, arguments)]
-    if grid.chains:
-        launches.append(merge_pieces(*arguments, grid, queries))
-    if problem.mask.places_rows:
-        checked = *arguments[:3], plan.early_launch
-        launches.append(Launch(mark_bad_rows(problem, *arguments[:3]), problem.sequences, checked))
-    repeat.record(launches, split.workspace)
+def compute_output(problem: Problem, outputs: Outputs) -> None:
+    plan, tiles, resident = plan_for(problem)
+
+    def launch_with(grid: Grid) -> None:
+        split = split_for(problem, plan, grid)
+        call, out = call_of(problem), view_of(outputs.out)
+        launch(pieces_kernel, grid.workers * grid.lanes, tiles, call, out, *outputs[1:], split, plan)
+        if grid.splits:
+            merge_pieces(call, out, *outputs[1:], split, plan, grid, problem)
+        mark_bad_rows(problem, call, out, outputs.lse)
+
+    switch(grid_for(problem, plan, resident), launch_with)
 
 
 @entry_point

@@ -8,9 +8,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import VECTOR_BYTES
 from attn.backends.triton.common.launch import Tiles, dot_precision, launch_target, padded
 from attn.backends.triton.decode.tables import Kind, table_for
+from attn.core.bound import multiple_of
+from attn.core.bound_tensor import broadcast_strides, row_alignment
 from attn.core.problem import Coefficients, Problem
 from attn.core.quantized import ENCODINGS, features_in
 from attn.core.target import Target
@@ -63,19 +64,19 @@ class Storage(NamedTuple):
     one_scale: bool = False  # for all of a head
 
 
-def plan_for(problem: Problem, queries: int) -> tuple[Plan, Tiles, int]:
-    """The plan, its launch settings and the programs for each multiprocessor, given a sequence's likely queries."""
+def plan_for(problem: Problem) -> tuple[Plan, Tiles, int]:
+    """The plan, its launch settings and the programs for each multiprocessor."""
     query, key, value, mask = problem[:4]
     target = launch_target(query.device)
     return _plan(
         target,
         query.dtype,
         dot_precision(query.dtype, target),
-        query.shape[3] // key.shape[3],
-        1 if problem.batch_invariant else min(queries, MOST_ROWS),
+        problem.sharing,
+        1 if problem.batch_invariant else min(problem.likely_queries, MOST_ROWS),
         _storage(key, problem.key_coefficients),
         _storage(value, problem.value_coefficients),
-        value.data_ptr() == key.data_ptr() and value.stride() == key.stride() and value.dtype is key.dtype,
+        problem.value_in_key,
         sum(dense.itemsize for dense in mask.dense_terms),
         mask.paged,
         converts_fp8(target),
@@ -91,14 +92,10 @@ def _storage(tensor: Tensor, coefficients: Coefficients | None) -> Storage:
     width = tensor.shape[-1]
     if coefficients is None:
         return Storage(width, width * tensor.itemsize)
-    *strides, last = tensor.stride()
-    alignment = math.gcd(VECTOR_BYTES, tensor.data_ptr(), width, *strides) if last == 1 else 1
-    groups = coefficients.scale.shape[-1]
-    even_rows = not any((each.stride(0) | each.stride(1)) & 1 for each in coefficients if each is not None)
-    lone_halves = even_rows and (groups == 1 or coefficients.scale.stride(-1) != 1)
-    by_token = any(
-        each.shape[axis] > 1 and each.stride(axis) for each in coefficients if each is not None for axis in (0, 1)
-    )
+    alignment, groups = math.gcd(row_alignment(tensor) or 1, width), coefficients.scale.shape[-1]
+    row_strides = [stride for each in coefficients[:2] if each is not None for stride in broadcast_strides(each)[:2]]
+    even_rows = all(multiple_of(stride) % 2 == 0 for stride in row_strides)
+    lone_halves, by_token = even_rows and (groups == 1 or coefficients.scale.stride(-1) != 1), any(row_strides)
     return Storage(
         features_in(tensor), width, groups, alignment, lone_halves, tensor.dtype, groups == 1 and not by_token
     )

@@ -18,17 +18,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attn.backends.decoding import FEW_KEYS
 from attn.backends.triton.common.arguments import Call, hide, reveal
 from attn.backends.triton.common.sequence import Sequence, locate_sequence
 from attn.backends.triton.common.visibility import key_span
 from attn.backends.triton.decode.plan import Plan
 from attn.core.arithmetic import ceil_div
-from attn.core.facts import FEW_KEYS
-from attn.core.mask import MAX_LENGTH
+from attn.core.bound import later, most
+from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.problem import Problem
 from attn.core.target import multiprocessors_of
 
 INVARIANT_PIECES = 16
+SHORT_CHAIN = 16  # pieces
 IDLE_STEPS = 4  # end each unit, and stand for the cost of starting the next
 CHAIN_FIELDS = tl.constexpr(5)  # pieces, batch, the sequence's first query row, the unit's first row and its rows
 STATISTICS = tl.constexpr(4)  # floats after each row's results: its maximum and total, and padding to 16 bytes
@@ -69,38 +71,60 @@ class Share(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """It takes few values for any one spec, and each has its launches traced."""
+
     lanes: int
     workers: int
-    chains: int  # that the workers may leave
-    pieces: int  # likely in a chain. It sets the order of the merge's sums, so it is fixed for an invariant call.
+    splits: bool  # whether a unit may be done in pieces
+    one_chain: bool = False  # there is only one unit, which the first worker opens
+    long_chains: bool = False  # This sets the order of the merge's sums, so it is fixed for an invariant call.
 
 
-def split_for(problem: Problem, plan: Plan, resident: int, most_queries: int) -> tuple[Split, Grid]:
+def grid_for(problem: Problem, plan: Plan, resident: int) -> Grid:
     query, mask = problem.query, problem.mask
-    heads, block_m, block_n = plan.heads.value, plan.block_m.value, plan.block_n.value
-    lanes = query.shape[2] * query.shape[3] // heads
-    programs = max(1, multiprocessors_of(query.device) - problem.spare_sms) * resident
-    workers, idle_steps = max(1, programs // lanes), IDLE_STEPS if problem.sequences > 1 else 0
-    alike = not (mask.packed or mask.ragged_keys or mask.offsets is not None)
+    lanes = query.shape[2] * query.shape[3] // plan.heads.value
+    workers = max(1, max(1, multiprocessors_of(query.device) - problem.spare_sms) * resident // lanes)
     if problem.batch_invariant:
-        least_grain, most_steps = ceil_div(FEW_KEYS, block_n), INVARIANT_PIECES
-        chains, slots, slot_rows = problem.sequences, problem.sequences * most_steps, heads
-        records, pieces = chains, most_steps
-    else:
-        keys = min(mask.max_k or MAX_LENGTH, problem.key_capacity, mask.left + mask.right + 1)
-        least_grain, most_steps = 1, MAX_LENGTH
-        chains, slots, slot_rows = workers, 2 * workers, block_m
-        records, pieces = workers, ceil_div(workers, problem.sequences)
-        if keys <= FEW_KEYS or workers == 1 or (alike and problem.sequences % workers == 0):
-            most_steps, chains, slots = 1, 0, 0
-        elif not mask.packed and problem.sequences == 1 and query.shape[1] * heads <= block_m:
-            chains = 1  # the first worker opens the only unit
+        return Grid(lanes, workers, splits=True)
+    if min(problem.longest_keys, mask.most_in_band) <= FEW_KEYS or workers == 1:
+        return Grid(lanes, workers, splits=False)
+    one_tile = not mask.packed and most(query.shape[1]) * plan.heads.value <= plan.block_m.value
+    return later(_flowing_grid, lanes, workers, problem.sequences, _are_alike(mask), one_tile)
 
-    partials = slots * lanes * slot_rows * (plan.block_v.value + STATISTICS.value)
-    workspace = query.new_empty(partials + records * CHAIN_FIELDS.value, dtype=torch.float32)
-    numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, idle_steps, most_queries))
-    fields: tuple[Any, ...] = *numbers, tl.constexpr(not problem.batch_invariant), tl.constexpr(alike)
-    return Split(workspace, *fields), Grid(lanes, workers, chains, pieces)
+
+def _flowing_grid(lanes: int, workers: int, sequences: int, alike: bool, one_tile: bool) -> Grid:
+    if alike and sequences % workers == 0:
+        return Grid(lanes, workers, splits=False)
+    return Grid(lanes, workers, True, one_tile and sequences == 1, ceil_div(workers, sequences) > SHORT_CHAIN)
+
+
+def _are_alike(mask: MaskSpec) -> bool:
+    return not (mask.packed or mask.ragged_keys or mask.offsets is not None)
+
+
+def chain_count(problem: Problem, grid: Grid) -> int:
+    """That the workers may leave."""
+    return problem.sequences if problem.batch_invariant else 1 if grid.one_chain else grid.workers
+
+
+def split_for(problem: Problem, plan: Plan, grid: Grid) -> Split:
+    lanes, workers = grid[:2]
+    if problem.batch_invariant:
+        least_grain, most_steps = ceil_div(FEW_KEYS, plan.block_n.value), INVARIANT_PIECES
+        records, slots, slot_rows = problem.sequences, problem.sequences * most_steps, plan.heads.value
+    else:
+        least_grain, most_steps = 1, MAX_LENGTH if grid.splits else 1
+        records, slots, slot_rows = workers, 2 * workers if grid.splits else 0, plan.block_m.value
+    partials = slots * (lanes * slot_rows * (plan.block_v.value + STATISTICS.value))
+    workspace = problem.query.new_empty(partials + records * CHAIN_FIELDS.value, dtype=torch.float32)
+    idle_steps = 0 if problem.sequences == 1 else IDLE_STEPS
+    numbers = map(hide, (slots, lanes, workers, slot_rows, least_grain, most_steps, idle_steps, problem.most_queries))
+    fields: tuple[Any, ...] = (
+        *numbers,
+        tl.constexpr(not problem.batch_invariant),
+        tl.constexpr(_are_alike(problem.mask)),
+    )
+    return Split(workspace, *fields)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """Makes the operands of `attn.core.blockscaled` in one pass over Q, K and V. Importing this imports Triton."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from attn.backends.triton.common.rows import address, load_tile, rows_at
 from attn.core import blockscaled
 from attn.core.arithmetic import ceil_div
 from attn.core.blockscaled import KeyBlocks, QueryRows
+from attn.core.bound import later
 from attn.core.mask import MaskSpec
 from attn.core.target import multiprocessors_of
 
@@ -64,19 +64,23 @@ class Place(NamedTuple):
 
 
 def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
-    ends = mask.k_starts[1:] if mask.k_cumulative and mask.k_starts is not None else mask.k_ends
+    ends = _ends_of(mask.k_starts) if mask.k_cumulative else mask.k_ends
     tokens = _tokens(key, mask, mask.k_starts, ends, mask.k_lengths)
     slots, frame = key.shape[0] * blocks.keys.shape[3], (blocks.centres, blocks.rotation)
     _launch(_value_kernel, PLAIN, slots, tokens, value, blocks.values, blocks.scales)
-    _launch(_centre_kernel, PLAIN, len(blocks.centres), tokens, key, *frame)
+    _launch(_centre_kernel, PLAIN, blocks.centres.shape[0], tokens, key, *frame)
     _launch(_key_kernel, ROTATING, slots, tokens, key, *frame, blocks.keys, blocks.scales)
 
 
 def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:
-    tokens = _tokens(query, mask, mask.q_starts, None if mask.q_starts is None else mask.q_starts[1:], None)
+    tokens = _tokens(query, mask, mask.q_starts, _ends_of(mask.q_starts), None)
     slots = query.shape[0] * blockscaled.slots_for(query.shape[1], mask)
     sharing = query.shape[3] // blocks.centres.shape[2]
     _launch(_query_kernel, ROTATING, slots, tokens, query, blocks.centres, blocks.rotation, hide(sharing), *rows)
+
+
+def _ends_of(starts: Tensor | None) -> Tensor | None:
+    return None if starts is None else starts.narrow(0, 1, starts.shape[0] - 1)
 
 
 def _tokens(
@@ -94,12 +98,11 @@ def _launch(
     """A program for each piece and run of heads."""
     groups, heads, width = tensor.shape[2:]
     warps, stages, longest = table[width]
-    run = _quickest_run(pieces, groups * heads, longest, multiprocessors_of(tensor.device))
+    run = later(_quickest_run, pieces, groups * heads, longest, multiprocessors_of(tensor.device))
     tiles = Tiles(blockscaled.BLOCK, width, warps, stages)
     launch(kernel, pieces * ceil_div(groups * heads, run), tiles, tokens, hide(run), view_of(tensor), *others)
 
 
-@functools.lru_cache(maxsize=1024)
 def _quickest_run(pieces: int, heads: int, longest: int, multiprocessors: int) -> int:
     """Long runs start fewer programs, but may leave the last wave of them nearly empty."""
     runs = range(1, min(longest, heads) + 1)

@@ -4,49 +4,50 @@ from collections.abc import Iterator
 
 import torch
 
-from attn.backends.base import Refusal
-from attn.backends.triton import tiled as triton_tiled
-from attn.backends.triton.common.availability import machine_refusals
-from attn.core.facts import Facts
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.backends.base import Implementation, Refusal, Spec
+from attn.backends.triton import tiled
+from attn.backends.triton.common import availability
 
-__all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
-
-NAME = "rocm_qr"
 DTYPES = (torch.float16, torch.bfloat16)
 SMALL_HEAD_DIM = 64
 
 
-def forward_refusals(facts: Facts) -> Iterator[Refusal]:
-    if facts.dtype in DTYPES:
-        yield from triton_tiled.forward_refusals(facts)
+def _refusals(spec: Spec) -> Iterator[Refusal]:
+    problem = spec.problem
+    if spec.direction == "backward":
+        yield Refusal("has no backward pass, so training takes op=('rocm_qr', None)")
+        return
+    if problem.query.dtype in DTYPES:
+        yield from tiled.refusals(spec)
     else:
-        yield Refusal(f"takes float16 and bfloat16, not {facts.dtype}")
-    if facts.dropout:
+        yield Refusal(f"takes float16 and bfloat16, not {problem.query.dtype}")
+    if problem.dropout is not None:
         yield Refusal("has no dropout")
-    if facts.page_size:
+    if problem.mask.paged:
         yield Refusal("does not read paged keys")
-    if facts.quantized:
+    if problem.quantized:
         yield Refusal("does not read quantized keys or values")
 
 
-def backward_refusals(facts: Facts) -> Iterator[Refusal]:
-    yield Refusal(f"has no backward pass, so training takes op=({NAME!r}, None)")
-
-
-def reservations(facts: Facts) -> Iterator[Refusal]:
-    if facts.target.platform != "rocm":
-        yield Refusal(f"is laid out for AMD GPUs, not {facts.target}")
-    widest = max(facts.head_dim, facts.value_dim)
+def _reservations(spec: Spec) -> Iterator[Refusal]:
+    if spec.target.platform != "rocm":
+        yield Refusal(f"is laid out for AMD GPUs, not {spec.target}")
+    widest = max(spec.problem.query.shape[-1], spec.outputs.out.shape[-1])
     if widest <= SMALL_HEAD_DIM:
         yield Refusal(f"is meant for head dimensions above {SMALL_HEAD_DIM}, not {widest}")
 
 
-def forward(problem: Problem, outputs: Outputs) -> None:
+def _prepare(spec: Spec) -> None:
     from attn.backends.triton.rocm_qr.kernel import compute_output
 
-    compute_output(problem, outputs)
+    compute_output(spec.problem, spec.outputs)
 
 
-def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
-    raise NotImplementedError("rocm_qr has no backward pass: pair it with triton_tiled")
+QR_PREFETCH = Implementation(
+    backend="rocm_qr",
+    name="rocm_qr",
+    prepare=_prepare,
+    machine_refusals=availability.machine_refusals,
+    refusals=_refusals,
+    reservations=_reservations,
+)

@@ -4,40 +4,38 @@ from collections.abc import Iterator
 
 import torch
 
-from attn.backends.base import Refusal
-from attn.backends.triton.common.availability import machine_refusals, reservations
-from attn.core.facts import Facts
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.backends.base import Implementation, Refusal, Spec
+from attn.backends.triton.common import availability
 
-__all__ = ["NAME", "backward", "backward_refusals", "forward", "forward_refusals", "machine_refusals", "reservations"]
-
-NAME = "triton_tiled"
-BATCH_INVARIANT = True
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = 512
 
 
-def forward_refusals(facts: Facts) -> Iterator[Refusal]:
-    if facts.dtype not in DTYPES:
-        yield Refusal(f"takes float16, bfloat16 and float32, not {facts.dtype}")
-    for name, dtype in (("output", facts.out_dtype), ("bias", facts.bias_dtype)):
-        if dtype is not None and dtype.itemsize == 1:
-            yield Refusal(f"has no kernel for a {dtype} {name}")
-    widest = max(facts.head_dim, facts.value_dim)
-    if widest > MAX_HEAD_DIM:
-        yield Refusal(f"takes head dimensions up to {MAX_HEAD_DIM}, not {widest}")
+def refusals(spec: Spec, most_key_dims: int = MAX_HEAD_DIM) -> Iterator[Refusal]:
+    query, out = spec.problem.query, spec.outputs.out
+    if query.dtype not in DTYPES:
+        yield Refusal(f"takes float16, bfloat16 and float32, not {query.dtype}")
+    if query.shape[-1] > most_key_dims or out.shape[-1] > MAX_HEAD_DIM:
+        keys = "" if most_key_dims == MAX_HEAD_DIM else f" ({most_key_dims} for keys)"
+        yield Refusal(f"takes head dimensions up to {MAX_HEAD_DIM}{keys}, not {max(query.shape[-1], out.shape[-1])}")
 
 
-backward_refusals = forward_refusals
-
-
-def forward(problem: Problem, outputs: Outputs) -> None:
+def _prepare(spec: Spec) -> None:
+    from attn.backends.triton.tiled.gradients import compute_gradients
     from attn.backends.triton.tiled.output import compute_output
 
-    compute_output(problem, outputs)
+    if spec.upstream is None or spec.gradients is None:
+        compute_output(spec.problem, spec.outputs)
+    else:
+        compute_gradients(spec.problem, spec.outputs, spec.upstream, spec.gradients)
 
 
-def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
-    from attn.backends.triton.tiled.gradients import compute_gradients
-
-    compute_gradients(problem, saved, upstream, gradients)
+TILED = Implementation(
+    backend="triton_tiled",
+    name="triton_tiled",
+    prepare=_prepare,
+    machine_refusals=availability.machine_refusals,
+    refusals=refusals,
+    reservations=availability.reservations,
+    batch_invariant=True,
+)

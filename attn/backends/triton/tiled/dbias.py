@@ -22,6 +22,7 @@ from attn.backends.triton.common.visibility import key_span, visible, within
 from attn.backends.triton.tiled.dscores import Backflow, load_row_terms, score_gradient
 from attn.backends.triton.tiled.plan import Plan, plan_for
 from attn.core.arithmetic import ceil_div
+from attn.core.bound import run
 from attn.core.problem import Problem
 
 
@@ -55,7 +56,7 @@ def compute_dbias(problem: Problem, call: Call, backflow: Backflow, dbias: Tenso
     view = dense_view_of(result, result.shape[4])
     launch(dbias_kernel, math.prod(kept), tiles, call, backflow, view, *axes, sum_rows, sum_columns, plan)
     if result is not dbias:
-        dbias.copy_(result.sum_to_size(dbias.shape))
+        run(lambda total, parts: total.copy_(parts.sum_to_size(total.shape)), dbias, result)
 
 
 @entry_point

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import Call, View, hide, reveal, view_of
+from attn.backends.triton.common.arguments import Call, View, call_of, hide, reveal, view_of
 from attn.backends.triton.common.dropout import drop, keep_scale
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
@@ -33,6 +33,7 @@ from attn.backends.triton.common.visibility import key_span, query_span, tile_co
 from attn.backends.triton.tiled.dscores import Backflow, load_row_terms, score_gradient
 from attn.backends.triton.tiled.plan import Plan, plan_for
 from attn.core.arithmetic import ceil_div
+from attn.core.bound import run
 from attn.core.problem import Problem
 
 
@@ -57,34 +58,41 @@ class Share(NamedTuple):
 
 def compute_dkv(problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv: Tensor) -> None:
     mask = problem.mask
+    if not (mask.paged or (mask.packed and (mask.keys_overlap or mask.k_starts is None))):
+        return _fill(problem, call, backflow, dk, dv, add=False)
+    dk_sums, dv_sums = (gradient.new_zeros(*gradient.shape, dtype=torch.float32) for gradient in (dk, dv))
+    if mask.paged:
+        run(_add_by_pages, problem, backflow, dk_sums, dv_sums)
+    else:
+        _fill(problem, call, backflow, dk_sums, dv_sums, add=True)
+    run(Tensor.copy_, dk, dk_sums)
+    run(Tensor.copy_, dv, dv_sums)
+
+
+def _fill(
+    problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv: Tensor, add: bool, first_slab: int = 0
+) -> None:
     plan, tiles = plan_for("dkv", problem)
-    programs_per_slab = ceil_div(problem.key_capacity, tiles.block_n) * dk.shape[2] * dk.shape[3] * plan.parts.value
-    shared = mask.paged or (mask.packed and (mask.keys_overlap or mask.k_starts is None))
+    slabs, _, groups, heads, _ = dk.shape
+    programs = slabs * ceil_div(problem.key_capacity, tiles.block_n) * (groups * heads * plan.parts.value)
+    results = Results(view_of(dk), view_of(dv), hide(first_slab), hide(slabs), tl.constexpr(add))
+    launch(dkv_kernel, programs, tiles, call, backflow, results, plan)
 
-    def fill(dk: Tensor, dv: Tensor, first_slab: int = 0) -> None:
-        results = Results(view_of(dk), view_of(dv), hide(first_slab), hide(len(dk)), tl.constexpr(shared))
-        launch(dkv_kernel, len(dk) * programs_per_slab, tiles, call, backflow, results, plan)
 
-    if not shared:
-        fill(dk, dv)
-        return
-
-    totals = [torch.zeros_like(gradient, dtype=torch.float32) for gradient in (dk, dv)]
-    if mask.block_tables is None:
-        fill(totals[0], totals[1])
-    elif programs_per_slab:
-        # A program cannot find the sequences that use a page. So they are computed apart, as many at once as would
-        # fill the cache, and summed by `index_add_`, which obeys `torch.use_deterministic_algorithms`.
-        pages = mask.block_tables[: problem.sequences, : ceil_div(problem.key_capacity, mask.page_size)]
-        at_once = max(1, len(dk) // pages.shape[1])
-        for first in range(0, problem.sequences, at_once):
-            ids = pages[first : first + at_once].clamp(0, len(dk) - 1)
-            apart = [total.new_zeros(*ids.shape, *total.shape[1:]) for total in totals]
-            fill(apart[0].flatten(1, 2), apart[1].flatten(1, 2), first)
-            for total, addend in zip(totals, apart, strict=True):
-                total.index_add_(0, ids.flatten(), addend.flatten(0, 1))
-    dk.copy_(totals[0])
-    dv.copy_(totals[1])
+def _add_by_pages(problem: Problem, backflow: Backflow, *totals: Tensor) -> None:
+    """A program cannot find the sequences that use a page. So they are computed apart, as many at once as would fill
+    the cache, and summed by `index_add_`, which obeys `torch.use_deterministic_algorithms`.
+    """
+    mask, call, count = problem.mask, call_of(problem), len(totals[0])
+    assert mask.block_tables is not None
+    pages = mask.block_tables[: problem.sequences, : ceil_div(problem.key_capacity, mask.page_size)]
+    at_once = max(1, count // max(pages.shape[1], 1))
+    for first in range(0, problem.sequences if pages.numel() else 0, at_once):
+        ids = pages[first : first + at_once].clamp(0, count - 1)
+        dk, dv = (total.new_zeros(*ids.shape, *total.shape[1:]) for total in totals)
+        _fill(problem, call, backflow, dk.flatten(1, 2), dv.flatten(1, 2), add=True, first_slab=first)
+        for total, addend in zip(totals, (dk, dv), strict=True):
+            total.index_add_(0, ids.flatten(), addend.flatten(0, 1))
 
 
 @entry_point

@@ -25,8 +25,7 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
     plan, tiles = plan_for("output", problem)
     programs = query_program_count(problem, tiles.block_m, plan.parts.value)
     call, out = call_of(problem), view_of(outputs.out)
-    with compiler_settings(problem):
-        launch(output_kernel, programs, tiles, call, out, *outputs[1:], plan)
+    launch(output_kernel, programs, tiles, call, out, *outputs[1:], plan, settings=compiler_settings(problem))
     mark_bad_rows(problem, call, out, outputs.lse)
 
 

@@ -38,7 +38,7 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
         dense_bytes = sum(dense.itemsize for dense in mask.dense_terms)
         tiles = tiles_for(kernel, target, query.itemsize, width, dense_bytes)
     if kernel == "dkv":
-        long_sums = problem.sums_many_queries(query.shape[3] // problem.key.shape[3])
+        long_sums = problem.sums_many_queries(problem.sharing)
     else:  # An invariant sequence's bits must not change with the size of its cache.
         long_sums = kernel != "dbias" and (problem.sums_many_keys or problem.batch_invariant)
     return _plan(kernel, tiles, head_dim, value_dim, precision_for(query.dtype, target, width), long_sums), tiles

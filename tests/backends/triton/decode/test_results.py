@@ -5,12 +5,12 @@ import dataclasses
 
 import pytest
 import torch
+from attn.core.memo import Memo
 
 import attn
 from attn import dispatch, ops
 from attn.backends.triton import decode as split_k
 from attn.backends.triton import tiled as triton_tiled
-from attn.core.memo import Memo
 from benchmarks.decode_calls import software_fp8, triton_only
 from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, assert_accurate, check, make_inputs, run
 

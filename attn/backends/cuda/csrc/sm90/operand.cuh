@@ -42,18 +42,19 @@ struct Slice {
   }
 };
 
-// A tensor that TMA can reach. Its map is a window of `window` rows, with two more dimensions that slide it by any
+// A tensor that TMA can reach. Its map is a window of WINDOW rows, with two more dimensions that slide it by any
 // multiple of 16 bytes. Sliding the window's end to a sequence's end has the hardware bound that sequence, so a
-// neighbour's NaN never meets a zero probability; and one map serves every batch, group, head and page.
-// A slide backwards wraps around 2^64. Starting the map before the tensor instead faults if nothing is mapped there.
+// neighbour's NaN never meets a zero probability. And one map serves every address, length, head and page.
+// A slide backwards wraps around 2^64. The map itself must start at mapped memory, its `anchor`, or loads fault.
+// CUDA promises neither overlapping strides nor the wrap. They hold on Hopper: check before using them elsewhere.
 struct Operand {
   ptx::TensorMap map;
   Strided tensor;
-  int window;
+  const char* anchor;
 
   DEV Slice slice(Head head, int start, int length) const {
-    const u64 slide = tensor.offset(head, start + length - window);
-    return {map, window - length, (int)(slide >> 4 & (1 << 30) - 1), (int)(slide >> 34)};
+    const u64 slide = tensor.data - anchor + tensor.offset(head, start + length - WINDOW);
+    return {map, WINDOW - length, (int)(slide >> 4 & (1 << 30) - 1), (int)(slide >> 34)};
   }
 };
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import attn
 from attn.api.arguments import KV, AnyBackend, Bias
-from attn.api.checks import FLOAT_DTYPES
+from attn.core.checks import FLOAT_DTYPES
 
 
 @dataclass

@@ -1,0 +1,201 @@
+"""From a key to a `Prepared`: the spec, the choice of an implementation, and the trace of its launch."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn import dispatch
+from attn.backends.base import Spec
+from attn.core import torch_private
+from attn.core.bound import Bound, run, trace
+from attn.core.kinds import ANY_TENSOR
+from attn.core.prepared import describer, restore
+from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.target import Target, target_of
+from attn.ops import layout
+from attn.ops.call import LIKE_QUERY, Call
+
+
+class Forward(NamedTuple):
+    """The arguments of a forward pass."""
+
+    call: Call
+    out: Annotated[Tensor | None, LIKE_QUERY]
+
+
+class Backward(NamedTuple):
+    """Those of a backward pass. The last three are contiguous."""
+
+    call: Call
+    out: Annotated[Tensor, LIKE_QUERY]
+    dout: Annotated[Tensor, LIKE_QUERY]
+    lse: Annotated[Tensor, ANY_TENSOR]
+    lse_residual: Annotated[Tensor | None, ANY_TENSOR]
+    dlse: Annotated[Tensor | None, ANY_TENSOR]
+
+
+class Key(NamedTuple):
+    """The classes of a pass's arguments, and the state that steers a choice. A plain tuple of the same is equal."""
+
+    classes: tuple[Hashable, ...]
+    deterministic: bool
+    spare_sms: int
+    float32_precision: str | None  # which the Triton backends read for themselves
+
+
+describe_forward, describe_backward = describer(Forward), describer(Backward)
+
+
+@dataclasses.dataclass(slots=True)
+class Prepared:
+    """Runs a pass on any arguments that have its key. It holds no tensor, and nothing in it changes."""
+
+    allocate: Callable[..., Any]  # the results, from the arguments
+    launch: Callable[..., None]  # takes the results too
+    gpu: int | None
+    launches: Sequence[dispatch.Launch]
+
+    def run(self, *arguments: Any) -> Any:
+        if self.gpu is not None and self.gpu != torch_private.current_device():
+            with torch.cuda.device(self.gpu):
+                return self.run(*arguments)
+        results = self.allocate(*arguments)
+        self.launch(*arguments, results)
+        for recorded in dispatch.recordings:
+            recorded += self.launches
+        return results
+
+
+def keeps_residual(call: Call) -> bool:
+    return call.needs_lse and call.mask.bias is not None
+
+
+def empty_outputs(call: Call, out: Tensor | None = None) -> Outputs:
+    """Contiguous, in the caller's layout: strides never depend on the backend."""
+    query = call.query
+    if out is None:
+        out = query.new_empty(*call.out_shape, dtype=call.out_dtype)
+    wanted = call.needs_lse, keeps_residual(call)
+    return Outputs(out, *[query.new_empty(*call.lse_shape, dtype=call.lse_dtype) if each else None for each in wanted])
+
+
+def empty_gradients(call: Call) -> Gradients:
+    dq, dk, dv = [tensor.new_empty(*tensor.shape) for tensor in (call.query, call.key, call.value)]
+    bias = call.mask.bias if call.needs_bias_gradient else None
+    delta = call.query.new_empty(*call.lse_shape, dtype=call.lse_dtype)
+    return Gradients(dq, dk, dv, delta, None if bias is None else bias.new_empty(*bias.shape))
+
+
+def forward_spec(key: Key, call: Call, outputs: Outputs, target: Target) -> Spec:
+    return Spec(
+        target,
+        layout.problem_of(call, key.spare_sms),
+        layout.as_outputs(outputs),
+        op=call.forward_op,
+        needs_gradient=call.needs_gradient,
+        deterministic=key.deterministic,
+        precision=call.precision,
+    )
+
+
+def backward_spec(key: Key, call: Call, saved: Outputs, upstream: Upstream, found: Gradients, target: Target) -> Spec:
+    dk, dv = (layout.as_keys(each, call.mask, layout.is_in_pages(call)) for each in (found.dk, found.dv))
+    dbias = None if found.dbias is None else layout.as_bghmn(found.dbias, call.query.ndim)
+    return forward_spec(key, call, saved, target)._replace(
+        problem=layout.problem_of(call, key.spare_sms, for_gradients=True),
+        upstream=Upstream(*layout.as_outputs(Outputs(*upstream))[:2]),
+        gradients=Gradients(layout.as_bmghk(found.dq), dk, dv, layout.as_bghm(found.delta), dbias),
+        op=call.backward_op,
+        needs_gradient=True,
+    )
+
+
+def specs_of(key: Key, target: Target | None = None) -> tuple[Spec, Spec]:
+    """From a forward pass's key: its own spec, and that of the backward pass that might follow it."""
+    call, out = restore(Forward, key.classes)
+    outputs, target = empty_outputs(call, out), target or target_of(call.query.device)
+    backward = backward_spec(key, call, outputs, Upstream(outputs.out), empty_gradients(call), target)
+    return forward_spec(key, call, outputs, target), backward
+
+
+def prepare_forward(key: Key) -> Prepared:
+    call, out = restore(Forward, key.classes)
+    results = empty_outputs(call, out)
+    if layout.has_no_scores(call):
+        return traced(Forward._fields, results, call, lambda: _attend_to_nothing(key, call, passed(results)))
+    spec = forward_spec(key, call, passed(results), target_of(call.query.device))
+    prepared = _chosen(Forward._fields, results, call, spec)
+    if call.needs_gradient and call.backward_op is not None:
+        dispatch.choose(specs_of(key)[1])  # an unfit choice should fail now, not after the rest of the model has run
+    return prepared
+
+
+def prepare_backward(key: Key) -> Prepared:
+    call, out, dout, lse, residual, dlse = restore(Backward, key.classes)
+    results = empty_gradients(call)
+    if layout.has_no_scores(call):
+        return traced(Backward._fields, results, call, lambda: run(_fill_as_unseen, passed(results), dlse))
+    saved, upstream, target = Outputs(out, lse, residual), Upstream(dout, dlse), target_of(call.query.device)
+    return _chosen(Backward._fields, results, call, backward_spec(key, call, saved, upstream, passed(results), target))
+
+
+def passed(record: Any, parameter: str = "results") -> Any:
+    """New tensors, as a launch that is handed them sees them."""
+    return type(record)(*(each and each.passed_as(Bound(parameter)[index]) for index, each in enumerate(record)))
+
+
+def _chosen(parameters: Sequence[str], results: Any, call: Call, spec: Spec) -> Prepared:
+    implementation = dispatch.choose(spec)
+
+    def launch() -> None:
+        if implementation.backend != "reference":  # which reads them anyway
+            _check_tables_on_a_cpu(spec.problem)
+        implementation.prepare(spec._replace(problem=layout.with_converted_terms(spec.problem)))
+
+    return traced(parameters, results, call, launch, dispatch.launches_of(implementation, spec))
+
+
+def traced(
+    parameters: Sequence[str],
+    results: Any,
+    call: Call,
+    launch: Callable[[], None],
+    launches: Sequence[dispatch.Launch] = (),
+) -> Prepared:
+    device = call.query.device
+    gpu = device.index if device.type == "cuda" else None
+    return Prepared(trace(lambda: results, parameters), trace(launch, (*parameters, "results")), gpu, launches)
+
+
+def _check_tables_on_a_cpu(problem: Problem) -> None:
+    if problem.query.device.type == "cpu" and problem.mask.places_rows:
+        run(lambda real: real.read_tables(), problem._replace(sinks=None))
+
+
+def _attend_to_nothing(key: Key, call: Call, outputs: Outputs) -> None:
+    if 0 not in call.query.shape:
+        _check_tables_on_a_cpu(layout.problem_of(call, key.spare_sms, for_gradients=True))
+    run(fill_empty_rows, call.sinks, outputs)
+
+
+def fill_empty_rows(sinks: Tensor | None, outputs: Outputs) -> None:
+    out, lse, residual = layout.as_outputs(outputs)
+    out.zero_()
+    if residual is not None:
+        residual.zero_()
+    if lse is not None and sinks is not None:
+        lse.copy_(sinks.reshape(*lse.shape[1:3], 1))
+    elif lse is not None:
+        lse.fill_(-math.inf)
+
+
+def _fill_as_unseen(gradients: Gradients, dlse: Tensor | None) -> None:
+    for gradient in gradients:
+        if gradient is not None:
+            gradient.zero_()
+    if dlse is not None:
+        gradients.delta.sub_(dlse)
