@@ -1,7 +1,7 @@
 """The KV cache of an inference server: paging, quantization, RoPE and speculative decoding.
 
 One write passes through `_write` (the checks), becomes a `_job.Job`, and runs in `_kernel` or its twin `_torch`.
-`_paged` joins the bookkeeping of `_pages`, the memory of `_store` and the device tables of `_tables`.
+`_paged` joins the bookkeeping of `_pages`, the memory of `_layers` and `_store`, and the device tables of `_tables`.
 A write that only a GPU finds impossible is raised later, by `attn.core.lost_writes`.
 """
 
@@ -9,8 +9,8 @@ from attn.cache._paged import PagedKVCache
 from attn.cache._pages import OutOfPages
 from attn.cache._rope import Rope
 from attn.cache._rope_padded import rope_padded
+from attn.cache._step import Step
 from attn.cache._store import Quantization
-from attn.cache._tables import Step
 from attn.cache._tree_attention import tree_attention
 from attn.cache._write import write_kv
 from attn.cache.tree import TreeAttnMetadata

@@ -1,24 +1,26 @@
 """`PagedKVCache`: the keys and values of many sequences, in pages that they take, share and give back."""
 
 import functools
+import math
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from attn.bias import SequenceMask
+from attn.bias import AttentionBias, SequenceMask
 from attn.cache import _checks as checks
-from attn.cache import _state
-from attn.cache._pages import PagePool
+from attn.cache import _layers, _state
+from attn.cache._pages import Copy, Holding, Ledger, Pool
 from attn.cache._rope import Rope
-from attn.cache._store import Quantization, Store, quantization_of, set_calibrations
-from attn.cache._tables import Step, Tables
+from attn.cache._step import HybridStep, Step, layer_index
+from attn.cache._store import Quantization, Store, set_calibrations
+from attn.cache._tables import Batch, Tables, upload
 from attn.cache._write import Cache, count_tokens, write_kv
+from attn.cache.tree import TreeAttnMetadata
 from attn.core import lost_writes
-from attn.core.arithmetic import ceil_div
-from attn.core.checks import check_float_dtype
+from attn.core.checks import check_device, check_float_dtype
 from attn.core.mask import MAX_LENGTH
 from attn.core.quantized import Format, QuantizedKV
 from attn.core.storage import Unstorable
@@ -26,6 +28,8 @@ from attn.core.torch_private import is_exporting
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_Option = TypeVar("_Option")
+ByLayer: TypeAlias = _Option | Sequence[_Option]
 
 
 def _exclusive(
@@ -46,10 +50,14 @@ class PagedKVCache(Unstorable):
 
         step = cache.reserve({sequence: new_tokens, ...})           # once for each forward pass
         query = cache.append(layer, key, value, step, query=query, rope=rope)       # in each layer
-        out = attn.memory_efficient_attention(query, *cache[layer], step.mask)
+        out = attn.memory_efficient_attention(query, *cache[layer], step[layer].mask)
+
+    An option that is `ByLayer` takes one value, or a list with an entry for each layer.
 
     Args:
-        pages, page_size: Together, the tokens that it holds.
+        pages, page_size: Together, the tokens that a layer holds. Layers of one window have the same `pages`.
+        window_left: The keys that a query sees before its own, by default all. `reserve` gives back earlier pages.
+        max_rollback: So many more tokens stay behind a window, so that `truncate` and `fork` can go that far back.
         value_dim: `head_dim` if None.
         key_format, value_format: A `Quantization`, or a format's name for scales by token. None stores `dtype`.
         values_in_keys: The values are the first `value_dim` features of the keys, as in MLA, and take no memory.
@@ -63,51 +71,56 @@ class PagedKVCache(Unstorable):
         self,
         *,
         layers: int,
-        kv_heads: int,
-        head_dim: int,
-        pages: int,
+        kv_heads: ByLayer[int],
+        head_dim: ByLayer[int],
+        pages: ByLayer[int],
         page_size: int = 16,
-        value_dim: int | None = None,
+        value_dim: ByLayer[int | None] = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
-        key_format: Quantization | Format | None = None,
-        value_format: Quantization | Format | None = None,
-        values_in_keys: bool = False,
+        key_format: ByLayer[Quantization | Format | None] = None,
+        value_format: ByLayer[Quantization | Format | None] = None,
+        values_in_keys: ByLayer[bool] = False,
+        window_left: ByLayer[int | None] = None,
+        max_rollback: int = 0,
         max_batch: int = 64,
         max_length: int | None = None,
     ) -> None:
-        sizes = {"layers": layers, "pages": pages, "page_size": page_size, "kv_heads": kv_heads, "head_dim": head_dim}
-        *rows, head_dim = (checks.integer(name, size, 1) for name, size in sizes.items())
-        self.layers, self.pages, self.page_size, _ = rows
-        capacity = checks.integer("pages * page_size", self.pages * self.page_size, 1, MAX_LENGTH)
-        value_dim = head_dim if value_dim is None else checks.integer("value_dim", value_dim, 1)
+        self.layers, self.page_size = checks.integer("layers", layers, 1), checks.integer("page_size", page_size, 1)
+        options = (pages, window_left, kv_heads, head_dim, value_dim, key_format, value_format, values_in_keys)
+        kinds = _layers.kinds_of(self.layers, dict(zip(_layers.Kind._fields, options, strict=True)))
+        pages_by_window = {kind.window_left: kind.pages for kind in kinds}
+        self.pages = min(pages_by_window.values())
+        most_slots = checks.integer("pages * page_size", max(pages_by_window.values()) * self.page_size, 1, MAX_LENGTH)
+        self._capacity = pages_by_window.get(None, math.inf) * self.page_size  # of one sequence
+        if max_length is None and None not in pages_by_window:
+            raise ValueError("every layer has a window, so pages do not bound a sequence's length: give max_length")
+        self.max_length = checks.integer(
+            "max_length", self._capacity if max_length is None else max_length, 1, MAX_LENGTH
+        )
         self.max_batch = checks.integer("max_batch", max_batch, 1)
-        self.max_length = capacity if max_length is None else checks.integer("max_length", max_length, 1, MAX_LENGTH)
+        self.max_rollback = checks.integer("max_rollback", max_rollback, 0)
         self.dtype = torch.get_default_dtype() if dtype is None else dtype
         check_float_dtype("dtype", self.dtype)
         self.device = torch.empty(0, device=device).device
-        keys = quantization_of("key_format", key_format, head_dim)
-        values = quantization_of("value_format", value_format, value_dim)
-        if values_in_keys:
-            _check_values_in_keys(keys, values, head_dim, value_dim)
 
         self._lock = threading.RLock()
-        self._pool = PagePool(self.pages, self.page_size)
-        self._max_tokens = 2 * capacity + self.max_batch  # leaves room to pad any step to a power of two
+        windows = [kind.window_left for kind in kinds]
+        pools = [Pool(count, window, windows.index(window)) for window, count in pages_by_window.items()]
+        self._pool_of = tuple(map(list(pages_by_window).index, windows))
+        self._ledger = Ledger(pools, self.page_size, self.max_rollback)
+        self._max_tokens = 2 * most_slots + self.max_batch  # leaves room to pad any step to a power of two
+        limits = self.max_batch, self.max_length, self._max_tokens
         with torch.inference_mode(False):  # or they could be changed only in inference mode
-            self._tables = Tables(self._pool, self.max_batch, self.max_length, self._max_tokens, self.device)
-            self._stores = {"key": Store((*rows, head_dim), keys, self.dtype, self.device)}
-            if values_in_keys:
-                self._values = [_first_features(layer, value_dim) for layer in self._stores["key"].layers]
-            else:
-                self._stores["value"] = Store((*rows, value_dim), values, self.dtype, self.device)
-                self._values = self._stores["value"].layers
+            self._tables = [Tables(pool.window, self.page_size, *limits, self.device) for pool in pools]
+            self._layers = _layers.allocate(kinds, self.page_size, self.dtype, self.device)
+        # Each kind of layer once, with its pool.
+        self._kinds = [(self._pool_of[n], layer.stores) for n, layer in enumerate(self._layers) if layer.place == 0]
 
     def __getitem__(self, layer: int) -> tuple[Cache, Cache]:
         """A layer's keys and values for attention, [pages, page_size, kv_heads, dim] each."""
-        if not 0 <= (layer := checks.integer("layer", layer)) < self.layers:
-            raise IndexError(f"layer must be from 0 to {self.layers - 1}, not {layer}")
-        return self._stores["key"].layers[layer], self._values[layer]
+        held = self._layers[layer_index(layer, self.layers)]
+        return held.keys, held.values
 
     __iter__ = None  # Python would otherwise iterate by `__getitem__`, and a loop might be meant for the sequences
 
@@ -117,47 +130,56 @@ class PagedKVCache(Unstorable):
             return super().__deepcopy__(memo)
 
     def __repr__(self) -> str:
+        with self._lock:
+            pools = zip(self._ledger.pools, self._ledger.free_pages(), strict=True)
+        free = " and ".join(f"{count} of {pool.pages}" for pool, count in pools)
         return (
             f"PagedKVCache({self.layers} layers on {self.device}, {len(self.sequences)} sequences, "
-            f"{self.free_pages} of {self.pages} pages of {self.page_size} free)"
+            f"{free} pages of {self.page_size} free)"
         )
 
     @property
     @_exclusive
     def free_pages(self) -> int:
-        return self._pool.free_pages
+        """The pages that the next `reserve` can take in the layer that has fewest."""
+        return min(self._ledger.free_pages())
+
+    @_exclusive
+    def free_pages_in(self, layer: int) -> int:
+        """The pages that the next `reserve` can take in this layer, with those that it will first give back."""
+        return self._ledger.free_pages()[self._pool_of[self._layer(layer)]]
 
     @property
     def sequences(self) -> list[int]:
-        return list(self._pool.sequences)
+        return list(self._ledger.sequences)
 
     @property
     def nbytes(self) -> int:
         """The memory of the pages, with their scales."""
-        return sum(tensor.nbytes for store in self._stores.values() for tensor in store.paged)
+        return sum(tensor.nbytes for _, stores in self._kinds for store in stores.values() for tensor in store.paged)
 
     def length(self, sequence: int) -> int:
-        return self._pool[sequence].length
+        return self._ledger[sequence].length
 
     @_exclusive
     def allocate(self) -> int:
         """Starts an empty sequence, and returns its id."""
-        return self._pool.allocate()
+        return self._ledger.allocate()
 
     @_exclusive
     def fork(self, sequence: int, length: int | None = None) -> int:
         """Starts a sequence that shares the first `length` tokens of another, by default all. It takes no page."""
-        return self._pool.fork(sequence, length)
+        return self._ledger.fork(sequence, length)
 
     @_exclusive
     def truncate(self, sequence: int, length: int) -> None:
-        """Forgets the tokens from position `length` on."""
-        self._pool.truncate(sequence, length)
+        """Forgets the tokens from position `length` on. A window must still hold what the next token will see."""
+        self._ledger.truncate(sequence, length)
 
     @_exclusive
     def free(self, sequence: int) -> None:
         """Ends a sequence. Each of its pages is free once no other holds it."""
-        self._pool.remove(sequence)
+        self._ledger.remove(sequence)
 
     @_exclusive
     def reserve(
@@ -166,45 +188,63 @@ class PagedKVCache(Unstorable):
         """Lengthens sequences, and describes the forward pass that must then `append` their tokens in every layer.
 
         Until a token is appended, it reads as NaN. Steps of the same padded sizes have their tensors at the same
-        addresses, so one CUDA graph serves them all.
+        addresses, so one CUDA graph serves them all. Every sequence first gives back the pages behind its windows.
 
         Raises:
             OutOfPages: And nothing has changed.
         """
-        counts, sequences = self._batch("new_tokens", new_tokens, pad_sequences)
+        counts, pad_sequences = self._counts("new_tokens", new_tokens, pad_sequences)
         for sequence, count in counts.items():
-            if self.max_length < (length := self.length(sequence) + count) <= self.pages * self.page_size:
+            if self.max_length < (length := self._ledger[sequence].length + count) <= self._capacity:
                 raise ValueError(f"sequence {sequence} would have {length} tokens, but max_length is {self.max_length}")
         tokens = rows = sum(counts.values())
         if pad_tokens is not None:
             rows = checks.integer("pad_tokens", pad_tokens, tokens, max(tokens, self._max_tokens))
         self._check_appended(counts)
-        growth = self._pool.plan(counts)
-        lists = self._tables.lists(growth.holdings, counts, sequences, rows)
-        # This touches only slots that no sequence holds yet, so until `grow` a failure leaves nothing behind.
-        if growth.copies:
-            sources, targets = (self._tables.upload(pages) for pages in zip(*growth.copies, strict=True))
-            for store in self._stores.values():
-                store.copy_pages(sources, targets)
-        slots = lists.slots[:tokens].long()
-        for store in self._stores.values():
-            store.blank(slots)
-        step = self._tables.begin(lists, growth.holdings, counts, padded=pad_sequences is not None, causal=True)
+        plan = self._ledger.plan(counts)
+        batches = self._batches(plan.growth.holdings.values(), counts, pad_sequences)
+        self._end_step()  # which may still read the pages behind its windows
+        self._ledger.slide(plan)
         try:
-            self._pool.grow(growth)
+            steps = tuple(tables.step(batch, rows) for tables, batch in batches)
+            # This touches only slots that no sequence holds yet, so until the growth a failure leaves nothing behind.
+            for pool, stores in self._kinds:
+                self._prepare(stores.values(), plan.copies[pool], steps[pool].slots[:tokens].long())
+            step = steps[0]
+            if len(steps) > 1:
+                step = HybridStep(positions=step.positions, steps=steps, step_of_layer=self._pool_of)
+            self._ledger.apply(plan.growth)
         except BaseException:
-            self._tables.end()  # or a graph could still write by it
+            self._end_step()  # or a graph could still write by it
             raise
         return step
 
     @_exclusive
     def prefix_mask(self, queries: Mapping[int, int], *, pad_sequences: int | None = None) -> SequenceMask:
         """Lets so many queries of each sequence see all of it, for `tree_attention`. It ends the current step."""
-        counts, sequences = self._batch("queries", queries, pad_sequences)
-        holdings = {sequence: self._pool[sequence] for sequence in counts}
-        self._check_appended(counts)
-        lists = self._tables.lists(holdings, counts, sequences, tokens=0)
-        return self._tables.begin(lists, holdings, counts, padded=pad_sequences is not None, causal=False).mask
+        if any(tables.window is not None for tables in self._tables):
+            raise ValueError("what a draft sees of a window depends on its depth: use prefix_masks(sequences, tree)")
+        [(tables, batch)] = self._begin_prefix("queries", queries, pad_sequences)
+        return tables.prefix_mask(batch)
+
+    @_exclusive
+    def prefix_masks(
+        self, sequences: Sequence[int], tree: TreeAttnMetadata, *, pad_sequences: int | None = None
+    ) -> list[AttentionBias]:
+        """Each layer's prefix mask, with its window, for one `tree` of drafts on each sequence. It ends the step."""
+        if not isinstance(tree, TreeAttnMetadata):
+            raise ValueError(f"tree must be a TreeAttnMetadata, not {type(tree).__name__}")
+        depths, deepest = tree.tree_seq_position_ids, max(tree.path_lengths) - 1
+        check_device("tree", depths, self.device)
+        for pool in self._ledger.pools:
+            if pool.window is not None and deepest > pool.window:  # its own bias would show a draft too many ancestors
+                raise ValueError(f"tree is {deepest} deep, but layer {pool.layer} has window_left={pool.window}")
+        listed = checks.integers("sequences", sequences, self.max_batch)
+        if len(queries := dict.fromkeys(listed, len(depths))) < len(listed):
+            raise ValueError(f"sequences must differ, not be {listed}")
+        batches = self._begin_prefix("sequences", queries, pad_sequences)
+        masks = [tables.tree_mask(batch, depths) for tables, batch in batches]
+        return [masks[pool] for pool in self._pool_of]
 
     def append(
         self,
@@ -218,7 +258,7 @@ class PagedKVCache(Unstorable):
         out: Tensor | None = None,
     ) -> Tensor | None:
         """`write_kv` for a step's tokens, [1, tokens, kv_heads, dim]. Returns the turned query, if one is given."""
-        keys, values = self[self._layer(layer)]
+        keys, values, stores, place = self._layers[layer := self._layer(layer)]
         if not isinstance(step, Step):
             raise ValueError(f"step must be the Step that reserve() returned, not {type(step).__name__}")
         if is_exporting():
@@ -226,41 +266,47 @@ class PagedKVCache(Unstorable):
                 "an exported append() would write to the program's own copy of the pages: "
                 "pass cache[layer] and the step as inputs, and call write_kv"
             )
+        step, current = step[layer], self._tables[self._pool_of[layer]].current
         # Compiled code guards on whether the two are one tensor, which is so at every step.
-        if (current := self._tables.current) is None or step.slots is not current.slots:
+        if current is None or step.slots is not current.slots:
             raise ValueError(
-                "step is not this cache's current one: it is another cache's, or a later reserve() or prefix_mask() "
-                "has ended it"
+                "step is not this cache's current one: it is another cache's or another layer's, or a later reserve() "
+                "or prefix_mask() has ended it"
             )
         if (tokens := count_tokens(key)) != step.slots.shape[0]:
             raise ValueError(f"key has {tokens} tokens, but the step has {step.slots.shape[0]}")
-        for name, store in self._stores.items():
-            if layer in store.uncalibrated:
+        for name, store in stores.items():
+            if place in store.uncalibrated:
                 raise RuntimeError(f"layer {layer} has no {name} scales yet: call calibrate() or load_state_dict()")
-        if "value" not in self._stores and value is not None:
-            raise ValueError("value must be None, since the cache has values_in_keys=True")
-        value_cache = values if "value" in self._stores else None
+        if "value" not in stores and value is not None:
+            raise ValueError("value must be None, since the layer has values_in_keys=True")
+        value_cache = values if "value" in stores else None
         positions = None if rope is None else step.positions
         return write_kv(key, value, keys, value_cache, step.slots, query=query, rope=rope, positions=positions, out=out)
 
     @_exclusive
     def gather(self, layer: int, sequence: int) -> tuple[Tensor, Tensor]:
-        """A copy of a sequence's keys and values, [length, kv_heads, dim] each, in the cache's `dtype`."""
+        """A copy of a sequence's keys and values, [length, kv_heads, dim] each, in the cache's `dtype`.
+
+        A layer with a window has only the last tokens: those that it has not given back.
+        """
         lost_writes.raise_pending()
-        holding, layer = self._pool[sequence], self._layer(layer)
-        pages = self._tables.upload(holding.pages or [0])
+        holding, layer = self._ledger[sequence], self._layer(layer)
+        keys, values, stores, place = self._layers[layer]
+        held = holding.pages[self._pool_of[layer]]
+        tokens = holding.length - self._ledger.first_held(holding.length, held)
+        pages = upload(held or [0], self.device)
 
         def read(cache: Cache, store: Store) -> Tensor:
             if not isinstance(cache, QuantizedKV):
-                return cache[pages].flatten(0, 1)[: holding.length]
-            rows = cache.map_rows(lambda rows: rows[pages]).dequantize(self.dtype).flatten(0, 1)[: holding.length]
+                return cache[pages].flatten(0, 1)[:tokens]
+            rows = cache.map_rows(lambda rows: rows[pages]).dequantize(self.dtype).flatten(0, 1)[:tokens]
             if store.pattern is not None:
-                slots = self._tables.upload(self._pool.slots(holding, range(holding.length)))
-                rows.masked_fill_(store.holds_pattern(slots, layer)[:, None, None], torch.nan)
+                slots = pages[:, None] * self.page_size + torch.arange(self.page_size, device=self.device)
+                rows.masked_fill_(store.holds_pattern(slots.flatten()[:tokens], place)[:, None, None], torch.nan)
             return rows
 
-        keys, values = self[layer]
-        return read(keys, self._stores["key"]), read(values, self._stores.get("value", self._stores["key"]))
+        return read(keys, stores["key"]), read(values, stores.get("value", stores["key"]))
 
     @_exclusive
     def calibrate(self, layer: int, key: Tensor, value: Tensor | None, *, headroom: float = 1.0) -> None:
@@ -269,73 +315,86 @@ class PagedKVCache(Unstorable):
         The keys must be as they will be stored, after RoPE. This waits for the device.
         """
         layer, headroom = self._layer(layer), checks.positive("headroom", headroom)
-        samples = {"key": key, "value": value}
-        widened = {name: store.widened(name, layer, samples[name], headroom) for name, store in self._stores.items()}
-        self._set_calibrations({name: scales for name, scales in widened.items() if scales is not None})
+        samples, (_, _, stores, place) = {"key": key, "value": value}, self._layers[layer]
+        widened = {store: store.widened(name, layer, place, samples[name], headroom) for name, store in stores.items()}
+        self._set_calibrations({store: scales for store, scales in widened.items() if scales is not None})
 
     def state_dict(self) -> dict[str, Any]:
         """The formats and the calibrated scales, without the tokens. `torch.save` can write it."""
-        return _state.state_of(self._stores)
+        return _state.state_of(self._layers)
 
     @_exclusive
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes the scales of a cache with the same layers, heads and formats; or raises, and changes nothing."""
-        self._set_calibrations(_state.calibrations_in(state, self._stores))
+        self._set_calibrations(_state.calibrations_in(state, self._layers))
 
-    def _set_calibrations(self, calibrations: Mapping[str, Tensor]) -> None:
-        if calibrations and (used := self.pages - self.free_pages):
+    def _set_calibrations(self, calibrations: Mapping[Store, Tensor]) -> None:
+        if calibrations and (used := self._ledger.used_pages()):
             raise RuntimeError(f"new scales would change the tokens in {used} pages: free their sequences first")
         if calibrations:
-            set_calibrations({self._stores[name]: calibration for name, calibration in calibrations.items()})
+            set_calibrations(calibrations)
 
-    def _check_appended(self, sequences: Iterable[int]) -> None:
+    def _prepare(self, stores: Collection[Store], copies: list[Copy], slots: Tensor) -> None:
+        if copies:
+            sources, targets = (upload(pages, self.device) for pages in zip(*copies, strict=True))
+            for store in stores:
+                store.copy_pages(sources, targets)
+        for store in stores:
+            store.blank(slots)
+
+    def _check_appended(self, sequences: Collection[int]) -> None:
         """Where neither keys nor values can be NaN, attention would not show a token that never came."""
-        if any(store.pattern is None for store in self._stores.values()):
-            return
-        # A layer takes all of a step's tokens or none, so the first speaks for them.
-        holdings = [self._pool[sequence] for sequence in sequences]
-        firsts = [self._pool.slots(each, [each.latest])[0] for each in holdings if each.latest < each.length]
-        slots = self._tables.upload(firsts)
-        blanks = (store.holds_pattern(slots, slice(None)) for store in self._stores.values())
-        blank = functools.reduce(torch.logical_and, blanks)
-        for layer in set[int]().union(*(store.uncalibrated for store in self._stores.values())):
-            blank[layer].zero_()  # such a layer is not in use
-        lost_writes.report(lost_writes.Cause.NOT_APPENDED, blank)
+        for pool, stores in self._kinds:
+            if any(store.pattern is None for store in stores.values()):
+                continue
+            # A layer takes all of a step's tokens or none, so the last speaks for them.
+            size, holdings = self.page_size, map(self._ledger.__getitem__, sequences)
+            lasts = [pages[pool][-1] * size + (length - 1) % size for length, pages in holdings if pages[pool]]
+            slots = upload(lasts, self.device)
+            blanks = (store.holds_pattern(slots, slice(None)) for store in stores.values())
+            blank = functools.reduce(torch.logical_and, blanks)
+            for place in set[int]().union(*(store.uncalibrated for store in stores.values())):
+                blank[place].zero_()  # such a layer is not in use
+            lost_writes.report(lost_writes.Cause.NOT_APPENDED, blank)
+
+    def _begin_prefix(
+        self, name: str, queries: Mapping[int, int], pad_sequences: int | None
+    ) -> list[tuple[Tables, Batch]]:
+        counts, pad_sequences = self._counts(name, queries, pad_sequences)
+        holdings = [self._ledger[sequence] for sequence in counts]
+        self._check_appended(counts)
+        self._end_step()
+        return self._batches(holdings, counts, pad_sequences)
+
+    def _batches(
+        self, holdings: Collection[Holding], counts: Mapping[int, int], pad_sequences: int | None
+    ) -> list[tuple[Tables, Batch]]:
+        lengths, queries = [length for length, _ in holdings], list(counts.values())
+        return [
+            (tables, Batch([pages[pool] for _, pages in holdings], lengths, queries, pad_sequences))
+            for pool, tables in enumerate(self._tables)
+        ]
+
+    def _end_step(self) -> None:
+        for tables in self._tables:
+            tables.end()
 
     def _layer(self, layer: int) -> int:
         return checks.integer("layer", layer, 0, self.layers - 1)
 
-    def _batch(self, name: str, counts: Mapping[int, int], pad_sequences: int | None) -> tuple[dict[int, int], int]:
-        """The counts, and the number of sequences with any padding."""
+    def _counts(
+        self, name: str, counts: Mapping[int, int], pad_sequences: int | None
+    ) -> tuple[dict[int, int], int | None]:
+        """Checks both arguments."""
         lost_writes.raise_pending()
         if not isinstance(counts, Mapping):
             raise ValueError(f"{name} must be a dictionary from sequences to counts, not {type(counts).__name__}")
         if len(counts) > self.max_batch:
             raise ValueError(f"{name} has {len(counts)} sequences, but max_batch is {self.max_batch}")
-        checked = {
-            sequence: checks.integer(f"{name}[{sequence!r}]", n, 0, MAX_LENGTH) for sequence, n in counts.items()
-        }
+        checked = dict(counts)
+        for sequence, count in checked.items():
+            if type(count) is not int or not 0 <= count <= MAX_LENGTH:  # to name each entry would cost more than this
+                checked[sequence] = checks.integer(f"{name}[{sequence!r}]", count, 0, MAX_LENGTH)
         if pad_sequences is None:
-            return checked, len(checked)
+            return checked, None
         return checked, checks.integer("pad_sequences", pad_sequences, len(checked), self.max_batch)
-
-
-def _check_values_in_keys(
-    keys: Quantization | None, values: Quantization | None, head_dim: int, value_dim: int
-) -> None:
-    if values is not None:
-        raise ValueError(f"with values_in_keys, value_format must be None, not {values}")
-    if value_dim > head_dim:
-        raise ValueError(f"with values_in_keys, value_dim must be at most head_dim, {head_dim}, not {value_dim}")
-    if keys is not None:
-        unit = head_dim // keys.groups if keys.groups > 1 else 2 if keys.format == "int4" else 1
-        if value_dim % unit:
-            raise ValueError(f"with values_in_keys and {keys}, value_dim must be a multiple of {unit}, not {value_dim}")
-
-
-def _first_features(keys: Cache, features: int) -> Cache:
-    if not isinstance(keys, QuantizedKV):
-        return keys[..., :features]
-    width, groups = (ceil_div(size * features, keys.shape[-1]) for size in (keys.codes.shape[-1], keys.groups))
-    shift = None if keys.shift is None else keys.shift[..., :groups]
-    return QuantizedKV(keys.codes[..., :width], keys.format, keys.scale[..., :groups], shift)

@@ -4,21 +4,27 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from attn.cache import _checks as checks
 from attn.core.arithmetic import ceil_div
 
+# Never changed, only replaced. The last holds the last token. An array goes into a table at memcpy's speed.
+Pages: TypeAlias = "array[int]"
+
 
 class OutOfPages(RuntimeError):
-    """A reservation needs more pages than are free. The cache is as it was."""
+    """A reservation needs more pages than are free in `layer`, and in the others of its window. Nothing has changed."""
 
-    def __init__(self, needed: int, free: int) -> None:
+    def __init__(self, needed: int, free: int, layer: int = 0) -> None:
         super().__init__(needed, free)
-        self.needed, self.free = needed, free
+        self.needed, self.free, self.layer = needed, free, layer
 
     def __str__(self) -> str:
-        return f"the new tokens need {self.needed} pages and {self.free} are free: free a sequence, or reserve fewer"
+        return (
+            f"the new tokens need {self.needed} pages and {self.free} are free in layer {self.layer}: "
+            "free a sequence, or reserve fewer"
+        )
 
 
 class Copy(NamedTuple):
@@ -27,32 +33,65 @@ class Copy(NamedTuple):
 
 
 class Holding(NamedTuple):
-    """Never changed, only replaced."""
-
     length: int
-    pages: "array[int]"  # an array goes into a table at memcpy's speed
-    latest: int = 0  # the position at which its latest reservation began
+    pages: tuple[Pages, ...]  # in each pool
 
 
-class Growth(NamedTuple):
-    """What a reservation will change."""
-
+class Change(NamedTuple):
     holdings: dict[int, Holding]
-    copies: list[Copy]  # of shared pages, to be made before they are written
-    taken: int  # pages from the end of the free list
+    released: Sequence[Sequence[int]]  # to each pool
+    taken: Sequence[int] = ()  # so many from the end of each pool's free list
 
 
-class PagePool:
+class Plan(NamedTuple):
+    """A reservation. Growth may take the pages that the slide frees, so they are erased between the two."""
+
+    slide: Change
+    growth: Change
+    copies: list[list[Copy]]  # in each pool, of shared pages, to be made before they are written
+
+
+class Pool:
+    """The page ids of the layers that have one window, the first of which is `layer`."""
+
+    def __init__(self, pages: int, window: int | None, layer: int) -> None:
+        self.pages, self.window, self.layer = pages, window, layer
+        self.recount(())
+
+    def recount(self, held: Iterable[int]) -> None:
+        self.holders = [0] * self.pages
+        self.share(held)
+        self.free = [page for page in reversed(range(self.pages)) if not self.holders[page]]
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self.holders[page] += 1
+
+    def take(self, count: int) -> None:
+        for _ in range(count):
+            self.holders[self.free.pop()] = 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):
+            self.holders[page] -= 1
+            if self.holders[page] == 0:
+                self.free.append(page)
+
+    def freed_by(self, released: Sequence[int]) -> list[int]:
+        """The pages that `release` would free, in the order in which `take` would then find them."""
+        return [page for page, count in Counter(released).items() if count == self.holders[page]] if released else []
+
+
+class Ledger:
     """Each change takes effect in one assignment to `sequences`, so a failure at any moment leaves all of it or none.
 
-    The free list and the counts of holders follow from `sequences`. If a change broke off, they are counted anew.
+    The pools follow from `sequences`. If a change broke off, they are counted anew.
     """
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self.page_size = page_size
+    def __init__(self, pools: list[Pool], page_size: int, max_rollback: int) -> None:
+        self.pools, self.page_size, self.max_rollback = pools, page_size, max_rollback
         self.sequences: dict[int, Holding] = {}
-        self._free = list(reversed(range(pages)))
-        self._holders = [0] * pages
+        self._moved: set[int] = set()  # since the last slide; no other sequence has pages to give back
         self._changing = False
         self._next_id = 0  # Ids are never reused, so a stale one is an error and not another request's tokens.
 
@@ -61,103 +100,154 @@ class PagePool:
             raise ValueError(f"sequence {sequence!r} is not in the cache: it was freed, or never allocated")
         return self.sequences[sequence]
 
-    @property
-    def free_pages(self) -> int:
+    def free_pages(self) -> list[int]:
+        """What the next reservation can take from each pool."""
         self._recount_if_broken_off()
-        return len(self._free)
+        behind = zip(self.pools, self._slide().released, strict=True)
+        return [len(pool.free) + len(pool.freed_by(released)) for pool, released in behind]
+
+    def used_pages(self) -> int:
+        self._recount_if_broken_off()
+        return sum(pool.pages - len(pool.free) for pool in self.pools)
 
     def allocate(self) -> int:
-        return self._add(Holding(0, array("i")))
+        return self._add(Holding(0, (array("i"),) * len(self.pools)))
 
     def fork(self, sequence: int, length: int | None) -> int:
         return self._add(self[sequence] if length is None else self._prefix(sequence, length))
 
     def truncate(self, sequence: int, length: int) -> None:
         kept = self._prefix(sequence, length)
-        self._begin()
-        self._release(self[sequence].pages[len(kept.pages) :])
-        self.sequences[sequence], self._changing = kept, False
+        dropped = [pages[len(part) :] for pages, part in zip(self[sequence].pages, kept.pages, strict=True)]
+        self._moved.add(sequence)
+        self.apply(Change({sequence: kept}, dropped))
 
     def remove(self, sequence: int) -> None:
-        pages = self[sequence].pages
+        holding = self[sequence]
         self._begin()
-        self._release(pages)
+        for pool, pages in zip(self.pools, holding.pages, strict=True):
+            pool.release(pages)
         del self.sequences[sequence]
+        self._moved.discard(sequence)
         self._changing = False
 
-    def plan(self, counts: Mapping[int, int]) -> Growth:
-        """How to lengthen the sequences. Nothing changes until `grow`."""
-        free, before = self.free_pages, {sequence: self[sequence] for sequence in counts}
-        copying = self._must_copy({sequence: before[sequence] for sequence, count in counts.items() if count})
-        missing = [
-            self.pages_for(length + counts[sequence]) - len(pages) + (sequence in copying)
-            for sequence, (length, pages, _) in before.items()
-        ]
-        if (needed := sum(missing)) > free:
-            raise OutOfPages(needed, free)
+    def plan(self, counts: Mapping[int, int]) -> Plan:
+        """How to slide the windows and lengthen the sequences, which must exist. It changes nothing."""
+        self._recount_if_broken_off()
+        slide, size = self._slide(), self.page_size
+        holdings, needy = {}, {}
+        for sequence, count in counts.items():
+            length, pages = before = slide.holdings.get(sequence) or self.sequences[sequence]
+            holdings[sequence] = Holding(length + count, pages)
+            if count > (room := -length % size) or (count and room and self._shares_last_page(pages)):
+                needy[sequence] = before
 
-        holdings, copies, supply = {}, [], reversed(self._free)
-        for (sequence, (length, pages, latest)), wanted in zip(before.items(), missing, strict=True):
-            if wanted:
-                new = array("i", islice(supply, wanted))
+        copies: list[list[Copy]] = [[] for _ in self.pools]
+        taken = []
+        for number, (pool, released) in enumerate(zip(self.pools, slide.released, strict=True)):
+            copying = self._must_copy(number, needy, released)
+            missing = {
+                sequence: self.pages_for(holdings[sequence].length) - self.pages_for(length) + (sequence in copying)
+                for sequence, (length, _) in needy.items()
+            }
+            freed = pool.freed_by(released)
+            if (needed := sum(missing.values())) > (free := len(freed) + len(pool.free)):
+                raise OutOfPages(needed, free, pool.layer)
+            taken.append(needed)
+            supply = chain(freed, reversed(pool.free))
+            for sequence, wanted in missing.items():
+                length, pages = holdings[sequence]
+                old, new = pages[number], array("i", islice(supply, wanted))
                 if sequence in copying:
-                    copies.append(Copy(pages[-1], new[0]))
-                    pages = pages[:-1]
-                pages = pages + new
-            holdings[sequence] = Holding(length + counts[sequence], pages, length if counts[sequence] else latest)
-        return Growth(holdings, copies, needed)
+                    copies[number].append(Copy(old[-1], new[0]))
+                    old = old[:-1]
+                holdings[sequence] = Holding(length, (*pages[:number], old + new, *pages[number + 1 :]))
+        return Plan(slide, Change(holdings, [[copy.source for copy in each] for each in copies], taken), copies)
 
-    def grow(self, growth: Growth) -> None:
-        """Carries out the latest plan."""
+    def slide(self, plan: Plan) -> None:
+        """The first half of the latest plan. The second is to `apply` its growth."""
+        if plan.slide.holdings:
+            self.apply(plan.slide)
+        self._moved = set(plan.growth.holdings)
+
+    def apply(self, change: Change) -> None:
         self._begin()
-        for _ in range(growth.taken):
-            self._holders[self._free.pop()] = 1
-        self._release([copy.source for copy in growth.copies])
-        self.sequences.update(growth.holdings)
+        for pool, count in zip(self.pools, change.taken, strict=False):
+            pool.take(count)
+        for pool, pages in zip(self.pools, change.released, strict=True):
+            pool.release(pages)
+        self.sequences.update(change.holdings)
         self._changing = False
 
     def pages_for(self, length: int) -> int:
         return ceil_div(length, self.page_size)
 
-    def slots(self, holding: Holding, positions: Iterable[int]) -> list[int]:
-        size, pages = self.page_size, holding.pages
-        return [pages[position // size] * size + position % size for position in positions]
+    def first_held(self, length: int, pages: Pages) -> int:
+        """The position at which these pages of a sequence begin."""
+        return (self.pages_for(length) - len(pages)) * self.page_size
+
+    def _slide(self) -> Change:
+        """Gives back what no sequence's next token can see, even after a rollback."""
+        holdings: dict[int, Holding] = {}
+        released: list[list[int]] = [[] for _ in self.pools]
+        for number, pool in enumerate(self.pools):
+            if pool.window is None:
+                continue
+            reach, size = pool.window + self.max_rollback, self.page_size
+            for sequence in self._moved & self.sequences.keys():
+                length, pages = holdings.get(sequence) or self.sequences[sequence]
+                held = pages[number]
+                if (behind := (length - reach - self.first_held(length, held)) // size) > 0:
+                    released[number] += held[:behind]
+                    holdings[sequence] = Holding(length, (*pages[:number], held[behind:], *pages[number + 1 :]))
+        return Change(holdings, released)
 
     def _prefix(self, sequence: int, length: int) -> Holding:
-        whole = self[sequence]
+        whole, kept = self[sequence], []
         length = checks.integer("length", length, 0, whole.length)
-        return Holding(length, whole.pages[: self.pages_for(length)], whole.latest)
+        for pool, pages in zip(self.pools, whole.pages, strict=True):
+            first = self.first_held(whole.length, pages)
+            if first and 0 < length < (least := first + (pool.window or 0)):
+                raise ValueError(
+                    f"length must be 0 or at least {least}, not {length}: in layer {pool.layer}, whose window_left is "
+                    f"{pool.window}, sequence {sequence} has given back its first {first} tokens. "
+                    "Start again from 0, or build the cache with a larger max_rollback"
+                )
+            kept.append(pages[: self.pages_for(length - first) if length else 0])
+        return Holding(length, tuple(kept))
 
     def _add(self, holding: Holding) -> int:
         sequence, self._next_id = self._next_id, self._next_id + 1
+        self._moved.add(sequence)
         self._begin()
-        for page in holding.pages:
-            self._holders[page] += 1
+        for pool, pages in zip(self.pools, holding.pages, strict=True):
+            pool.share(pages)
         self.sequences[sequence], self._changing = holding, False
         return sequence
 
-    def _must_copy(self, writers: Mapping[int, Holding]) -> set[int]:
-        """Those that write into a page that another holds.
+    def _shares_last_page(self, pages: tuple[Pages, ...]) -> bool:
+        for number, pool in enumerate(self.pools):  # noqa: SIM110 (a generator costs more than the rest of a decode)
+            if pool.holders[pages[number][-1]] > 1:
+                return True
+        return False
+
+    def _must_copy(self, number: int, writers: Mapping[int, Holding], released: Sequence[int]) -> set[int]:
+        """Those that write into a page of this pool that another holds.
 
         When all its holders write, the longest keeps it, so that no new slot is one that holds a token yet.
         """
+        holders = self.pools[number].holders
         sharing = [
-            (length, sequence, pages[-1])
-            for sequence, (length, pages, _) in writers.items()
-            if length % self.page_size and self._holders[pages[-1]] > 1
+            (length, sequence, pages[number][-1])
+            for sequence, (length, pages) in writers.items()
+            if length % self.page_size and holders[pages[number][-1]] > 1
         ]
-        copying, departed = set(), Counter[int]()
+        copying, departed = set(), Counter(released)
         for _, sequence, page in sorted(sharing):
-            if self._holders[page] - departed[page] > 1:
+            if holders[page] - departed[page] > 1:
                 departed[page] += 1
                 copying.add(sequence)
         return copying
-
-    def _release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                self._free.append(page)
 
     def _begin(self) -> None:
         self._recount_if_broken_off()
@@ -165,7 +255,6 @@ class PagePool:
 
     def _recount_if_broken_off(self) -> None:
         if self._changing:
-            held = Counter(chain.from_iterable(holding.pages for holding in self.sequences.values()))
-            self._holders = [held[page] for page in range(len(self._holders))]
-            self._free = [page for page in reversed(range(len(self._holders))) if page not in held]
+            for number, pool in enumerate(self.pools):
+                pool.recount(chain.from_iterable(holding.pages[number] for holding in self.sequences.values()))
             self._changing = False

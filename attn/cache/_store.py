@@ -51,7 +51,7 @@ def quantization_of(name: str, format: Any, head_dim: int) -> Quantization | Non
 
 
 class Store:
-    """All layers lie in one tensor, [layer, page, row, head, width], so one operation copies a page in them all."""
+    """Layers of one kind lie in one tensor, [layer, page, row, head, width], so one operation serves them all."""
 
     def __init__(
         self, shape: tuple[int, ...], quantization: Quantization | None, dtype: torch.dtype, device: torch.device
@@ -108,8 +108,8 @@ class Store:
         assert self.pattern is not None
         return _by_slot(self.paged[0])[layers][..., slots, :, :].eq(self.pattern).flatten(-2).all(-1)
 
-    def widened(self, name: str, layer: int, sample: Any, headroom: float) -> Tensor | None:
-        """The calibration, with this layer's scales grown to cover `sample`. Nothing changes until it is set."""
+    def widened(self, name: str, layer: int, place: int, sample: Any, headroom: float) -> Tensor | None:
+        """The calibration, with the scales at this layer's place grown to cover `sample`. It is not set yet."""
         if self.calibration is None or self.quantization is None:
             return None
         check_dense(name, sample)
@@ -124,7 +124,7 @@ class Store:
         if not scales.isfinite().all():
             raise ValueError(f"{name} holds NaN or infinity in layer {layer}, so it gives no range to calibrate to")
         calibration = self.calibration.clone()
-        calibration[layer] = calibration[layer].maximum(scales).clamp(min=EMPTY_SCALE)
+        calibration[place] = calibration[place].maximum(scales).clamp(min=EMPTY_SCALE)
         return calibration
 
 

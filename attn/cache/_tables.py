@@ -6,38 +6,31 @@ When a step ends, the host notes it, and its lengths and slots are spoilt for th
 
 import threading
 from array import array
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn.bias import SequenceMask
+from attn.bias import AttentionBias, SequenceMask
 from attn.bias._steps import StepFacts, attach
-from attn.cache._pages import Holding, PagePool
+from attn.cache._pages import Pages
+from attn.cache._step import Step
+from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
-from attn.core.storage import Unstorable
 
 ENDED = MAX_LENGTH + 1  # as a slot it is past any cache, and as a length past any table
+GIVEN_BACK = -1  # attention refuses this page id, except behind every query's window
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Step(Unstorable):
-    """One forward pass over new tokens. It ends at the cache's next `reserve` or `prefix_mask`."""
+class Batch(NamedTuple):
+    """The first three have an entry for each sequence."""
 
-    mask: SequenceMask  # causal, over queries packed in the order of the reservation
-    slots: Tensor  # [tokens], -1 for padding
-    positions: Tensor  # [tokens], 0 for padding
-
-    _WHY_UNSTORABLE = (
-        "it is a view of its cache's tables, and lasts only until the next reserve(). "
-        "To save an exported program that takes one, first set program.example_inputs = None"
-    )
-
-
-torch.export.register_dataclass(Step, serialized_type_name="attn.cache.Step")
+    pages: list[Pages]
+    lengths: list[int]
+    queries: list[int]
+    pad_sequences: int | None
 
 
 class Lists(NamedTuple):
@@ -49,98 +42,155 @@ class Lists(NamedTuple):
     positions: Tensor
 
 
+class PageTable:
+    """It remembers its rows, since a step of decoding changes few of them."""
+
+    def __init__(self, rows: int, columns: int, page_size: int, device: torch.device) -> None:
+        self.tensor, self.page_size = _zeros(device, rows, columns), page_size
+        self.rows: dict[int, tuple[Pages, int]] = {}  # the pages, and the entries before them that are GIVEN_BACK
+        self._columns = array("i", range(columns))
+
+    def changes(self, batch: Batch) -> tuple[dict[int, tuple[Pages, int]], "array[int]"]:
+        """The new `rows`, and the rows, columns and pages to write, end to end. It forgets the rows that change."""
+        known, changed = self.rows, {}
+        rows, columns, ids = array("i"), array("i"), array("i")
+        for row, pages in enumerate(batch.pages):
+            if row in known and known[row][0] is pages:
+                continue
+            end = ceil_div(batch.lengths[row], self.page_size)  # later entries are never read
+            first = end - len(pages)
+            start = min(first, known.pop(row)[1]) if row in known else 0
+            rows += array("i", [row]) * (end - start)
+            columns += self._columns[start:end]
+            ids += array("i", [GIVEN_BACK]) * (first - start) + pages
+            changed[row] = pages, first
+        return changed, rows + columns + ids
+
+
 class Tables:
-    def __init__(self, pool: PagePool, max_batch: int, max_length: int, max_tokens: int, device: torch.device) -> None:
-        self.pool, self.device = pool, device
+    """Those of the layers that have one window."""
+
+    def __init__(
+        self, window: int | None, page_size: int, max_batch: int, max_length: int, max_tokens: int, device: torch.device
+    ) -> None:
+        self.window, self.page_size, self.device = window, page_size, device
         self.current: Lists | None = None
         self._facts: StepFacts | None = None
-        self._padded = Lists(*map(self._zeros, (max_batch + 1, max_batch, max_tokens, max_tokens)))
-        self._pages = self._zeros(max_batch, pool.pages_for(max_length))
+        self._padded = [_zeros(device, size) for size in (max_batch + 1, max_batch, max_tokens, max_tokens)]
+        self._padded_windows: dict[tuple[int, ...], Tensor] = {}
+        self._pages = PageTable(max_batch, ceil_div(max_length, page_size), page_size, device)
         self._pages_by_thread = {threading.get_ident(): self._pages}
 
-    def lists(self, holdings: Mapping[int, Holding], counts: Mapping[int, int], sequences: int, tokens: int) -> Lists:
-        """For `counts` queries of each sequence, padded to `sequences`. With `tokens`, they are its last tokens."""
-        slots, positions = array("i"), array("i")
-        for sequence, holding in holdings.items() if tokens else ():
-            new = range(holding.length - counts[sequence], holding.length)
-            slots.extend(self.pool.slots(holding, new))
-            positions.extend(new)
-        return Lists(
-            self.upload(accumulate(counts.values(), initial=0), sequences + 1, sum(counts.values())),
-            self.upload((holding.length for holding in holdings.values()), sequences, 0),
-            self.upload(slots, tokens, -1),
-            self.upload(positions, tokens, 0),
-        )
-
-    def begin(
-        self, lists: Lists, holdings: Mapping[int, Holding], counts: Mapping[int, int], padded: bool, causal: bool
-    ) -> Step:
-        """Ends the current step, once all that the next needs is allocated."""
-        table = self._page_table(padded)[: len(lists.lengths)]
-        rows, columns, pages = self._entries(holdings.values())
-        self.end()
-        table[rows, columns] = pages
-        if padded:
-            lists = Lists(*(whole[: len(part)].copy_(part) for whole, part in zip(self._padded, lists, strict=True)))
-        q_starts = list(accumulate(counts.values(), initial=0))
-        # A padded prefix mask has no tokens of its own to pad, so it leaves any rows to the caller's padding.
-        most_rows = len(lists.slots) if causal else MAX_LENGTH if padded else q_starts[-1]
-        facts = StepFacts(ended=False, q_starts=q_starts, most_rows=most_rows)
-        attach(facts, lists.q_starts, lists.slots, table)
-        self.current, self._facts = lists, facts
-        # Padding is for a graph, whose plan must last while the keys grow. Otherwise a rounded bound lets plans repeat.
-        longest = max((holding.length for holding in holdings.values()), default=0)
-        mask = SequenceMask(
-            cu_seqlens_q=lists.q_starts,
-            key_lengths=lists.lengths,
-            block_tables=table,
-            page_size=self.pool.page_size,
-            causal=causal,
-            max_seqlen_q=max(counts.values(), default=0),
-            max_seqlen_k=None if padded else 1 << (longest - 1).bit_length(),
-        )
+    def step(self, batch: Batch, tokens: int) -> Step:
+        """The queries are the sequences' last tokens, and are padded to `tokens`."""
+        size, slots, positions = self.page_size, [], []
+        for pages, length, count in zip(batch.pages, batch.lengths, batch.queries, strict=True):
+            if count == 1:
+                slots.append(pages[-1] * size + (length - 1) % size)
+                positions.append(length - 1)
+            else:
+                first, new = ceil_div(length, size) - len(pages), range(length - count, length)
+                slots += [pages[position // size - first] * size + position % size for position in new]
+                positions += new
+        padding = tokens - len(slots)
+        mask, lists = self._begin(batch, slots + [-1] * padding, positions + [0] * padding, tokens, causal=True)
         return Step(mask=mask, slots=lists.slots, positions=lists.positions)
 
-    def upload(self, values: Iterable[int], size: int = 0, padding: int = 0) -> Tensor:
-        """The values on the device, padded to `size`, without waiting for it."""
-        entries = array("i", values)
-        entries += array("i", [padding]) * (size - len(entries))
-        if not entries:
-            return self._zeros(0)
+    def prefix_mask(self, batch: Batch) -> SequenceMask:
+        # A padded prefix mask has no tokens of its own to pad, so it leaves any rows to the caller's padding.
+        most_rows = sum(batch.queries) if batch.pad_sequences is None else MAX_LENGTH
+        return self._begin(batch, [], [], most_rows, causal=False)[0]
+
+    def tree_mask(self, batch: Batch, depths: Tensor) -> AttentionBias:
+        """A prefix mask for a tree of drafts in each sequence.
+
+        A draft's window starts by its depth and not by its row, so no band describes it, and it takes a tensor.
+        To keep that as narrow as the window, keys are counted from the first page that the root sees.
+        """
+        if (window := self.window) is None:
+            return self.prefix_mask(batch)
+        size = self.page_size
+        lengths = [length - max(length - window, 0) // size * size for length in batch.lengths]
+        pages = [held[len(held) - ceil_div(n, size) :] for held, n in zip(batch.pages, lengths, strict=True)]
+        mask = self.prefix_mask(batch._replace(pages=pages, lengths=lengths))
+        assert mask.key_lengths is not None
+        columns = min(ceil_div(window, size) + 1, self._pages.tensor.shape[1]) * size
+        firsts = (mask.key_lengths[:, None] + (depths - window)).view(-1, 1)
         with torch.inference_mode(False):
-            host = torch.frombuffer(entries, dtype=torch.int32)
-            if self.device.type == "cuda":
-                return host.pin_memory().to(self.device, non_blocking=True)
-            return host.to(self.device, copy=True)
+            visible = torch.arange(columns, device=self.device) >= firsts
+        if batch.pad_sequences is not None:
+            visible = self._padded_windows.setdefault(visible.shape, visible).copy_(visible)
+        return mask & visible
 
     def end(self) -> None:
         if self.current is None or self._facts is None:
             return
         self._facts["ended"] = True
+        stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         for table in (self.current.lengths, self.current.slots):
             table.fill_(ENDED)
-            if table.is_cuda:  # it is about to be freed, perhaps to another stream
-                table.record_stream(torch.cuda.current_stream(self.device))
+            if stream is not None:  # it is about to be freed, perhaps to another stream
+                table.record_stream(stream)
         self.current = None
 
-    def _entries(self, holdings: Collection[Holding]) -> tuple[Tensor, Tensor, Tensor]:
-        """Rows, columns and pages. Entries past a sequence's length are never used, so only those held are sent."""
-        held = array("i")
-        for holding in holdings:
-            held += holding.pages
-        firsts = self.upload(accumulate((len(holding.pages) for holding in holdings), initial=0))
-        entries = torch.arange(len(held), dtype=torch.int32, device=self.device)
-        rows = torch.searchsorted(firsts[1:], entries, right=True)
-        return rows, entries - firsts[rows], self.upload(held)
+    def _begin(
+        self, batch: Batch, slots: list[int], positions: list[int], most_rows: int, causal: bool
+    ) -> tuple[SequenceMask, Lists]:
+        """The step before must have ended. All that is new goes to the device in one upload."""
+        padded, q_starts = batch.pad_sequences is not None, list(accumulate(batch.queries, initial=0))
+        sequences = batch.pad_sequences or len(batch.lengths)
+        idle, page_table = sequences - len(batch.lengths), self._page_table(padded)
+        changed, entries = page_table.changes(batch)
+        values = array("i", q_starts + q_starts[-1:] * idle + batch.lengths + [0] * idle + slots + positions)
+        sizes = [sequences + 1, sequences, len(slots), len(positions)]
+        with torch.inference_mode(False):  # or they could be changed only in inference mode
+            sent = upload(values + entries, self.device)
+            *parts, rows, columns, pages = sent.split_with_sizes(sizes + [len(entries) // 3] * 3)
+            if padded:
+                lists = Lists(*[whole[:size] for whole, size in zip(self._padded, sizes, strict=True)])
+            else:  # Views of `sent` would differ in alignment, and so compile different kernels.
+                lists = Lists(*map(sent.new_empty, sizes))
+        table = page_table.tensor[:sequences]
+        facts = StepFacts(ended=False, q_starts=q_starts, most_rows=most_rows)
+        attach(facts, lists.q_starts, lists.slots, table)
+        self._facts, self.current = facts, lists
+        torch._foreach_copy_(list(lists), parts)
+        if entries:
+            table.index_put_((rows, columns), pages)
+        page_table.rows.update(changed)
+        # Padding is for a graph, whose plan must last while the keys grow. Otherwise a rounded bound lets plans repeat.
+        mask = SequenceMask(
+            cu_seqlens_q=lists.q_starts,
+            key_lengths=lists.lengths,
+            block_tables=table,
+            page_size=self.page_size,
+            causal=causal,
+            window_left=self.window if causal else None,
+            max_seqlen_q=max(batch.queries, default=0),
+            max_seqlen_k=None if padded else 1 << (max(batch.lengths, default=0) - 1).bit_length(),
+        )
+        return mask, lists
 
-    def _page_table(self, padded: bool) -> Tensor:
+    def _page_table(self, padded: bool) -> PageTable:
         """A GPU's stream orders a step's end with its attention. On a CPU, another thread may still be reading."""
         if padded or self.device.type != "cpu":
             return self._pages
         if (thread := threading.get_ident()) not in self._pages_by_thread:
-            self._pages_by_thread[thread] = self._zeros(*self._pages.shape)
+            rows, columns = self._pages.tensor.shape
+            self._pages_by_thread[thread] = PageTable(rows, columns, self.page_size, self.device)
         return self._pages_by_thread[thread]
 
-    def _zeros(self, *shape: int) -> Tensor:
-        with torch.inference_mode(False):  # or it could be changed only in inference mode
-            return torch.zeros(shape, dtype=torch.int32, device=self.device)
+
+def upload(values: Iterable[int], device: torch.device) -> Tensor:
+    """The values as int32 on the device, without waiting for it."""
+    if not (entries := array("i", values)):
+        return _zeros(device, 0)
+    host = torch.frombuffer(entries, dtype=torch.int32)
+    if device.type == "cuda":
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
+
+
+def _zeros(device: torch.device, *shape: int) -> Tensor:
+    with torch.inference_mode(False):  # or it could be changed only in inference mode
+        return torch.zeros(shape, dtype=torch.int32, device=device)

@@ -106,7 +106,8 @@ def without(entry):
     [
         ("scales.pt", "not str"),
         (without("version"), "no 'version'"),
-        (VERSION_1 | {"version": 2}, "has version 2, and this release of attn reads version 1"),
+        (VERSION_1 | {"version": 3}, "has version 3, and this release of attn reads versions 1 and 2"),
+        (blank(kv_heads=[2, 1]).state_dict(), "its layers differ in heads and formats, and this one's agree"),
         (VERSION_1 | {"version": torch.ones(2)}, "has version tensor"),
         (without("value.scale"), "incomplete: it has no 'value.scale'"),
         (VERSION_1 | {"extra": 1}, r"entries that this cache does not: \['extra'\]"),
