@@ -212,7 +212,7 @@ class PagedKVCache(Unstorable):
                 self._prepare(stores.values(), plan.copies[pool], steps[pool].slots[:tokens].long())
             step = steps[0]
             if len(steps) > 1:
-                step = HybridStep(positions=step.positions, steps=steps, step_of_layer=self._pool_of)
+                step = HybridStep(positions=step.positions, steps=steps, step_of_layer=self._pool_of)  # type: ignore[call-arg]
             self._ledger.apply(plan.growth)
         except BaseException:
             self._end_step()  # or a graph could still write by it

@@ -179,7 +179,9 @@ def test_an_append_that_breaks_off_can_be_tried_again(failure):
 @pytest.mark.parametrize("options", [{}, HYBRID], ids=["alike", "hybrid"])
 def test_scales_change_together_or_not_at_all(failure, method, options):
     fixed = Quantization("int8", per="layer")
-    cache = PagedKVCache(layers=2, kv_heads=1, head_dim=2, key_format=fixed, value_format=fixed, **{"pages": 1} | options)
+    cache = PagedKVCache(
+        layers=2, kv_heads=1, head_dim=2, key_format=fixed, value_format=fixed, **{"pages": 1} | options
+    )
     whole = copy.deepcopy(cache)
     whole.calibrate(1, rows([127]), rows([254]))
     arguments = (1, rows([127]), rows([254])) if method == "calibrate" else (whole.state_dict(),)
