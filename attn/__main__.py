@@ -1,8 +1,7 @@
-"""`python -m attn`: the devices, the versions, and each backend's state. `python -m attn run`: the xformers alias."""
+"""`python -m attn`: the devices, the versions, and each backend's state. `python -m attn run`: the aliases."""
 
 import argparse
 import importlib.metadata
-import os
 import platform
 import sys
 
@@ -10,6 +9,7 @@ import torch
 
 import attn
 from attn import dispatch
+from attn._run import run
 from attn.core.target import Target, target_named, target_of
 
 
@@ -49,40 +49,14 @@ def _backend_states(title: str, target: Target) -> str:
     return "\n".join(lines)
 
 
-def _run(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m attn run",
-        usage="%(prog)s [-h] [-m] program [arguments ...]",
-        description="Run an unchanged program with attn in the place of xformers.",
-    )
-    parser.add_argument("-m", action="store_true", help="the program is a module, as with python -m")
-    parser.add_argument("program", help="a script, or with -m a module")
-    # Whatever follows the program is its own, `--` and `--help` included.
-    own = next((place + 1 for place, word in enumerate(argv) if not word.startswith("-")), len(argv))
-    options = parser.parse_args(argv[:own])
-    if not options.m and not os.path.exists(options.program):
-        parser.error(f"there is no script {options.program!r}")
-    if sys.flags.ignore_environment:
-        parser.error("python's -E and -I ignore PYTHONPATH, which carries the alias: leave them out, or call install()")
-    from attn.integrations.xformers._alias import run
-
-    run([*_interpreter_options(), *(["-m"] if options.m else []), options.program, *argv[own:]])
-
-
-def _interpreter_options() -> list[str]:
-    """What stands before `-m attn`, such as `-u`."""
-    words = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-    return words[:-2] if words[-2:] == ["-m", "attn"] else []
-
-
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     if argv[:1] == ["run"]:
-        return _run(argv[1:])
+        return run(argv[1:])
     parser = argparse.ArgumentParser(
         prog="python -m attn",
         description="Show devices, versions and backends.",
-        epilog="'python -m attn run script.py' runs an unchanged xformers program on attn.",
+        epilog="'python -m attn run script.py' runs an unchanged xformers or flash_attn program on attn.",
     )
     parser.add_argument("--target", help="ask about another machine, such as sm_90 or gfx942")
     name = parser.parse_args(argv).target

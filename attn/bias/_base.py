@@ -53,7 +53,7 @@ class AttentionBias:
         if not dtype.is_floating_point:
             raise MaskError(f"dtype must be a float dtype, got {dtype}")
         spec, sizes = self._dense_spec(sizes, dtype, device)
-        return render(spec, sizes, dtype, device)
+        return render(spec, sizes, self._dense_dtype(dtype), device)
 
     def to(self: _Bias, device: Destination) -> _Bias:
         """The same bias with its tensors on `device`. Given a dtype instead, it casts the float tensors alone."""
@@ -107,6 +107,9 @@ class AttentionBias:
     def _dense_spec(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[MaskSpec, Shape]:
         """What `materialize` draws, and the shape of its result."""
         return self._spec(1, shape[-2], shape[-1], None), shape
+
+    def _dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
 
     def _evaluate(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> Tensor:
         """A user's `materialize`, with one column per row of K."""

@@ -1,12 +1,13 @@
 """Causal masks and windows in which each batch element is one sequence."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import Tensor
 
 from attn.bias import _checks as checks
-from attn.bias._base import AttentionBias, check_derivable
+from attn.bias._base import AttentionBias, Shape, check_derivable
 from attn.bias._checks import MaskError
 from attn.bias._moving import Device
 from attn.core.mask import MaskSpec
@@ -43,6 +44,15 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
 
     def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
         return MaskSpec(right=0, bottom_right=False, bias=self._bias)
+
+    # As in xformers, `materialize` is the sum of the mask and the tensor, so it broadcasts and promotes.
+    def _dense_spec(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[MaskSpec, Shape]:
+        sizes = zip_longest(reversed(shape), reversed(self._bias.shape), fillvalue=1)
+        shape = tuple(own if asked == 1 else asked for asked, own in sizes)[::-1]
+        return super()._dense_spec(shape, dtype, device)
+
+    def _dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.promote_types(dtype, self._bias.dtype)
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):

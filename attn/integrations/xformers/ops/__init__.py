@@ -1,6 +1,6 @@
 """`xformers.ops`."""
 
-from attn.integrations.xformers._absent import absent_from
+from attn.integrations._absent import absent_from
 from attn.integrations.xformers.ops import fmha, tree_attention
 from attn.integrations.xformers.ops.fmha import (
     AttentionBias,

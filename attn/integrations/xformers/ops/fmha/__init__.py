@@ -9,7 +9,7 @@ from attn import (
     merge_attentions,
 )
 from attn.bias import VARLEN_BIASES, AttentionBias, BlockDiagonalMask, LowerTriangularMask
-from attn.integrations.xformers._absent import absent_from
+from attn.integrations._absent import absent_from
 from attn.integrations.xformers.ops.fmha import (
     attn_bias,
     ck,

@@ -57,7 +57,10 @@ class AttentionOpBase(AnyBackend):
 
     NAME: ClassVar[str]
     SUPPORTED_DEVICES: ClassVar[set[str]] = {"cuda", "cpu", "mps"}
+    CUDA_MINIMUM_COMPUTE_CAPABILITY = (0, 0)  # plain PyTorch serves the GPUs that no kernel does
+    CUDA_MAXIMUM_COMPUTE_CAPABILITY = None
     SUPPORTED_DTYPES: ClassVar[set[torch.dtype]] = set(FLOAT_DTYPES)
+    SUPPORTED_MIN_K = 1
     SUPPORTED_MAX_K = math.inf
     SUPPORTED_ATTN_BIAS_TYPES: ClassVar[tuple[type, ...]] = (
         type(None),
@@ -72,6 +75,7 @@ class AttentionOpBase(AnyBackend):
     SUPPORTS_CUSTOM_SCALE = True
     SUPPORTS_DIFFERENT_VALUE_EMBED = True
     SUPPORTS_BMGHK = True
+    SUPPORTS_OUTPUT_DTYPE = True
     SUPPORTS_PARTIAL = True
     VARLEN_LSE_PACKED = True
 
@@ -82,6 +86,11 @@ class AttentionOpBase(AnyBackend):
     @classmethod
     def supports(cls, d: Inputs) -> bool:
         return not cls.not_supported_reasons(d)
+
+    @classmethod
+    def shape_not_supported_reasons(cls, Mq: int, Mkv: int, K: int, Kv: int) -> list[str]:
+        query, key, value = (torch.empty(1, *sizes, device="meta") for sizes in ((Mq, K), (Mkv, K), (Mkv, Kv)))
+        return cls.not_supported_reasons(Inputs(query, key, value))
 
     @classmethod
     def not_supported_reasons(cls, d: Inputs) -> list[str]:
@@ -111,6 +120,15 @@ class AttentionFwOpBase(AttentionOpBase):
     @classmethod
     def _output_dtype(cls, inp: Inputs) -> torch.dtype | None:
         return inp.output_dtype
+
+
+class SplitKOpBase(AttentionFwOpBase):
+    SPLIT_K: int | None = None  # only a label: attn picks its own
+
+    @classmethod
+    def get_operator(cls, splitk: int) -> type["SplitKOpBase"]:
+        members = {"NAME": cls.NAME.replace("F@", f"{splitk}@"), "SPLIT_K": splitk, "__module__": cls.__module__}
+        return type(f"FwOp_S{splitk}", (cls,), members)
 
 
 class AttentionBwOpBase(AttentionOpBase):

@@ -16,6 +16,9 @@ class Partial:
     def __init__(self, out: Tensor, lse: Tensor) -> None:
         self._out, self._lse = out, lse
 
+    def is_bmghk(self) -> bool:
+        return self._out.ndim == 5
+
     def apply(self, fn: Callable[[Tensor], Tensor]) -> "Partial":
         """Maps the result through a function that picks or rearranges rows, and leaves the last dimension alone."""
         out = fn(self._out)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn import QuantizedKV
 from attn.api.arguments import KV, Bias
-from attn.integrations.xformers.ops.fmha.common import AttentionFwOpBase, Inputs
+from attn.integrations.xformers.ops.fmha.common import Inputs, SplitKOpBase
 
 
 @dataclass
@@ -27,11 +27,10 @@ class InputsFp8(Inputs):
         return self.query, key, value, self.attn_bias, self.p, self.scale
 
 
-class FwOp(AttentionFwOpBase):
-    """Subclass it and set `NUM_GROUPS` for INT4 rows with several groups. `SPLIT_K` is ignored: attn picks its own."""
+class FwOp(SplitKOpBase):
+    """Subclass it and set `NUM_GROUPS` for INT4 rows with several groups."""
 
     NAME = "triton_splitKF@attn"
-    SPLIT_K: int | None = None
 
     @classmethod
     def _output_dtype(cls, inp: Inputs) -> torch.dtype | None:
@@ -40,8 +39,5 @@ class FwOp(AttentionFwOpBase):
         return inp.output_dtype
 
 
-def _with_splits(splits: int) -> type[FwOp]:
-    return type(f"FwOp_S{splits}", (FwOp,), {"NAME": f"triton_splitK{splits}@attn", "SPLIT_K": splits})
-
-
-FwOp_S1, FwOp_S2, FwOp_S4, FwOp_S8, FwOp_S16, FwOp_S32, FwOp_S64, FwOp_S128 = (_with_splits(1 << n) for n in range(8))
+FwOp_Map = {splits: FwOp.get_operator(splits) for splits in (1, 2, 4, 8, 16, 32, 48, 64, 72, 80, 96, 112, 128)}
+FwOp_S1, FwOp_S2, FwOp_S4, FwOp_S8, FwOp_S16, FwOp_S32, FwOp_S64, FwOp_S128 = (FwOp_Map[1 << n] for n in range(8))

@@ -1,17 +1,16 @@
-"""The errors for parts of xformers that attn does not offer."""
+"""The errors for parts of an aliased library that attn does not offer."""
 
 from collections.abc import Callable
 from typing import Any
 
-PACKAGE = "attn.integrations.xformers"
-
 
 def public_name(name: str) -> str:
-    return name.replace(PACKAGE, "xformers", 1)
+    return name.removeprefix("attn.integrations.")
 
 
 def not_offered(name: str) -> str:
-    return f"attn stands in for xformers' attention here, and does not offer {public_name(name)}"
+    name = public_name(name)
+    return f"attn stands in for the attention of {name.partition('.')[0]} here, and does not offer {name}"
 
 
 def absent_from(module: str) -> Callable[[str], Any]:
