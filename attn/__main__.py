@@ -52,7 +52,7 @@ def _backend_states(title: str, target: Target) -> str:
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     if argv[:1] == ["run"]:
-        return run(argv[1:])
+        run(argv[1:])
     parser = argparse.ArgumentParser(
         prog="python -m attn",
         description="Show devices, versions and backends.",

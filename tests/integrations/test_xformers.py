@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import attn
-from attn.integrations.xformers import ops
+from attn.integrations.xformers import attn_bias_utils, ops
 from attn.integrations.xformers.ops import fmha
 from attn.integrations.xformers.ops.fmha import merge_training, triton_splitk
 from tests.integrations.plain import plain_attention
@@ -134,3 +134,50 @@ def test_indexing_refuses_mismatched_shapes_and_changes_nothing():
         ops.index_select_cat([x], [index, index])
     assert not x.any()
     assert ops.scaled_index_add(x, index, torch.ones(1, 2, 4), alpha=3) is x and x.sum((1, 2)).tolist() == [0, 0, 24]
+
+
+def test_scaled_index_add_rounds_its_gradient_once():
+    source, scaling, grad = torch.randn(3, 8, 64).half().requires_grad_(), torch.randn(64).half(), torch.randn(3, 8, 64)
+    ops.scaled_index_add(torch.zeros(3, 8, 64).half(), torch.arange(3), source, scaling, 0.73).backward(grad.half())
+    assert torch.equal(source.grad, (grad.half().float() * 0.73 * scaling).half())
+
+
+def test_the_ops_describe_themselves():
+    op = fmha.flash.FwOp
+    assert op.SUPPORTS_OUTPUT_DTYPE and op.CUDA_MAXIMUM_COMPUTE_CAPABILITY is None
+    assert op.shape_not_supported_reasons(Mq=3, Mkv=0, K=op.SUPPORTED_MIN_K, Kv=1000) == []
+    assert "head dims must be at least 1" in op.shape_not_supported_reasons(3, 5, 0, 8)[0]
+    assert triton_splitk.FwOp_Map[32] is triton_splitk.FwOp_S32 and triton_splitk.FwOp_Map[48].SPLIT_K == 48
+    assert pickle.loads(pickle.dumps(fmha.ck_splitk.FwOp_S4)).NAME == "ck_splitK4@attn"
+    partial = merge_training.memory_efficient_attention_partial_autograd
+    assert [partial(*torch.randn(3, *[2] * rank)).is_bmghk() for rank in (4, 5)] == [False, True]
+
+
+def test_a_causal_tensor_bias_materializes_as_a_sum_does():
+    tensor = torch.randn(2, 3, 4, 5)
+    dense = fmha.attn_bias.LowerTriangularMaskWithTensorBias(tensor).materialize((1, 1, 4, 5), torch.float16)
+    assert_close(dense, tensor + torch.ones(4, 5).tril().log().half())
+
+
+@pytest.mark.parametrize("kind", fmha.flash.FwOp.SUPPORTED_ATTN_BIAS_TYPES, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("heads", [(2,), (2, 3)])
+def test_every_listed_bias_can_be_drawn_at_random_and_checked(kind, heads):
+    fmt = "BMHK" if len(heads) == 1 else "BMGHK"
+    bias = attn_bias_utils.create_attn_bias(
+        kind, 3, heads[-1], heads[0], 5, 8, "cpu", torch.float32, False, fmt, None, 4
+    )
+    batch = 1 if isinstance(bias, fmha.VARLEN_BIASES) else 3
+    query, (key, value) = torch.randn(batch, 15 // batch, *heads, 8), torch.randn(2, batch, 24 // batch, *heads, 8)
+    assert type(bias) is kind
+    expected = attn_bias_utils.ref_attention(query, key, value, bias)
+    assert_close(ops.memory_efficient_attention(query, key, value, bias), expected)
+
+
+def test_a_cache_cut_into_pages_gives_the_same_attention():
+    query, (keys, values), lengths = torch.randn(1, 3, 2, 8), torch.randn(2, 3, 10, 2, 8), [10, 1, 5]
+    tables, *pages = attn_bias_utils.pack_kv_cache(keys, values, lengths, 4)
+    mask = fmha.attn_bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([1] * 3, lengths, tables, 4)
+    hidden = (torch.arange(10) < torch.tensor(lengths)[:, None]).log()[:, None, None]
+    expected = attn_bias_utils.ref_attention_bmhk(query.transpose(0, 1), keys, values, hidden)
+    assert pages[0].shape == (1, 24, 2, 8)
+    assert_close(ops.memory_efficient_attention(query, *pages, mask), expected.transpose(0, 1))

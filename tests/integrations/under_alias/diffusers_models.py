@@ -1,4 +1,4 @@
-"""diffusers' two ways to switch xformers on. `test_alias.py` runs them under the alias."""
+"""diffusers' ways to switch xformers and FlashAttention on. `test_alias.py` runs them under the alias."""
 
 import contextlib
 from unittest import mock
@@ -6,7 +6,8 @@ from unittest import mock
 import diffusers
 import pytest
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
+from diffusers.models import attention_dispatch
+from diffusers.models.attention_dispatch import attention_backend, dispatch_attention_fn
 from torch.testing import assert_close
 
 from attn import dispatch
@@ -72,7 +73,8 @@ def test_a_unet_with_masked_cross_attention(with_op):
     check_switch(unet, inputs, switch, attentions=8)
 
 
-def test_a_transformer_with_the_xformers_backend():
+@pytest.mark.parametrize("backend", ["xformers", "flash", "flash_varlen", "_flash_varlen_3"])
+def test_a_transformer_with_each_backend(backend):
     flux = diffusers.FluxTransformer2DModel(
         in_channels=4,
         num_layers=1,
@@ -91,7 +93,9 @@ def test_a_transformer_with_the_xformers_backend():
         "img_ids": torch.rand(9, 3),
         "txt_ids": torch.rand(5, 3),
     }
-    check_switch(flux, inputs, lambda: flux.set_attention_backend("xformers"), attentions=2)
+    # set_attention_backend also changes the default of every model, which the context puts back.
+    with attention_backend("native"):
+        check_switch(flux, inputs, lambda: flux.set_attention_backend(backend), attentions=2)
 
 
 @pytest.mark.parametrize("variant", ["causal", "padding", "bias", "gqa"])
@@ -117,3 +121,25 @@ def test_the_backend_hides_what_a_bool_mask_hides(shape, is_causal):
     out = dispatch_attention_fn(query, key, value, mask, is_causal=is_causal, enable_gqa=True, backend="xformers")
     whole = mask.view(2, -1, 7 if shape[1] == 4 else 1, 7) & (torch.ones(7, 7).tril().bool() | (not is_causal))
     assert_close(out, dispatch_attention_fn(query, key, value, whole, enable_gqa=True, backend="native"))
+
+
+@pytest.mark.parametrize("backend", ["flash", "_flash_3"])
+def test_flash_attention_gives_the_lse_that_context_parallelism_merges(backend, monkeypatch):
+    if DEVICE == "cpu":  # diffusers registers its op for CUDA alone
+        op = attention_dispatch._wrapped_flash_attn_3
+        monkeypatch.setattr(attention_dispatch, "_wrapped_flash_attn_3", op._init_fn)
+    query, key, value = torch.randn(3, 2, 7, 4, 16)
+    out, lse = dispatch_attention_fn(query, key, value, attention_kwargs={"return_lse": True}, backend=backend)
+    assert_close(out, dispatch_attention_fn(query, key, value, backend="native"))
+    expected = (torch.einsum("bihd,bjhd->bhij", query, key) / 4).logsumexp(-1)
+    assert_close(lse, expected if backend == "flash" else expected.mT)
+
+
+def test_context_parallelism_runs_flash_attentions_passes_by_hand():
+    class Attention(torch.autograd.Function):
+        forward = staticmethod(attention_dispatch._flash_attention_forward_op)
+        backward = staticmethod(attention_dispatch._flash_attention_backward_op)
+
+    leaves = [x.requires_grad_() for x in torch.randn(3, 2, 7, 4, 16)]
+    outs = Attention.apply(*leaves), dispatch_attention_fn(*leaves, backend="native")
+    assert_close(*((out, *torch.autograd.grad(out.square().sum(), leaves)) for out in outs), atol=1e-4, rtol=1e-4)

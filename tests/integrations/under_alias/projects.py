@@ -1,4 +1,4 @@
-"""Small programs that call xformers the way well-known projects do. `test_alias.py` runs them under the alias."""
+"""Small programs that call xformers and flash_attn as well-known projects do. `test_alias.py` runs them."""
 
 import functools
 import importlib.metadata
@@ -218,3 +218,54 @@ def test_every_path_gives_attns_own_objects_and_the_rest_says_that_it_is_absent(
     ):
         with pytest.raises(error, match=r"attn stands in .* does not offer xformers\.ops\."):
             exec(statement, {"xformers": xformers})
+
+
+def test_hosts_find_both_flash_attention_distributions():
+    import flash_attn
+    import flash_attn_3.flash_attn_interface
+    import flash_attn_interface
+
+    assert flash_attn.__version__ == importlib.metadata.version("flash-attn") == "2.8.3"
+    assert importlib.metadata.version("flash_attn_3") == "3.0.0"
+    assert flash_attn_interface is flash_attn_3.flash_attn_interface
+    distributions = importlib.metadata.packages_distributions()
+    assert (distributions["flash_attn"][0], distributions["flash_attn_interface"][0]) == ("flash_attn", "flash_attn_3")
+    assert all(map(importlib.util.find_spec, ["flash_attn", "flash_attn.bert_padding", "flash_attn_interface"]))
+
+
+def test_remote_model_code_unpads_turns_and_attends():
+    from flash_attn import flash_attn_varlen_qkvpacked_func
+    from flash_attn.bert_padding import pad_input, unpad_input
+    from flash_attn.ops.triton.rotary import apply_rotary
+
+    qkv, angles = torch.randn(2, 6, 3, 2, 8), torch.randn(6, 4)
+    rows, indices, cu_seqlens, longest, _ = unpad_input(qkv, torch.arange(6) < torch.tensor([[6], [4]]))
+    apply_rotary(rows[:, :2].view(-1, 4, 8), angles.cos(), angles.sin(), 0, cu_seqlens, longest, True, inplace=True)
+    out = pad_input(flash_attn_varlen_qkvpacked_func(rows, cu_seqlens, longest), indices, 2, 6)
+    turned = torch.view_as_complex(qkv.unflatten(-1, (4, 2))) * (1j * angles[:, None, None]).exp()
+    query, key, _ = torch.view_as_real(turned).flatten(-2)[1:, :4].unbind(2)
+    assert_close(out[1:, :4], plain_attention(query, key, qkv[1:, :4, 2]))
+
+
+def test_a_checkpointing_policy_names_flash_attentions_op():
+    from flash_attn import flash_attn_func
+
+    saved = [torch.ops.flash_attn._flash_attn_forward.default]
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, saved)
+    x = torch.randn(1, 6, 2, 8, requires_grad=True)
+    with dispatch.recording() as launches:
+        checkpoint.checkpoint(flash_attn_func, x, x, x, use_reentrant=False, context_fn=contexts).sum().backward()
+    assert [direction for direction, _ in launches] == ["forward", "backward"]
+
+
+def test_what_attn_lacks_of_flash_attention_says_so_and_leaves_fallbacks_working():
+    for statement, error in (
+        ("from flash_attn import flash_attn_unpadded_func", ImportError),
+        ("from flash_attn.ops.triton.absent import anything", ModuleNotFoundError),
+        ("import flash_attn.absent.module", ModuleNotFoundError),
+        ("from flash_attn_interface import _flash_attn_forward", ImportError),
+        ("import flash_attn; flash_attn.layers.rotary.ApplyRotaryEmb", AttributeError),
+    ):
+        with pytest.raises(error, match=r"attn stands in .* does not offer flash_attn"):
+            exec(statement)
+    assert importlib.util.find_spec("flash_attn.absent") is None

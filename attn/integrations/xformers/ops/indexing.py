@@ -18,7 +18,8 @@ def scaled_index_add(
     if scaling is not None:
         if scaling.shape != source.shape[-1:]:
             raise ValueError(f"scaling must have shape {list(source.shape[-1:])}, not {list(scaling.shape)}")
-        source = source * scaling
+        # In float32 at least, so that the product and its gradient are each rounded once.
+        source, alpha = (source * scaling.to(torch.promote_types(scaling.dtype, torch.float32))).mul_(alpha), 1
     return input.index_add_(0, index, source.to(input.dtype), alpha=alpha)
 
 

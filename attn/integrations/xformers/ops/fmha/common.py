@@ -12,6 +12,9 @@ import attn
 from attn.api.arguments import KV, AnyBackend, Bias
 from attn.core.checks import FLOAT_DTYPES
 
+# Programs build one of each type that an op lists, so the list leaves out attn's own.
+_XFORMERS_MASKS = "LowerTriangular", "LocalAttention", "BlockDiagonal", "PagedBlockDiagonal"
+
 
 @dataclass
 class Inputs:
@@ -65,11 +68,7 @@ class AttentionOpBase(AnyBackend):
     SUPPORTED_ATTN_BIAS_TYPES: ClassVar[tuple[type, ...]] = (
         type(None),
         Tensor,
-        *(
-            kind
-            for kind in vars(attn.bias).values()
-            if isinstance(kind, type) and issubclass(kind, attn.bias.AttentionBias)
-        ),
+        *(kind for name, kind in vars(attn.bias).items() if name.startswith(_XFORMERS_MASKS)),
     )
     SUPPORTS_DROPOUT = True
     SUPPORTS_CUSTOM_SCALE = True

@@ -14,19 +14,21 @@ class Partial:
     """Attention over some of the keys."""
 
     def __init__(self, out: Tensor, lse: Tensor) -> None:
-        self._out, self._lse = out, lse
+        self._attn, self._lse = out, lse
 
     def is_bmghk(self) -> bool:
-        return self._out.ndim == 5
+        return self._attn.ndim == 5
 
     def apply(self, fn: Callable[[Tensor], Tensor]) -> "Partial":
         """Maps the result through a function that picks or rearranges rows, and leaves the last dimension alone."""
-        out = fn(self._out)
-        if out.shape[-1] != self._out.shape[-1]:
-            raise ValueError(f"fn must leave the head dim alone, but made {list(out.shape)} of {list(self._out.shape)}")
+        out = fn(self._attn)
+        if out.shape[-1] != self._attn.shape[-1]:
+            raise ValueError(
+                f"fn must leave the head dim alone, but made {list(out.shape)} of {list(self._attn.shape)}"
+            )
 
         def mapped(per_row: Tensor) -> Tensor:
-            rows = fn(per_row.movedim(-1, 1).reshape(*self._out.shape[:-1], 1))
+            rows = fn(per_row.movedim(-1, 1).reshape(*self._attn.shape[:-1], 1))
             rows = rows if out.ndim == 3 else rows.squeeze(-1)
             return rows.movedim(1, -1).clone(memory_format=torch.contiguous_format)
 
@@ -53,4 +55,4 @@ def merge_attentions_autograd(*partials: Partial) -> Tensor:
     """Attention over the keys of all the partials."""
     if not partials:
         raise ValueError("merge_attentions_autograd needs at least one partial, and got none")
-    return merge_attentions([part._out for part in partials], [part._lse for part in partials], write_lse=False)[0]
+    return merge_attentions([part._attn for part in partials], [part._lse for part in partials], write_lse=False)[0]

@@ -1,0 +1,92 @@
+"""The one call behind every function, with FlashAttention's conventions for its options."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import attn
+from attn.bias import AttentionBias
+from attn.integrations.flash_attn._checks import check_rank, check_table
+from attn.integrations.flash_attn._masks import with_slopes
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def attend(
+    q: Tensor,
+    k: Any,
+    v: Any,
+    mask: AttentionBias | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    softcap: float | None,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    sinks: Tensor | None,
+    return_lse: Any,
+) -> Any:
+    """Returns the output, or (output, lse)."""
+    op = None
+    if deterministic and torch.is_grad_enabled() and (op := repeatable_backward(q)):
+        _check_repeatable(mask, k, v)
+    with without_autocast(q):
+        return attn.memory_efficient_attention(
+            q,
+            k,
+            v,
+            mask if alibi_slopes is None else with_slopes(mask, alibi_slopes),
+            dropout_p,
+            softmax_scale,
+            op=op,
+            softcap=cap_of(softcap),
+            sinks=sinks,
+            return_lse=return_lse,
+        )
+
+
+def cap_of(softcap: float | None) -> float | None:
+    return None if softcap is None or softcap <= 0 else softcap
+
+
+def repeatable_backward(q: Tensor) -> tuple[None, str] | None:
+    """Only Hopper's backward pass sums in no fixed order. It takes nothing that the Triton one does not."""
+    return (None, "triton_tiled") if q.is_cuda and q.dtype.itemsize == 2 and q.shape[-1] <= 256 else None
+
+
+def _check_repeatable(mask: AttentionBias | None, k: Any, v: Any) -> None:
+    trained = any(isinstance(each, Tensor) and each.requires_grad for each in (k, v))
+    if trained and getattr(mask, "block_tables", None) is not None and not torch.are_deterministic_algorithms_enabled():
+        raise NotImplementedError(
+            "deterministic=True with gradients through a block table needs torch.use_deterministic_algorithms(True)"
+        )
+
+
+def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """FlashAttention's result has the query's dtype, whatever autocast's is."""
+    device = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is not q.dtype:
+        return torch.autocast(device, enabled=False)
+    return _AS_IT_IS
+
+
+def as_one_batch(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, paged: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Packed rows as a batch of 1. Pages stay as they are."""
+    rank = 4 if paged else 3
+    check_rank("q", q, 3)
+    check_rank("k", k, rank)
+    check_rank("v", v, rank)
+    if paged or cu_seqlens_q is None or cu_seqlens_k is None:  # otherwise the mask checks them
+        check_table("cu_seqlens_q", cu_seqlens_q, q.device)
+        check_table("cu_seqlens_k", cu_seqlens_k, q.device, cu_seqlens_q.shape[0])
+    return (q.unsqueeze(0), k, v) if paged else (q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0))
+
+
+def refuse_dropout_mask(name: str, dropout_p: float) -> None:
+    if dropout_p:
+        raise NotImplementedError(
+            f"{name}=True with dropout_p={dropout_p} asks for S_dmask, the scores and drops that attn never stores"
+        )

@@ -1,0 +1,97 @@
+"""FlashAttention's windows and tables as attn's masks. Nothing here reads a tensor's values on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.bias import ALiBi, AttentionBias, LowerTriangularFromBottomRightMask, SequenceMask
+from attn.integrations.flash_attn._checks import can_read
+
+Window = Sequence[int]
+Longest = int | Tensor | None
+
+_CAUSAL = LowerTriangularFromBottomRightMask()
+
+
+def _sides(causal: bool, window_size: Window) -> tuple[int | None, int | None]:
+    try:
+        left, right = window_size
+        return None if left < 0 else left, None if causal or right < 0 else right
+    except (TypeError, ValueError):
+        raise ValueError(f"window_size must be two ints, -1 for no limit, not {window_size!r}") from None
+
+
+def is_banded(causal: bool, window_size: Window) -> bool:
+    return dense_mask(causal, window_size) is not None
+
+
+def dense_mask(causal: bool, window_size: Window) -> AttentionBias | None:
+    left, right = _sides(causal, window_size)
+    if left is None and right is None:
+        return _CAUSAL if causal else None
+    return SequenceMask(causal=bool(causal), window_left=left, window_right=right)
+
+
+def sequence_mask(
+    causal: bool,
+    window_size: Window,
+    k: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: Longest = None,
+    max_seqlen_k: Longest = None,
+    pages: Tensor | None = None,
+    first: Tensor | None = None,
+    end: Tensor | None = None,
+) -> SequenceMask:
+    """A sequence's keys run from its position `first` up to `end`: in `pages`, in packed rows, or in a batch."""
+    if cu_seqlens_k is not None and pages is not None:
+        end = cu_seqlens_k.diff() if end is None else end
+        cu_seqlens_k = None
+    elif cu_seqlens_k is not None and first is not None:
+        starts = cu_seqlens_k[:-1]
+        first, end = starts + first, cu_seqlens_k[1:] if end is None else starts + end
+        cu_seqlens_k = None
+    left, right = _sides(causal, window_size)
+    return SequenceMask(
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        key_starts=first,
+        key_lengths=end if first is None else None,
+        key_ends=None if first is None else end,
+        block_tables=pages,
+        page_size=None if pages is None else k.shape[1],
+        causal=bool(causal),
+        window_left=left,
+        window_right=right,
+        max_seqlen_q=max_seqlen_q if type(max_seqlen_q) is int else _hint(max_seqlen_q),
+        max_seqlen_k=max_seqlen_k if type(max_seqlen_k) is int else _hint(max_seqlen_k),
+    )
+
+
+def _hint(longest: Any) -> int | None:
+    """It changes no result, so it is not worth a wait for the GPU or a break in a compiled graph."""
+    if not isinstance(longest, Tensor):
+        return longest
+    return int(longest) if can_read(longest) else None
+
+
+def with_slopes(mask: AttentionBias | None, slopes: Tensor | None) -> AttentionBias | None:
+    if slopes is None:
+        return mask
+    alibi = ALiBi(slopes.detach() if getattr(slopes, "requires_grad", False) else slopes)
+    return alibi if mask is None else mask + alibi
+
+
+def locate_rows(x: Tensor, cu_seqlens: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Each row's sequence and its index there, broadcasting to [B, M], or if packed to [T].
+
+    Rows after the last sequence have index -1.
+    """
+    if cu_seqlens is None:
+        return torch.arange(x.shape[0], device=x.device)[:, None], torch.arange(x.shape[1], device=x.device)
+    rows = torch.arange(x.shape[0], device=x.device)
+    sequence = torch.searchsorted(cu_seqlens[1:-1], rows, right=True)
+    return sequence, torch.where(rows < cu_seqlens[-1], rows - cu_seqlens[sequence], -1)
