@@ -82,7 +82,7 @@ def as_one_batch(
     if paged or cu_seqlens_q is None or cu_seqlens_k is None:  # otherwise the mask checks them
         check_table("cu_seqlens_q", cu_seqlens_q, q.device)
         check_table("cu_seqlens_k", cu_seqlens_k, q.device, cu_seqlens_q.shape[0])
-    return (q.unsqueeze(0), k, v) if paged else (q.unsqueeze(0), k.unsqueeze(0), v.unsqueeze(0))
+    return (q[None], k, v) if paged else (q[None], k[None], v[None])
 
 
 def refuse_dropout_mask(name: str, dropout_p: float) -> None:
