@@ -55,8 +55,7 @@ def install_alias(
         sys.modules[public_name(module.__name__)] = module
     sys.modules.update(tops)
     sys.meta_path.insert(0, _TheRest(library, rest_from_installed))
-    if sys.path[:1] != [site]:
-        sys.path.insert(0, site)
+    sys.path.insert(0, site)
     for namespace, name in ops:
         setattr(getattr(torch.ops, namespace), name, torch.ops.attn.forward)
 
