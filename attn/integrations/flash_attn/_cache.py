@@ -107,7 +107,9 @@ def append(
         q = turn_at(q, cos, sin, (starts[sequence] + index * advances) * (index >= 0), interleaved)
     if k.dtype is torch.float8_e4m3fn:  # written as bytes, by way of a dtype that holds every code
         k, v = k.bfloat16(), v.bfloat16()
-    attn.cache.write_kv(k, v, readable(cache.k), readable(cache.v), slots.flatten())
+    # Apart, since transformers' two caches are overlapping views of one pool, which a joint write refuses.
+    for tokens, rows in ((k, cache.k), (v, cache.v)):
+        attn.cache.write_kv(tokens, None, readable(rows), None, slots.flatten())
     return q, ends
 
 

@@ -29,7 +29,7 @@ def check_table(name: str, table: Any, device: torch.device, entries: int | None
 def check_options(q: Tensor, sequences: int, scale: Any, softcap: Any, slopes: Any, sinks: Any) -> None:
     """Attention would refuse these too, but only after a cache had been written."""
     for name, number in (("softmax_scale", scale), ("softcap", softcap)):
-        if number is not None and not (isinstance(number, (float, numbers.Real)) and abs(number) < 3.4e38):
+        if number is not None and not (isinstance(number, (float, numbers.Real)) and abs(float(number)) < 3.4e38):
             raise ValueError(f"{name} must be a finite number, not {describe(number)}")
     if slopes is not None:
         check_floats("alibi_slopes", slopes, q.device, (q.shape[-2],), (sequences, q.shape[-2]), (1, q.shape[-2]))
