@@ -86,6 +86,13 @@ def _refusals(implementation: Implementation, spec: Spec) -> list[Refusal]:
         found.append(Refusal(f"has no kernel for precision={spec.precision!r}"))
     if not backward and spec.problem.batch_invariant and not implementation.batch_invariant:
         found.append(Refusal("does not promise batch invariance"))
+    if spec.problem.mask.by_blocks and not implementation.block_masks:
+        found.append(Refusal("does not take a FunctionMask or a BlockSparseMask"))
+    if (score_mod := spec.problem.score_mod) is not None:
+        if not implementation.score_mod:
+            found.append(Refusal("does not take a score_mod"))
+        elif score_mod.expression.beyond_kernels and implementation.backend != "reference":
+            found.append(Refusal("cannot compile this score_mod"))
     # Looks past what can be mended, so that nobody is told to mend a backend that would still refuse.
     if _mendable(found):
         found += implementation.refusals(spec)

@@ -69,5 +69,7 @@ class Implementation:
     # Why dispatch should pass it over although it could run the call. `op=` overrules these.
     reservations: Callable[[Spec], Iterable[Refusal]] = no_refusals
     batch_invariant: bool = False  # whether it honours `Problem.batch_invariant`
+    block_masks: bool = False  # whether it honours the masks of `MaskSpec.by_blocks`
+    score_mod: bool = False  # and `Problem.score_mod`
     fp8: Fp8Kernels | None = None  # if it serves `precision=`, and then nothing else
     parts: "Callable[[Spec], list[Implementation]] | None" = None  # if it is made of other entries

@@ -34,6 +34,8 @@ def _shared_refusals(spec: Spec) -> Iterator[Refusal]:
             yield Refusal(f"precision={spec.precision!r} takes head dimensions {blockscaled.HEAD_DIMS}, not {width}")
     unserved = {
         "a tensor bias": bool(mask.dense_terms),
+        "a FunctionMask or a BlockSparseMask": mask.by_blocks,
+        "a score_mod": problem.score_mod is not None,
         "ALiBi": mask.slopes is not None,
         "dropout": problem.dropout is not None,
         "a QuantizedKV": problem.quantized,

@@ -13,6 +13,8 @@ from attn.core.kinds import ANY_TENSOR, BOUND, KEYED, LENGTH
 # Lengths and offsets up to MAX_LENGTH, with band sides up to UNBOUNDED, keep `i + o + right` inside int32.
 MAX_LENGTH = 1 << 28
 UNBOUNDED = 1 << 30
+RULE_BLOCK = 64  # the rows and columns of a block of `rule_blocks`: one word of bits each way
+HIDDEN, FULL = 0, 1  # the first two of `rule_bitmaps`
 
 
 def _side_class(side: int) -> int:
@@ -40,9 +42,16 @@ def _slopes_class(slopes: Tensor, query: Tensor, q_starts: Tensor | None) -> Has
     return kinds.tensor_class(slopes, slopes.ndim - 1, slopes.shape[0] == sequences)
 
 
+def _blocks_class(blocks: Tensor, query: Tensor, q_starts: Tensor | None) -> Hashable:
+    sequences = query.shape[0] if q_starts is None else q_starts.shape[0] - 1
+    heads = query.shape[2:-1]
+    return kinds.tensor_class(blocks, blocks.ndim, (blocks.shape[0] == sequences, blocks.shape[1:-2], heads))
+
+
 _Side = Annotated[int, kinds.Kind(_side_class, _restore_side)]
 _Table = Annotated[Tensor | None, ANY_TENSOR]
 _Dense = Annotated[Tensor | None, kinds.tensor(_dense_class, "query", "key", "block_tables", "page_size")]
+_Blocks = Annotated[Tensor | None, kinds.tensor(_blocks_class, "query", "q_starts")]
 
 
 class MaskSpec(NamedTuple):
@@ -97,6 +106,24 @@ class MaskSpec(NamedTuple):
     keep: _Dense = None  # bool, True keeps the key
     # Subtracts slope * |i + o - j|. In a Problem: float32 [n, groups * heads], any strides.
     slopes: Annotated[Tensor | None, kinds.tensor(_slopes_class, "query", "q_starts")] = None
+
+    # Two masks by blocks, indexed by sequence and by `i` and `j` inside it. A key is seen if all the masks allow it.
+    # int32 [n or 1, groups * heads or 1, query blocks, key blocks], last stride 1: places in `rule_bitmaps`. A block at
+    # the edge is FULL if it is so inside the covered lengths.
+    rule_blocks: _Blocks = None
+    # Contiguous int64 [entries, 2, RULE_BLOCK]. Bit c of [e, 0, r], and bit r of [e, 1, c]: row r sees column c.
+    rule_bitmaps: Annotated[Tensor | None, kinds.tensor(lambda bitmaps: kinds.tensor_class(bitmaps, 1))] = None
+    # bool, any strides, read at each launch. In a Problem [n, groups, heads, query blocks, key blocks], each full or 1.
+    sparse_blocks: _Blocks = None
+    sparse_rows: Annotated[int, KEYED] = 0  # of a block, from 16 to 256
+    sparse_columns: Annotated[int, KEYED] = 0
+    # The lengths that these two describe. A longer sequence is a bad table.
+    covered_queries: Annotated[int, BOUND] = MAX_LENGTH
+    covered_keys: Annotated[int, BOUND] = MAX_LENGTH
+
+    @property
+    def by_blocks(self) -> bool:
+        return self.rule_blocks is not None or self.sparse_blocks is not None
 
     @property
     def banded(self) -> bool:

@@ -10,6 +10,7 @@ from attn.core.dropout import Dropout
 from attn.core.kinds import SMALLEST_LATE_SCALE
 from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.tables import Span, read_tables
+from attn.scores.expression import ScoreMod
 
 # Tensor cores truncate each addition to a sum. Over this many terms that costs as much as one rounding to float16.
 # bfloat16 is eight times as coarse.
@@ -30,7 +31,7 @@ class Problem(NamedTuple):
     Query head (g, h) reads KV head (g, h // (H // Hk)). With a paged mask the first two dimensions of
     `key` and `value` are [pages, page_size].
 
-    score = softcap * tanh(scale * q.k / softcap) + bias - slope * |i + o - j|, and then the mask.
+    score = softcap * tanh(scale * q.k / softcap) + bias - slope * |i + o - j|, then `score_mod`, and then the mask.
     """
 
     query: Tensor  # [B, Mq, G, H, K]
@@ -52,6 +53,7 @@ class Problem(NamedTuple):
     most_queries: int = MAX_LENGTH
     mean_queries: int = MAX_LENGTH  # at most, over a packed batch's sequences
     value_in_key: bool = False  # V starts where K does, with the same strides, as in MLA
+    score_mod: ScoreMod | None = None
 
     @property
     def sequences(self) -> int:
@@ -149,3 +151,5 @@ class Gradients(NamedTuple):
     dv: Tensor
     delta: Tensor  # like `lse`: sum(dout * out) - dlse of each row, from which the sinks' gradient follows
     dbias: Tensor | None = None  # summed over the dimensions in which `mask.bias` is broadcast
+    # For each of `score_mod.tensors`, None or a contiguous tensor like it in the LSE's dtype, to zero and sum into.
+    dcaptured: tuple[Tensor | None, ...] = ()

@@ -61,10 +61,21 @@ def read_tables(mask: MaskSpec, count: int, rows: int, capacity: int, pages: int
     queries = query_spans(mask, count, rows)
     keys = key_spans(mask, queries, capacity)
     sequences = list(zip(queries, keys, diagonals(mask, queries, keys), strict=True))
+    for sequence, ((_, nq), (_, nk), _) in enumerate(sequences):
+        if nq:
+            check_covered(mask, nq, nk, f"sequence {sequence}")
     if mask.block_tables is not None and count:
         seen = [_seen_pages(mask, *sequence) for sequence in sequences]
         _check_pages(mask.block_tables[:count, : max(end for _, end in seen)], seen, pages)
     return sequences
+
+
+def check_covered(mask: MaskSpec, queries: int, keys: int, holder: str) -> None:
+    for what, count, covered in (("queries", queries, mask.covered_queries), ("keys", keys, mask.covered_keys)):
+        if count > covered:
+            raise ValueError(
+                f"attn_bias's FunctionMask or BlockSparseMask covers {covered} {what}, but {holder} has {count}"
+            )
 
 
 def _seen_pages(mask: MaskSpec, queries: Span, keys: Span, offset: int) -> tuple[int, int]:

@@ -145,7 +145,13 @@ def prepare_backward(key: Key) -> Prepared:
 
 def passed(record: Any, parameter: str = "results") -> Any:
     """New tensors, as a launch that is handed them sees them."""
-    return type(record)(*(each and each.passed_as(Bound(parameter)[index]) for index, each in enumerate(record)))
+
+    def found_at(source: Bound, each: Any) -> Any:
+        if type(each) is tuple:
+            return tuple(found_at(source[index], item) for index, item in enumerate(each))
+        return each and each.passed_as(source)
+
+    return type(record)(*found_at(Bound(parameter), tuple(record)))
 
 
 def _chosen(parameters: Sequence[str], results: Any, call: Call, spec: Spec) -> Prepared:
@@ -194,7 +200,7 @@ def fill_empty_rows(sinks: Tensor | None, outputs: Outputs) -> None:
 
 
 def _fill_as_unseen(gradients: Gradients, dlse: Tensor | None) -> None:
-    for gradient in gradients:
+    for gradient in (*gradients[:-1], *gradients.dcaptured):
         if gradient is not None:
             gradient.zero_()
     if dlse is not None:
