@@ -27,7 +27,7 @@ class Backward(Variant):
     block_queries: int = 64
     query_columns: int = 64  # of dQ at a time
     query_registers: int = 72
-    loader_registers: int = 40
+    producer_registers: int = 40
     k_stages: int = 1
     v_stages: int = 1
     q_stages: int = 2
@@ -40,17 +40,17 @@ class Backward(Variant):
 
     @property
     def tile_keys(self) -> int:
-        return (1 + self.paired) * self.block_keys
+        return (1 + self.clustered) * self.block_keys
 
     @property
     def dq_columns(self) -> int:
         """That one block makes."""
-        return ceil_div(self.features.head_dim, 32) * 16 if self.paired else self.features.head_dim
+        return ceil_div(self.features.head_dim, 32) * 16 if self.clustered else self.features.head_dim
 
     @property
     def summed_columns(self) -> int:
         """Of dQ's float32 sums, which lie in strips of 16."""
-        return (1 + self.paired) * ceil_div(self.dq_columns, 16) * 16
+        return (1 + self.clustered) * ceil_div(self.dq_columns, 16) * 16
 
     @property
     def threads(self) -> int:
@@ -66,7 +66,7 @@ class Backward(Variant):
             tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
             + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
             + tile_bytes(self.ds_stages * self.tile_keys + bias_stages * keys, queries)
-            + self.paired * tile_bytes(self.tile_keys, self.dq_columns)
+            + self.clustered * tile_bytes(self.tile_keys, self.dq_columns)
             + facts_and_barriers
         )
 
@@ -100,9 +100,9 @@ def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Back
     )
     crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
     if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
-        variant = dataclasses.replace(variant, query_registers=64, loader_registers=32)
-    paired = with_fewest_stages(dataclasses.replace(variant, paired=True))
-    return with_stages(paired if features.head_dim > 2 * CHUNK and variant.split and _fits(paired) else variant)
+        variant = dataclasses.replace(variant, query_registers=64, producer_registers=32)
+    clustered = with_fewest_stages(dataclasses.replace(variant, clustered=True))
+    return with_stages(clustered if features.head_dim > 2 * CHUNK and variant.split and _fits(clustered) else variant)
 
 
 def _fits(variant: Backward) -> bool:
@@ -110,17 +110,17 @@ def _fits(variant: Backward) -> bool:
 
 
 def with_fewest_stages(variant: Backward) -> Backward:
-    """A pair finds its room in dO's ring, whose buffers are held most briefly."""
+    """A cluster finds its room in dO's pipeline, whose buffers are held most briefly."""
     fewest = {name: getattr(Backward, name) for name in vars(variant) if name.endswith("_stages")}
     variant = dataclasses.replace(variant, **fewest)
-    return dataclasses.replace(variant, dout_stages=1) if variant.paired else variant
+    return dataclasses.replace(variant, dout_stages=1) if variant.clustered else variant
 
 
 def with_stages(variant: Backward) -> Backward:
     """Spends the shared memory that is left on more buffers, the most useful first."""
     second = ("dout_stages",) if variant.dout_stages == 1 else ()
-    for ring in (*second, "q_stages", "k_stages", "dout_stages", "v_stages", "ds_stages"):
-        deeper = dataclasses.replace(variant, **{ring: getattr(variant, ring) + 1})
+    for pipeline in (*second, "q_stages", "k_stages", "dout_stages", "v_stages", "ds_stages"):
+        deeper = dataclasses.replace(variant, **{pipeline: getattr(variant, pipeline) + 1})
         if _fits(deeper):
             variant = deeper
     return variant

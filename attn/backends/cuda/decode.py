@@ -17,7 +17,7 @@ from attn.core.problem import Coefficients, Outputs, Problem
 
 IDLE_KEYS = 128  # what starting a unit is taken to cost
 _MOST_STEPS = 1 << 30  # the kernel counts them in 32 bits
-_FEWEST_WARPS = 4  # among which a piece's keys are shared
+_FEWEST_WARPS = 4  # among which a split's keys are shared
 _MAILBOX_KEY = int.from_bytes(os.urandom(8), "little")
 
 
@@ -95,7 +95,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     variant, blocks = variant_for(problem, outputs.out), launch.multiprocessors(problem)
     value_dim, columns = variant.features.value_dim, columns_for(key.shape[2] * key.shape[3], blocks)
     mailboxes = query.new_empty(blocks * decode_tiles.mailbox_bytes(value_dim) // query.itemsize)
-    sharing = {
+    stream_k = {
         "columns": params.divisor(columns),
         "kv_heads_per_group": params.divisor(key.shape[3]),
         "heads_per_kv_head": params.divisor(problem.sharing),
@@ -103,7 +103,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         "heads_per_column": _heads_per_column(problem),
         "most_queries": problem.most_queries,
         "idle_steps": ceil_div(IDLE_KEYS, variant.step_keys),
-        "join_cost": _rows(problem) * decode_tiles.partial_row_bytes(value_dim) / variant.step_bytes,
+        "combine_cost": _rows(problem) * decode_tiles.partial_row_bytes(value_dim) / variant.step_bytes,
     }
     fields = {
         "k": _stored(key, problem.key_coefficients, variant.run),
@@ -117,7 +117,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         "lse": params.address(outputs.lse),
         "mailboxes": params.address(mailboxes),
         "key": _MAILBOX_KEY,
-        "sharing": sharing,
+        "stream_k": stream_k,
     }
     shape = blocks // columns * columns, variant.threads, variant.shared_bytes
     launch.launch(variant, "attn_decode", problem, *shape, variant.struct("Params").pack(fields), dependent=True)

@@ -50,7 +50,7 @@ class Decode(Variant):
     out_type: torch.dtype = torch.bfloat16
     sinks: bool = False
     paged: bool = False
-    long_sums: bool = False  # a warp may take more than LONG_SUM keys of a piece
+    long_sums: bool = False  # a warp may take more than LONG_SUM keys of a split
     rows: int = 8
     warps: int = 4  # that compute
     step_keys: int = 16
@@ -74,7 +74,7 @@ class Decode(Variant):
         return (
             self.warps * (self.stages * self.step_keys * stage_row + self.rows * partial_row_bytes(value_dim))
             + BOOKKEEPING_BYTES
-            + 1024  # the pieces in hand
+            + 1024  # the splits in hand
         )
 
     @property
@@ -122,7 +122,7 @@ def with_stages(variant: Decode) -> Decode:
     wanted = ceil_div(BYTES_IN_FLIGHT, variant.warps * variant.step_bytes)
     if variant.step_keys == 32:
         # Copies of coefficients pass through L1, which has only what shared memory leaves. But a stage has at most
-        # one loading warp, and pages need all four.
+        # one producer warp, and pages need all four.
         wanted = 4 if variant.paged else 3
     deeper = (dataclasses.replace(variant, stages=stages) for stages in range(max(wanted, 3), 2, -1))
     return next((each for each in deeper if each.shared_bytes <= SHARED_LIMIT), variant)

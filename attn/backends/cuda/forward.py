@@ -41,13 +41,13 @@ def _launch(problem: Problem, outputs: Outputs, warpgroups: int) -> None:
     kv_rows = variant.page_run or variant.block_keys
     box_rows = {"q": GROUP_ROWS, "k": kv_rows, "v": kv_rows, "out": WARP_ROWS if variant.staging_columns else 0}
     operands = query, key, value, outputs.out
-    sides = [
-        {name: params.operand(tensor, box) for (name, box), tensor in zip(box_rows.items(), side, strict=True)}
-        for side in (_halves(*operands) if variant.paired else [operands])
+    ranks = [
+        {name: params.operand(tensor, box) for (name, box), tensor in zip(box_rows.items(), own, strict=True)}
+        for own in (_halves(*operands) if variant.clustered else [operands])
     ]
     streamed_bytes = _shape_of(problem).keys * (2 * (head_dim + value.shape[-1])) // problem.sharing
     fields = {
-        "sides": sides,
+        "ranks": ranks,
         "bias": params.bias_operand(problem, features, variant.block_queries),
         "mask": params.mask(problem),
         "schedule": params.schedule(problem, launch.tile_counters(problem), 1, streamed_bytes),

@@ -24,14 +24,14 @@ WIDEST = 256  # of Q and K, or of V, that one block takes
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Forward(Variant):
-    """When `paired`, the widths in `features` are those of one block's half."""
+    """When `clustered`, the widths in `features` are those of one block's half."""
 
     FILE = "sm90/forward.cu"
 
     out_type: torch.dtype = torch.bfloat16
     sinks: bool = False
     page_run: int = 0  # rows that one load takes from a page
-    groups: int = 2  # of computing warps
+    groups: int = 2  # of consumer warps
     block_keys: int = 128
     stages: int = 2
     staging_columns: int = 0
@@ -53,7 +53,7 @@ class Forward(Variant):
         own = tile_bytes(self.block_queries, head_dim) + tile_bytes(self.block_queries, self.staging_columns)
         streamed = self.stages * (tile_bytes(self.block_keys, head_dim) + tile_bytes(self.block_keys, value_dim))
         bias = 2 * tile_bytes(self.block_queries, self.block_keys) if self.features.bias is Bias.TILED_BIAS else 0
-        mailboxes = self.paired * 4 * self.block_queries * self.block_keys
+        mailboxes = self.clustered * 4 * self.block_queries * self.block_keys
         return own + streamed + bias + mailboxes + BOOKKEEPING_BYTES
 
     @property
@@ -79,14 +79,14 @@ def half_of(width: int) -> int:
 def choose(
     features: Features, groups: int, out_type: torch.dtype, sinks: bool, page_size: int, long_sums: bool
 ) -> Forward:
-    paired = features.head_dim > WIDEST
-    if paired:
+    clustered = features.head_dim > WIDEST
+    if clustered:
         head_dim, value_dim = half_of(features.head_dim), half_of(features.value_dim)
         features = dataclasses.replace(features, head_dim=head_dim, value_dim=value_dim)
-    block_keys = min(_block_keys(features), 64 if paired else 128)
+    block_keys = min(_block_keys(features), 64 if clustered else 128)
     variant = Forward(
         features=features,
-        paired=paired,
+        clustered=clustered,
         out_type=out_type,
         sinks=sinks,
         page_run=math.gcd(page_size, block_keys) if page_size else 0,

@@ -43,7 +43,7 @@ def attend(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Output
     }
     row_blocks = ceil_div(queries, variant.block_queries)
     tiles = (row_blocks + problem.sequences if packed else row_blocks) * (batches * groups * heads)
-    launch.launch_persistent(variant, "attn_forward8", problem, tiles, fields)
+    launch.launch_persistent(variant, "attn_forward_fp8", problem, tiles, fields)
 
 
 def _blocks(codes: Tensor, scales: Tensor, which: int) -> params.Fields:

@@ -18,14 +18,14 @@ from attn.jit import compiler
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Forward8(Variant):
+class ForwardFp8(Variant):
     FILE = "sm90/forward_fp8.cu"
 
     integer_scores: bool = False
     out_type: torch.dtype = torch.bfloat16
     sinks: bool = False
-    groups: int = 2  # of computing warps
-    take_turns: bool = True
+    groups: int = 2  # of consumer warps
+    ping_pong: bool = True
     block_keys: int = BLOCK
     stages: int = 4
     staging_columns: int = 0
@@ -53,18 +53,18 @@ class Forward8(Variant):
         plain = super().source()
         value_dim = self.features.value_dim
         widths = 8, self.block_keys, min(value_dim, self.block_keys) + 8
-        return plain._replace(files={**plain.files, "wgmma8.cuh": wgmma.header8(widths)})
+        return plain._replace(files={**plain.files, "wgmma_fp8.cuh": wgmma.fp8_header(widths)})
 
 
-def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sinks: bool) -> Forward8:
+def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sinks: bool) -> ForwardFp8:
     widest = max(features.head_dim, features.value_dim)
-    return Forward8(
+    return ForwardFp8(
         features=features,
         integer_scores=integer_scores,
         out_type=out_type,
         sinks=sinks,
         groups=3 if widest == 64 and not features.softcap else 2,
-        take_turns=widest == 128,
+        ping_pong=widest == 128,
         stages=2 if widest > 128 else 4,
         staging_columns=0 if out_type is torch.float32 else CHUNK if widest > 128 else features.value_dim,
     )

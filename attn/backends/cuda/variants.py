@@ -61,11 +61,11 @@ class Variant:
 
     features: Features
     timeline: int = 0  # marks that each warp may leave
-    paired: bool = False  # two blocks share each tile
+    clustered: bool = False  # two blocks share each tile
 
     @property
     def cluster_size(self) -> int:
-        return 2 if self.paired else 1
+        return 2 if self.clustered else 1
 
     @property
     def threads(self) -> int:
@@ -118,7 +118,7 @@ def shipped_files() -> dict[str, str]:
 @functools.cache
 def _struct(name: str, main: str, cluster_size: int) -> structs.Type:
     headers = [text for path, text in shipped_files().items() if path.endswith(".cuh")]
-    return structs.declared(name, "\n".join([shipped_files()[main], *headers]), {"SIDES": cluster_size})
+    return structs.declared(name, "\n".join([shipped_files()[main], *headers]), {"CLUSTER_SIZE": cluster_size})
 
 
 def tile_bytes(rows: int, columns: int) -> int:

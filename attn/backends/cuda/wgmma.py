@@ -38,13 +38,13 @@ def _struct(width: int, element: str) -> str:
     return f"template <> struct Wgmma<{width}> {{\n{wrappers}}};\n"
 
 
-def header8(widths: Iterable[int]) -> str:
+def fp8_header(widths: Iterable[int]) -> str:
     """Products of 8-bit operands, which cannot be transposed."""
-    structs = "".join(_struct8(width, element) for width in sorted(set(widths)) for element in ("e4m3", "s8"))
+    structs = "".join(_fp8_struct(width, element) for width in sorted(set(widths)) for element in ("e4m3", "s8"))
     return f"#pragma once\ntemplate <int N> struct WgmmaE4m3;\ntemplate <int N> struct WgmmaS8;\n{structs}"
 
 
-def _struct8(width: int, element: str) -> str:
+def _fp8_struct(width: int, element: str) -> str:
     size = width // 2
     total, signs = ("s32", "") if element == "s8" else ("f32", ", 1, 1")
 

@@ -72,7 +72,7 @@ def test_forward(nvrtc, widths, name):
 
 @pytest.mark.parametrize("name", FEATURES if EVERYTHING else ["everything"])
 @pytest.mark.parametrize("width", [264, 384, 512] if EVERYTHING else [384])
-def test_paired_forward(nvrtc, width, name):
+def test_clustered_forward(nvrtc, width, name):
     assert_clean(forward_variant(features_of((width, width), name)))
 
 

@@ -98,7 +98,7 @@ def test_the_kernel_is_told_where_everything_is(monkeypatch):
     assert struct.unpack_from("Q4q", params, 3 * 192 + 256) == (blocks.scales[1].data_ptr(), 24, 4, 0, 12)
     assert struct.unpack_from("Q4q", params, 2 * 192 + 2 * 256) == (rows.terms.data_ptr(), 9600, 8, 0, 2400)
     assert struct.unpack("Qi", params[-12:]) == (outputs.lse.data_ptr(), 0)
-    assert len(params) <= forward8_tiles.Forward8.PARAMS_BYTES
+    assert len(params) <= forward8_tiles.ForwardFp8.PARAMS_BYTES
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ PAGED = Case(queries=(200, 1, 130), keys=(1500, 257, 130), heads=8, kv_heads=2, 
 EVERYTHING = {"softcap": 4.0, "alibi": True, "sinks": True, "p": 0.2, "bias": "hqk", "left": 300, "lse_gradient": True}
 
 # Heads over 256 wide, which two blocks share. Their backward pass is not cuda_tiled's.
-PAIRED = {
+CLUSTERED = {
     "long": Case(queries=2200, keys=1100, batch=2, heads=6, head_dim=512),
     "long_causal": Case(queries=2200, heads=12, head_dim=512, right=0),
     "packed": PACKED.but(head_dim=512, heads=24, kv_heads=2, left=200, dtype=torch.float16),
@@ -28,7 +28,7 @@ PAIRED = {
     "narrow_values": PACKED.but(head_dim=320, value_dim=8),
 }
 CASES = {
-    **{f"paired_{name}": case.but(gradients=(), lse_gradient=False) for name, case in PAIRED.items()},
+    **{f"paired_{name}": case.but(gradients=(), lse_gradient=False) for name, case in CLUSTERED.items()},
     **{f"head_dim_{dim}": PACKED.but(head_dim=dim) for dim in (8, 40, 80, 96, 136, 160, 192, 200, 256)},
     **{f"everything_{dim}": CAUSAL.but(head_dim=dim, kv_heads=4, **EVERYTHING) for dim in (128, 192, 256)},
     **{f"pages_of_{size}": PAGED.but(page_size=size) for size in (16, 48, 256)},

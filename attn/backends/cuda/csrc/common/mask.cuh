@@ -1,6 +1,6 @@
 // The device's side of MaskSpec: where a sequence lies, which blocks a tile visits, and which scores are hidden.
 #pragma once
-#include "sm90/tiles.cuh"
+#include "common/accumulator.cuh"
 
 constexpr int MAX_LENGTH = 1 << 28;
 

@@ -1,4 +1,4 @@
-// Attention over some of a unit's keys, and how such partial results are joined: first a block's warps', then workers'.
+// Attention over some of a unit's keys, and how such results are combined: first a block's warps', then workers'.
 #pragma once
 #include "common/softmax.cuh"
 
@@ -20,19 +20,19 @@ struct Partial {
     if (feature == 0) row.max = max, row.sum = sum;
   }
 
-  // Joins `part(0)` to `part(count - 1)` in a fixed order, reading AT_ONCE at a time. `scale` is as in Softmax.
-  template <int AT_ONCE, class Part> static DEV Partial join(int count, float scale, Part part) {
-    Partial joined;
+  // Combines `part(0)` to `part(count - 1)` in a fixed order, reading AT_ONCE at a time. `scale` is as in Softmax.
+  template <int AT_ONCE, class Part> static DEV Partial combine(int count, float scale, Part part) {
+    Partial combined;
     for (int first = 0; first < count; first += AT_ONCE) {
       Partial parts[AT_ONCE], next;
       UNROLL for (int n = 0; n < AT_ONCE; n++) if (first + n < count) parts[n] = part(first + n);
-      next.max = joined.max;
+      next.max = combined.max;
       UNROLL for (int n = 0; n < AT_ONCE; n++) next.max = fmaxf(next.max, parts[n].max);
-      next.add(joined, scale);
+      next.add(combined, scale);
       UNROLL for (int n = 0; n < AT_ONCE; n++) next.add(parts[n], scale);
-      joined = next;
+      combined = next;
     }
-    return joined;
+    return combined;
   }
 
  private:
@@ -44,8 +44,8 @@ struct Partial {
   }
 };
 
-// Where a block leaves a piece of a unit that was cut. The memory starts as garbage, so `ready` is raised by writing a
-// random 64-bit key, which whoever joins the pieces erases.
+// Where a block leaves a split of a unit that was cut. The memory starts as garbage, so `ready` is raised by writing a
+// random 64-bit key, which whoever combines the splits erases.
 template <int ROWS> struct Mailbox {
   PartialRow rows[ROWS];
   u64 ready;

@@ -1,29 +1,7 @@
 // Shares tiles out among persistent blocks. One warp of each block claims them and queues them for the others.
 #pragma once
 #include "common/mask.cuh"
-#include "sm90/operand.cuh"
-#include "sm90/pair.cuh"
-
-// Division by a number that the host knows, as a multiplication.
-struct Divisor {
-  u32 value, magic, shift;
-  DEV int quotient(int n) const { return (__umulhi(n, magic) + n) >> shift; }
-  DEV int remainder(int n) const { return n - quotient(n) * value; }
-};
-
-struct Pages {
-  const int* table;
-  i64 stride;
-  Divisor size;
-  int count;
-
-  // By a whole warp, for each lane that `wants` one. Sets `missing` if any of their ids names no page.
-  DEV int holding(int sequence, int column, bool wants, bool& missing) const {
-    const int id = wants ? table[sequence * stride + size.quotient(column)] : 0;
-    missing = __any_sync(ALL_LANES, (u32)id >= (u32)count);
-    return missing ? 0 : id;
-  }
-};
+#include "common/tensor.cuh"
 
 // A run of rows (queries in the forward pass, keys in the backward) of one head of one sequence.
 struct Tile {
@@ -44,10 +22,9 @@ struct Schedule {
   int spare_rows;     // packed sequences with no more get no tiles
 };
 
-using Claims = Buffers<TwinMailbox<int, 1>, PAIRED>;  // one block of a pair claims for both
-
 // ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.
-template <int ROWS, bool BY_KEYS> struct Scheduler {
+// The first block of a cluster claims for all, and tells the others through `Claims`.
+template <int ROWS, bool BY_KEYS, class Claims> struct Scheduler {
   const Schedule& schedule;
   const Mask& mask;
   Claims& claims;
@@ -80,15 +57,11 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
 
  private:
   DEV int claim() {
-    const int me = blockIdx.x / SIDES, all = gridDim.x / SIDES, lap = round++;
+    const int me = blockIdx.x / CLUSTER_SIZE, all = gridDim.x / CLUSTER_SIZE, lap = round++;
     // The fixed rotation runs back and forth, which evens out tiles that come longest first.
     if (lap == 0 || !schedule.counters) return lap * all + (lap % 2 ? all - 1 - me : me);
-    int claimed = uniform(lane() == 0 && side() == 0 ? atomicAdd(schedule.counters, 1) : 0);
-    if constexpr (PAIRED) {  // the other side sends 0: a mailbox keeps in step only if both use it
-      claims[0].invite(), claims[0].send(lap - 1, [&](int) { return claimed; });
-      claims[0].receive(lap - 1, [&](int, int twins) { claimed += uniform(twins); });
-    }
-    return all + claimed;
+    const int claimed = uniform(lane() == 0 && cta_rank() == 0 ? atomicAdd(schedule.counters, 1) : 0);
+    return all + claims.share(lap - 1, claimed);
   }
 
   DEV bool finish() {
@@ -122,49 +95,3 @@ template <int ROWS, bool BY_KEYS> struct Scheduler {
     tile.kv_head = {batch, tile.query_head.group, s.heads_per_kv_head.quotient(tile.query_head.index)};
   }
 };
-
-// Readers look at a tile in place, which spares their registers, and say when they are done with it.
-struct TileQueue {
-  static constexpr int DEPTH = 4;
-  Ring<DEPTH> ring;
-  Tile tiles[DEPTH];
-  Claims claims;
-
-  DEV void init(int reading_warps) {
-    ring.init(LANES, LANES * reading_warps);
-    if constexpr (PAIRED) claims[0].init();
-  }
-  DEV Tile& post(u32 round, const Tile& tile) {
-    Tile& slot = tiles[ring.reserve(round)];
-    if (lane() == 0) slot = tile;
-    ring.publish(round);
-    return take(round);  // the other lanes must wait for lane 0's write too
-  }
-  DEV void close(u32 round) { post(round, Tile{}); }
-  DEV Tile& take(u32 round) { return tiles[ring.acquire(round)]; }
-  DEV const Tile& taken(u32 round) const { return tiles[ring.stage(round)]; }
-  DEV void done(u32 round) { ring.release_after_reads(round); }
-
-  template <class Visit> DEV void for_each(Visit visit) {
-    for (u32 round = 0;; done(round++)) {
-      const Tile& tile = take(round);
-      if (tile.blocks == 0) return;
-      visit(tile, round);
-    }
-  }
-};
-
-// Claims a forward pass's tiles of ROWS queries, finds their blocks of keys, and queues each before it visits it.
-template <int ROWS, int KEYS, int ALIGNMENT, class Visit>
-DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, bool disordered, TileQueue& queue, Visit visit) {
-  Scheduler<ROWS, false> scheduler{schedule, mask, queue.claims, disordered};
-  u32 round = 0;
-  for (Tile tile; scheduler.next(tile); round++) {
-    const Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, ROWS);
-    // Later keys are not read. Rows that see nothing visit one block of no keys, and need no path of their own.
-    tile.sequence.keys.length = reach.start + reach.length;
-    tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, KEYS), 1);
-    visit(queue.post(round, tile));
-  }
-  queue.close(round);
-}

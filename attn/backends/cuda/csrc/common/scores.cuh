@@ -89,7 +89,9 @@ DEV void add_terms(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS
   if constexpr (BIAS == GATHERED_BIAS)
     gather(s.bias, scores, place, [&](int i, const char* element) { scores[i] += ptx::element<BIAS_TYPE>(element); });
   if constexpr (SECOND_BIAS)
-    gather(s.second_bias, scores, place, [&](int i, const char* at) { scores[i] += ptx::element<SECOND_BIAS_TYPE>(at); });
+    gather(s.second_bias, scores, place, [&](int i, const char* element) {
+      scores[i] += ptx::element<SECOND_BIAS_TYPE>(element);
+    });
   if constexpr (ALIBI) {
     const Sequence& sequence = place.tile.sequence;
     const float slope = s.slope(sequence, place.tile.head + place.head);

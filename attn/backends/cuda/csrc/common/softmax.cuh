@@ -5,7 +5,7 @@
 // So a block is first exponentiated against the old maximum, with no search and no rescaling. It is done again if it
 // turns out to hold such a key. Rows that keep meeting them are peaked, and search first for the rest of their tile.
 #pragma once
-#include "sm90/tiles.cuh"
+#include "common/accumulator.cuh"
 
 // Up to here (in powers of two) `score * scale - offset` may be one multiply-add. Past it the rounding of the
 // offset would show, and the subtraction must come first.
@@ -104,7 +104,8 @@ struct SpeculativeSoftmax : Softmax {
   }
 
   // A block whose maximum has been taken in.
-  template <int N, class Kept> DEV void add_exactly(Accumulator<N>& scores, Packed<N>& probs, float scale, Kept kept) {
+  template <int N, class Probs, class Kept>
+  DEV void add_exactly(Accumulator<N>& scores, Probs& probs, float scale, Kept kept) {
     float offset[2] = {max[0] * scale, max[1] * scale};
     const bool fusable = __all_sync(ALL_LANES, fmaxf(fabsf(offset[0]), fabsf(offset[1])) < FUSABLE_OFFSET);
     if (__builtin_expect(!fusable, false)) {  // huge rows, and those that have seen no key yet
@@ -116,8 +117,8 @@ struct SpeculativeSoftmax : Softmax {
   }
 
   // Any later block. The `first_keys` of a sequence are where trained models keep their attention sinks.
-  template <int N, class Kept>
-  DEV Rescale add(Accumulator<N>& scores, Packed<N>& probs, float scale, Kept kept, bool first_keys) {
+  template <int N, class Probs, class Kept>
+  DEV Rescale add(Accumulator<N>& scores, Probs& probs, float scale, Kept kept, bool first_keys) {
     const bool guessing = misses < MOST_MISSES && !first_keys;
     float added[2] = {0.f, 0.f};
     if (guessing) {
@@ -153,8 +154,8 @@ struct SpeculativeSoftmax : Softmax {
     return {false};
   }
 
-  template <int N, class Kept>
-  static DEV void exponentiate(const Accumulator<N>& scores, Packed<N>& probs, float (&sum)[2], float scale,
+  template <int N, class Probs, class Kept>
+  static DEV void exponentiate(const Accumulator<N>& scores, Probs& probs, float (&sum)[2], float scale,
                                const float (&offset)[2], Kept kept) {
     UNROLL for (int w = 0; w < probs.SIZE; w++) {
       const float a = ptx::exp2(scores[2 * w] * scale - offset[w % 2]);

@@ -11,18 +11,18 @@
 // dS through shared memory, multiplies dQ = dS^T K and adds it to sums in global memory. A fourth loads.
 //
 // On so few keys at a time, those additions would be more than L2 can take. Where there is room, blocks are then
-// PAIRED: they take neighbouring keys and trade their dS, and each makes DQ_COLUMNS, half of dQ, from the keys of both.
-#include "sm90/row_passes.cuh"
+// CLUSTERED: two take neighbouring keys and trade their dS, and each makes half of dQ from the keys of both.
 #include "common/scores.cuh"
 #include "common/softmax.cuh"
-#include "sm90/timeline.cuh"
+#include "sm90/row_passes.cuh"
+#include "sm90/tile_queue.cuh"
 
 constexpr int BLOCK_KEYS = SPLIT ? GROUP_ROWS : 2 * GROUP_ROWS, KEY_WARPS = 8, QUERY_WARPS = 4;
-constexpr int TILE_KEYS = SIDES * BLOCK_KEYS;
+constexpr int TILE_KEYS = CLUSTER_SIZE * BLOCK_KEYS;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
-constexpr int KEY_REGISTERS = (512 - LOADER_REGISTERS - QUERY_REGISTERS) / 2;
+constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 constexpr bool TILED = BIAS == TILED_BIAS;
-static_assert(!PAIRED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
+static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 
 struct Params {
   Operand q, k, v, dout, bias;
@@ -45,7 +45,7 @@ struct alignas(16) QueryFacts {
 
 using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
 using VTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
-using DqKeys = SharedTile<TILE_KEYS, DQ_COLUMNS>;  // without a twin, K's own tile
+using DqKeys = SharedTile<TILE_KEYS, DQ_COLUMNS>;  // without a peer, K's own tile
 
 struct Shared {
   KTile k[K_STAGES];
@@ -55,25 +55,25 @@ struct Shared {
   SharedTile<TILE_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
   Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
   QueryFacts facts[Q_STAGES];
-  Ring<K_STAGES> k_ring;
-  Ring<V_STAGES> v_ring;
-  Ring<Q_STAGES> q_ring;  // of `facts` too
-  Ring<DOUT_STAGES> dout_ring;
-  MirroredRing<DS_STAGES> ds_ring;
-  Ring<DS_STAGES> weights_ring;  // when SPLIT, a buffer carries the weights before it carries dS
-  Ring<1> dq_keys_ring;
-  Ring<2> bias_ring;
+  Pipeline<K_STAGES> k_pipeline;
+  Pipeline<V_STAGES> v_pipeline;
+  Pipeline<Q_STAGES> q_pipeline;  // of `facts` too
+  Pipeline<DOUT_STAGES> dout_pipeline;
+  ClusterPipeline<DS_STAGES> ds_pipeline;
+  Pipeline<DS_STAGES> weights_pipeline;  // when SPLIT, a buffer carries the weights before it carries dS
+  Pipeline<1> dq_keys_pipeline;
+  Pipeline<2> bias_pipeline;
   TileQueue queue;
   u64 landed;
-  Buffers<DqKeys, PAIRED> dq_keys;  // last, where it costs no padding if it is absent
+  Buffers<DqKeys, CLUSTERED> dq_keys;  // last, where it costs no padding if it is absent
 
-  DEV auto& ring_of_dq_keys() {
-    if constexpr (PAIRED) return dq_keys_ring;
-    else return k_ring;
+  DEV auto& pipeline_of_dq_keys() {
+    if constexpr (CLUSTERED) return dq_keys_pipeline;
+    else return k_pipeline;
   }
   DEV const DqKeys& keys_for_dq(u32 round) {
-    if constexpr (PAIRED) return dq_keys[0];
-    else return (const DqKeys&)k[uniform(k_ring.stage(round))];
+    if constexpr (CLUSTERED) return dq_keys[0];
+    else return (const DqKeys&)k[uniform(k_pipeline.stage(round))];
   }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
@@ -94,15 +94,16 @@ DEV Slice query_slice(const Operand& of, const Tile& tile, int head) {
   return of.slice(tile.query_head.plus(head), tile.sequence.queries.start, tile.sequence.queries.length);
 }
 
-// The loading warps
+// The producer warps
 
 DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
-  Scheduler<TILE_KEYS, true> scheduler{p.schedule, p.mask, shared.queue.claims, false};  // bad tables gave a NaN LSE
+  // Disordered tables need no care here: they gave a NaN LSE.
+  Scheduler<TILE_KEYS, true, Claims> scheduler{p.schedule, p.mask, shared.queue.claims, false};
   u32 round = 0, step = 0;
   for (Tile claimed; scheduler.next(claimed);) {
     if (claimed.row >= claimed.sequence.keys.length) continue;
     const Range reach = p.mask.band(claimed.sequence).transposed().reach<8>(claimed.row, TILE_KEYS);
-    claimed.row += side() * BLOCK_KEYS;
+    claimed.row += cta_rank() * BLOCK_KEYS;
     // Keys that nothing sees visit one block of no queries, and need no path of their own.
     if (reach.length == 0) claimed.sequence.queries.length = 0;
     // Tensor cores truncate each addition, so a long sum is cut into tiles that add to dK and dV in memory.
@@ -112,8 +113,8 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
       claimed.blocks = SHARED_KEYS ? min(left, most_blocks) : left;
       const Tile& tile = shared.queue.post(round++, claimed);
       for_each_block(p, tile, step, [&](int head, int query) {
-        fill(shared.q_ring, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
-        fill(shared.dout_ring, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
+        fill(shared.q_pipeline, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
+        fill(shared.dout_pipeline, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
       });
       if constexpr (!SHARED_KEYS) break;
       claimed = tile;
@@ -131,22 +132,22 @@ DEV void load_keys_and_values(const Params& p, Shared& shared) {
     const int behind_window = uniform(seen.start - tile.row);
     const Slice k = p.k.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
     const Slice v = p.v.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
-    const auto load = [&](auto& ring, auto* tiles, const Slice& from) {
-      eraser.fill(ring, tiles, round, behind_window, [&](auto& to, u32 barrier) {
+    const auto load = [&](auto& pipeline, auto* tiles, const Slice& from) {
+      eraser.fill(pipeline, tiles, round, behind_window, [&](auto& to, u32 barrier) {
         if (ptx::elect_one()) from.load(to, barrier, tile.row);
       });
     };
     // A single buffer comes free only when it is needed again: have the rows in L2 by then.
     if (round > 0 && ptx::elect_one()) k.prefetch<KTile>(tile.row), v.prefetch<VTile>(tile.row);
-    if constexpr (K_STAGES > V_STAGES) load(shared.k_ring, shared.k, k);
-    load(shared.v_ring, shared.v, v);
-    if constexpr (K_STAGES <= V_STAGES) load(shared.k_ring, shared.k, k);
-    if constexpr (PAIRED) {
-      const int erased = behind_window + side() * BLOCK_KEYS;
-      eraser.fill(shared.dq_keys_ring, &shared.dq_keys[0], round, erased, [&](DqKeys& to, u32 barrier) {
+    if constexpr (K_STAGES > V_STAGES) load(shared.k_pipeline, shared.k, k);
+    load(shared.v_pipeline, shared.v, v);
+    if constexpr (K_STAGES <= V_STAGES) load(shared.k_pipeline, shared.k, k);
+    if constexpr (CLUSTERED) {
+      const int erased = behind_window + cta_rank() * BLOCK_KEYS;
+      eraser.fill(shared.dq_keys_pipeline, &shared.dq_keys[0], round, erased, [&](DqKeys& to, u32 barrier) {
         if (ptx::elect_one())
-          for (int owner = 0; owner < SIDES; owner++)
-            k.load(to, barrier, tile.row + (owner - side()) * BLOCK_KEYS, side() * DQ_COLUMNS, owner * BLOCK_KEYS);
+          for (int row = 0; row < TILE_KEYS; row += BLOCK_KEYS)
+            k.load(to, barrier, tile.row - cta_rank() * BLOCK_KEYS + row, cta_rank() * DQ_COLUMNS, row);
       });
     }
   });
@@ -170,7 +171,7 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
       UNROLL for (int n = 0; n < EACH; n++) fusable &= lse[n] == -INF || fabsf(lse[n] * LOG2_E) < FUSABLE_OFFSET;
       fusable = __all_sync(ALL_LANES, fusable);
 
-      QueryFacts& facts = shared.facts[shared.q_ring.reserve(step)];
+      QueryFacts& facts = shared.facts[shared.q_pipeline.reserve(step)];
       facts.fusable = fusable;
       UNROLL for (int n = 0; n < EACH; n++) {
         const int i = LANES * n + lane();
@@ -179,7 +180,7 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
         if constexpr (BIAS != NO_BIAS) facts.residual[i] = residual[n];
         if constexpr (DROPOUT) facts.dropout_words[i] = Dropout::query_word(p.scoring, tile, head, query + i);
       }
-      shared.q_ring.publish(step);
+      shared.q_pipeline.publish(step);
     });
   });
 }
@@ -189,7 +190,7 @@ DEV void load_bias(const Params& p, Shared& shared) {
   shared.queue.for_each([&](const Tile& tile, u32) {
     if constexpr (TILED)
       for_each_block(p, tile, step, [&](int head, int query) {
-        fill(shared.bias_ring, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
+        fill(shared.bias_pipeline, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
       });
   });
 }
@@ -232,14 +233,14 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       const int2 seen = band.interior(first_key(tile));
       interior = {seen.x, first_key(tile) + WARP_ROWS > band.rows ? -1 : seen.y - BLOCK_QUERIES};
       timeline.mark(WAIT);
-      const Descriptor k(shared.k[FOR_V ? shared.k_ring.acquire(round) : 0], group_row);
-      const Descriptor v(shared.v[FOR_K ? shared.v_ring.acquire(round) : 0], group_row);
+      const Descriptor k(shared.k[FOR_V ? shared.k_pipeline.acquire(round) : 0], group_row);
+      const Descriptor v(shared.v[FOR_K ? shared.v_pipeline.acquire(round) : 0], group_row);
       const u32 first_step = step;
       for_each_block(p, tile, step, [&](int head, int query) {
         add_block(k, v, Place<true>{tile, head, first_key(tile), query}, step != first_step);
       });
-      if constexpr (FOR_V) shared.k_ring.release(round);
-      if constexpr (FOR_K) shared.v_ring.release(round);
+      if constexpr (FOR_V) shared.k_pipeline.release(round);
+      if constexpr (FOR_K) shared.v_pipeline.release(round);
       timeline.mark(STORE);
       if constexpr (FOR_K) store(dk, p.scoring.scale, p.dk, tile);
       if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
@@ -252,47 +253,67 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     Scores scores, dprobs;
     PackedScores weights, own_probs, dscores;
     PackedScores& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
-    const auto& q = shared.q[shared.q_ring.stage(step)];
-    const auto& dout = shared.dout[shared.dout_ring.stage(step)];
-    auto& ds = shared.ds[shared.ds_ring.stage(step)];
-    const int ds_row = side() * BLOCK_KEYS + warp * WARP_ROWS;
-    const QueryFacts& facts = shared.facts[shared.q_ring.stage(step)];
+    const auto& q = shared.q[shared.q_pipeline.stage(step)];
+    const auto& dout = shared.dout[shared.dout_pipeline.stage(step)];
+    auto& ds = shared.ds[shared.ds_pipeline.stage(step)];
+    const int ds_row = cta_rank() * BLOCK_KEYS + warp * WARP_ROWS;
+    const QueryFacts& facts = shared.facts[shared.q_pipeline.stage(step)];
 
     if constexpr (FOR_V) {
-      timeline.mark(WAIT), shared.q_ring.acquire(step), timeline.mark(MULTIPLY);
+      timeline.mark(WAIT);
+      shared.q_pipeline.acquire(step);
+      timeline.mark(MULTIPLY);
       multiply_transposed(scores, k, Descriptor(q));
-      if constexpr (!SPLIT) shared.dout_ring.acquire(step);  // early, as even an open barrier is a read
+      if constexpr (!SPLIT) shared.dout_pipeline.acquire(step);  // early, as even an open barrier is a read
       recompute(scores, probs, weights, facts, place);
     }
     if constexpr (!FOR_K) {
-      shared.q_ring.release_after_reads(step);
-      shared.ds_ring.reserve(step), weights.store(ds, ds_row), shared.weights_ring.publish(step);
+      shared.q_pipeline.release_after_reads(step);
+      shared.ds_pipeline.reserve(step);
+      weights.store(ds, ds_row);
+      shared.weights_pipeline.publish(step);
     }
 
     // dV's product runs under the arithmetic of dS, unless a second copy of P leaves no registers for that.
     constexpr bool OVERLAP = !SPLIT && WEIGHTS_ARE_PROBS;
-    if constexpr (SPLIT) timeline.mark(WAIT), shared.dout_ring.acquire(step);
+    if constexpr (SPLIT) {
+      timeline.mark(WAIT);
+      shared.dout_pipeline.acquire(step);
+    }
     timeline.mark(MULTIPLY);
-    if constexpr (FOR_V && !OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums), await(dv), probs.pin();
-    if constexpr (!FOR_K) return shared.dout_ring.release(step);
+    if constexpr (FOR_V && !OVERLAP) {
+      multiply_add(dv, probs, Descriptor(dout), has_sums);
+      await(dv);
+      probs.pin();
+    }
+    if constexpr (!FOR_K) return shared.dout_pipeline.release(step);
 
     multiply_transposed(dprobs, v, Descriptor(dout));
     if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
-    if constexpr (SPLIT) shared.q_ring.acquire(step);
+    if constexpr (SPLIT) shared.q_pipeline.acquire(step);
     const ColumnFacts<SPLIT ? 0 : 16> delta(facts.delta);
     await<OVERLAP>(dprobs);
-    if constexpr (!OVERLAP) shared.dout_ring.release(step);
-    if constexpr (SPLIT) shared.weights_ring.acquire(step), weights.load(ds, ds_row);
+    if constexpr (!OVERLAP) shared.dout_pipeline.release(step);
+    if constexpr (SPLIT) {
+      shared.weights_pipeline.acquire(step);
+      weights.load(ds, ds_row);
+    }
 
     timeline.mark(GRADIENT);
     differentiate(dscores, dprobs, weights, delta);
     timeline.mark(MULTIPLY);
     multiply_add(dk, dscores, Descriptor(q), has_sums);
-    if constexpr (OVERLAP) await<1>(dv), probs.pin(), shared.dout_ring.release(step);
-    if constexpr (!SPLIT) shared.ds_ring.reserve(step);
+    if constexpr (OVERLAP) {
+      await<1>(dv);
+      probs.pin();
+      shared.dout_pipeline.release(step);
+    }
+    if constexpr (!SPLIT) shared.ds_pipeline.reserve(step);
     dscores.store(ds, ds_row);
-    shared.ds_ring.publish(step, address(ds) + ds.offset(ds_row, 0), WARP_ROWS * CHUNK_BYTES);
-    await(dk), dscores.pin(), shared.q_ring.release_after_reads(step);
+    shared.ds_pipeline.publish(step, address(ds) + ds.offset(ds_row, 0), WARP_ROWS * CHUNK_BYTES);
+    await(dk);
+    dscores.pin();
+    shared.q_pipeline.release_after_reads(step);
   }
 
   // Waits for the scores, and takes them to P and the weights.
@@ -302,10 +323,11 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     const ColumnFacts<!SPLIT && BIAS == NO_BIAS && !KEEP ? 16 : 0> lse(facts.lse);
     PackedScores bias, slopes;  // the second is the softcap's, in float16
     if constexpr (TILED) {
-      bias.load_transposed(shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS);
-      shared.bias_ring.release_to_tma(step);
+      bias.load_transposed(shared.bias[shared.bias_pipeline.acquire(step)], warp * WARP_ROWS);
+      shared.bias_pipeline.release_to_tma(step);
     }
-    await(scores), timeline.mark(SOFTMAX);
+    await(scores);
+    timeline.mark(SOFTMAX);
 
     scale_scores(scores, p.scoring, [&](int w, float a, float b) { slopes[w] = ptx::pack<FLOAT16>(a, b); });
     if constexpr (TILED) scores += bias;
@@ -380,20 +402,21 @@ DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const DqKey
   timeline.mark(MULTIPLY);
   transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
   const SummedRows rows = locate();
-  await(dq), timeline.mark(STORE);
+  await(dq);
+  timeline.mark(STORE);
   if constexpr (LAST) done();
   if (rows.count > 0) p.dq.add(dq, rows.first + p.dq.offset(COLUMN), rows.count);
   if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, timeline, [=] { return rows; }, done);
 }
 
 DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
-  auto& keys_ring = shared.ring_of_dq_keys();
+  auto& keys_pipeline = shared.pipeline_of_dq_keys();
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32 round) {
-    keys_ring.acquire(round);
+    keys_pipeline.acquire(round);
     for_each_block(p, tile, step, [&](int head, int query) {
       timeline.mark(WAIT);
-      const auto& ds = shared.ds[shared.ds_ring.acquire(step)];
+      const auto& ds = shared.ds[shared.ds_pipeline.acquire(step)];
 #pragma unroll 1
       for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
@@ -402,16 +425,16 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
           const Range queries = tile.sequence.queries;
           const int row = query + part + warp * WARP_ROWS;
           float* first = p.dq.at(p.scoring.flat_head(tile, head), queries.start + row);
-          return SummedRows{first + p.dq.offset(side() * DQ_COLUMNS), queries.length - row};
+          return SummedRows{first + p.dq.offset(cta_rank() * DQ_COLUMNS), queries.length - row};
         };
         add_query_gradients(p, Descriptor(ds, 0, part), k, timeline, locate, [&] {
-          if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_ring.release(step);
+          if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_pipeline.release(step);
         });
       }
     });
-    keys_ring.release(round);
+    keys_pipeline.release(round);
   });
-  shared.ds_ring.close(step);
+  shared.ds_pipeline.close(step);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {
@@ -419,11 +442,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
     ptx::barrier_init(address(shared.landed), 1);
-    shared.k_ring.init(1, WARPS_PER_PRODUCT + (PAIRED ? 0 : QUERY_WARPS)), shared.dq_keys_ring.init(1, QUERY_WARPS);
-    shared.v_ring.init(1, WARPS_PER_PRODUCT);
-    shared.q_ring.init(1 + LANES, LANES * KEY_WARPS), shared.dout_ring.init(1, KEY_WARPS);
-    shared.ds_ring.init(WARPS_PER_PRODUCT, QUERY_WARPS), shared.weights_ring.init(LANES * WARPS_PER_PRODUCT, 1);
-    shared.bias_ring.init(1, LANES * WARPS_PER_PRODUCT);
+    shared.k_pipeline.init(1, WARPS_PER_PRODUCT + (CLUSTERED ? 0 : QUERY_WARPS));
+    shared.dq_keys_pipeline.init(1, QUERY_WARPS);
+    shared.v_pipeline.init(1, WARPS_PER_PRODUCT);
+    shared.q_pipeline.init(1 + LANES, LANES * KEY_WARPS);
+    shared.dout_pipeline.init(1, KEY_WARPS);
+    shared.ds_pipeline.init(WARPS_PER_PRODUCT, QUERY_WARPS);
+    shared.weights_pipeline.init(LANES * WARPS_PER_PRODUCT, 1);
+    shared.bias_pipeline.init(1, LANES * WARPS_PER_PRODUCT);
     shared.queue.init(KEY_WARPS + QUERY_WARPS + 3);
   }
   open_pipelines();
@@ -431,7 +457,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
   const int warp = warp_index();
   const Timeline timeline{p.timeline};
   if (warp < 4) {
-    ptx::set_registers<LOADER_REGISTERS>();
+    ptx::set_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_queries(p, shared, timeline);
     else if (warp == 1) load_keys_and_values(p, shared);
     else if (warp == 2) load_query_facts(p, shared);

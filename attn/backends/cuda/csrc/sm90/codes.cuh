@@ -83,7 +83,7 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
   Rows rows[STAGES];
   Coefficients scales[STAGES][GROUPS ? KEYS : 1], shifts[STAGES][FORMAT == INT4 ? KEYS : 1];
 
-  // Copies one head's coefficients. Each loading warp has a short time for it, so the addresses are kept simple.
+  // Copies one head's coefficients. Each producer warp has a short time for it, so the addresses are kept simple.
   struct Fetcher {
     static constexpr int ARRAYS = FORMAT == INT4 ? 2 : GROUPS > 0;
     const Stored& from;

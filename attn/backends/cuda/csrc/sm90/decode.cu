@@ -1,17 +1,18 @@
 // Decoding on Hopper: a few rows of queries on many keys, at the speed of memory.
 //
-// Each block takes an equal share of all sequences' keys (shares.cuh). Its loading warps stream them through a ring,
-// and never pause between sequences. Its computing warps each take a step of every stage, and join their results at
-// the end of a piece. Where a unit was cut, the last worker to finish joins its pieces. There is no second kernel,
-// and no block waits for another.
+// Each block takes an equal range of all sequences' keys (stream_k.cuh). Its producer warps stream them through a
+// pipeline, and never pause between sequences. Its consumer warps each take a step of every stage, and combine their
+// results at the end of a split. Where a unit was cut, the last worker to finish combines its splits. There is no
+// second kernel, and no block waits for another.
 #include "common/partials.cuh"
-#include "sm90/queries.cuh"
 #include "common/scores.cuh"
-#include "common/shares.cuh"
+#include "common/stream_k.cuh"
+#include "sm90/queries.cuh"
 
-constexpr int STAGE_KEYS = WARPS * STEP_KEYS, KEYS_IN_A_SUM = WARPS * LONG_SUM, COMPUTE_THREADS = LANES * WARPS;
-constexpr int LOADERS = STAGES < 4 ? STAGES : 4;  // more could get two laps ahead, which a barrier's parity cannot tell
-constexpr int LOADER_REGISTERS = 88, COMPUTE_REGISTERS = 208;  // with 8 computing warps; with 4, all have plenty
+constexpr int STAGE_KEYS = WARPS * STEP_KEYS, KEYS_IN_A_SUM = WARPS * LONG_SUM, CONSUMER_THREADS = LANES * WARPS;
+// More producers than stages could get two laps ahead, which a barrier's parity cannot tell.
+constexpr int PRODUCERS = STAGES < 4 ? STAGES : 4;
+constexpr int PRODUCER_REGISTERS = 88, CONSUMER_REGISTERS = 208;  // with 8 consumer warps; with 4, all have plenty
 constexpr int BYTES_A_CYCLE = 24;  // about a block's share of memory's bandwidth
 
 struct Params {
@@ -24,13 +25,13 @@ struct Params {
   float* lse;
   Mailbox<ROWS>* mailboxes;
   u64 key;  // that raises a mailbox's flag
-  Sharing sharing;
+  StreamKParams stream_k;
 };
 
 using KStages = CodedStages<STAGE_KEYS, HEAD_DIM, KEY_FORMAT, KEY_GROUPS, KEY_COEFFICIENT>;
 using VStages = CodedStages<STAGE_KEYS, VALUE_DIM, VALUE_FORMAT, VALUE_GROUPS, VALUE_COEFFICIENT>;
 using Queries = EightQueries<KStages>;
-using Keys = Share<ROWS, STEP_KEYS, UNALIGNED ? RUN : 1>;
+using Keys = StreamK<ROWS, STEP_KEYS, UNALIGNED ? RUN : 1>;
 
 // Codes are cheapest to unpack to float16. But a small weight times its key's small scale would underflow that.
 constexpr Dtype WEIGHT_TYPE = VStages::SCALED_BY_KEY ? BFLOAT16 : VStages::CODED ? FLOAT16 : ELEMENT;
@@ -40,50 +41,50 @@ struct Shared {
   KStages k;
   VStages v;
   PartialRow partials[WARPS][ROWS];
-  Ring<STAGES> ring;
+  Pipeline<STAGES> pipeline;
   Keys::Scratch scratch;
   bool missing_page[STAGES];
-  Piece pieces[WARPS];
-  Piece to_join[2];  // only a share's first and last units can be cut
-  int joins;
+  Split splits[WARPS];
+  Split to_combine[2];  // only a range's first and last units can be cut
+  int combines;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 static_assert(2 * sizeof(Mailbox<ROWS>) <= MAILBOX_BYTES, "the host's sizes are off");
 
-// One row of a piece: a query, and one of the heads that share the piece's keys.
+// One row of a split: a query, and one of the heads that share the split's keys.
 struct Row {
   int query, in_tensor;
   Head head;
   int flat_head;
 
-  DEV Row(const Params& p, const Piece& piece, int row) {
-    const Sharing& s = p.sharing;
-    const int merged = piece.first_row + min(row, piece.rows - 1);  // rows that do not exist repeat the last
-    query = s.heads_per_kv_head.quotient(merged), in_tensor = piece.sequence.queries.start + query;
-    head = piece.kv_head;
+  DEV Row(const Params& p, const Split& split, int row) {
+    const StreamKParams& s = p.stream_k;
+    const int merged = split.first_row + min(row, split.rows - 1);  // rows that do not exist repeat the last
+    query = s.heads_per_kv_head.quotient(merged), in_tensor = split.sequence.queries.start + query;
+    head = split.kv_head;
     head.index = head.index * s.heads_per_kv_head.value + s.heads_per_kv_head.remainder(merged);
     flat_head = head.group * s.kv_heads_per_group.value * s.heads_per_kv_head.value + head.index;
   }
 };
 
-// The loading warps take stages in turn, so that each has time to look up its pages.
+// The producer warps take stages in turn, so that each has time to look up its pages.
 
 // A stage comes in runs of RUN keys, one for each lane. TMA makes up the last run with zeros.
-DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key, u32 step) {
+DEV void load_stage(const Params& p, Shared& shared, const Split& split, int key, u32 step) {
   constexpr int WHOLE = RUN > STEP_KEYS ? RUN : STEP_KEYS;
-  const int keys = min(ceil_div(piece.end_key - key, WHOLE) * WHOLE, STAGE_KEYS), start = piece.sequence.keys.start;
-  const int own = lane() * RUN, column = start + key + own, present = clamp(piece.end_key - key - own, 0, RUN);
-  Head head = piece.kv_head;
+  const int keys = min(ceil_div(split.end_key - key, WHOLE) * WHOLE, STAGE_KEYS), start = split.sequence.keys.start;
+  const int own = lane() * RUN, column = start + key + own, present = clamp(split.end_key - key - own, 0, RUN);
+  Head head = split.kv_head;
   bool missing = false;
-  if constexpr (PAGED) head.batch = p.pages.holding(piece.sequence.index, column, own < keys && present > 0, missing);
+  if constexpr (PAGED) head.batch = p.pages.holding(split.sequence.index, column, own < keys && present > 0, missing);
   const int row = present == 0 ? 0 : PAGED ? p.pages.size.remainder(column) : column;
   const KStages::Fetcher k_fetcher(p.k, head);
   const VStages::Fetcher v_fetcher(p.v, head);
 
-  const u32 stage = shared.ring.reserve(step), barrier = shared.ring.barrier(step);
+  const u32 stage = shared.pipeline.reserve(step), barrier = shared.pipeline.barrier(step);
   if (lane() == 0) {
     if constexpr (PAGED) shared.missing_page[stage] = missing;
-    shared.ring.expect(step, keys * (KStages::ROW_BYTES + VStages::ROW_BYTES));
+    shared.pipeline.expect(step, keys * (KStages::ROW_BYTES + VStages::ROW_BYTES));
   }
   if (own < keys) {
     p.k.rows.slice(head, row, present).load(shared.k.rows[stage], barrier, 0, 0, own);
@@ -92,8 +93,8 @@ DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key
   __syncwarp();
   if constexpr (COEFFICIENTS) {
     UNROLL for (int first = 0; first < STAGE_KEYS; first += LANES) {
-      // Keys outside the piece borrow a neighbour's. They get no weight, and must not bring NaN.
-      const int lender = clamp(first + lane(), piece.lowest_key - key, piece.end_key - 1 - key);
+      // Keys outside the split borrow a neighbour's. They get no weight, and must not bring NaN.
+      const int lender = clamp(first + lane(), split.lowest_key - key, split.end_key - 1 - key);
       const int page = PAGED ? __shfl_sync(ALL_LANES, head.batch, lender / RUN) : 0;
       const int its_row = PAGED ? __shfl_sync(ALL_LANES, row, lender / RUN) + (u32)lender % RUN : start + key + lender;
       k_fetcher.fetch(shared.k, stage, first + lane(), page, its_row);
@@ -103,23 +104,23 @@ DEV void load_stage(const Params& p, Shared& shared, const Piece& piece, int key
   }
 }
 
-DEV void load(const Params& p, Shared& shared, const Keys& share, int loader) {
+DEV void load(const Params& p, Shared& shared, const Keys& range, int producer) {
   // Asked for all at once, the first stages would also arrive together, and the arithmetic would start late.
-  ptx::idle(loader * STAGE_KEYS * (KStages::ROW_BYTES + VStages::ROW_BYTES) / BYTES_A_CYCLE);
+  ptx::idle(producer * STAGE_KEYS * (KStages::ROW_BYTES + VStages::ROW_BYTES) / BYTES_A_CYCLE);
   u32 step = 0;
-  share.for_each_piece([&](const Piece& piece) {
-    if (step > 0 && loader == 0) {
-      const Row row(p, piece, lane() % ROWS);
+  range.for_each_split([&](const Split& split) {
+    if (step > 0 && producer == 0) {
+      const Row row(p, split, lane() % ROWS);
       for (int byte = lane() / ROWS * 128; byte < 2 * HEAD_DIM; byte += LANES / ROWS * 128)
         ptx::prefetch(p.q.at(row.head, row.in_tensor) + byte);
     }
-    for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++)
-      if (step % LOADERS == loader) load_stage(p, shared, piece, key, step);
+    for (int key = split.first_key; key < split.end_key; key += STAGE_KEYS, step++)
+      if (step % PRODUCERS == producer) load_stage(p, shared, split, key, step);
   });
   ptx::wait_for_copies();
 }
 
-// The computing warps. Their products have keys or features for rows, so that eight queries take half the work of 16.
+// The consumer warps. Their products have keys or features for rows, so that eight queries take half the work of 16.
 // A thread thus holds two neighbouring rows of each eight, from `first_column()`, and one key or feature of each eight.
 
 // Element i is in the thread's row `half(i)`. `key_of` gives its key, in a step that starts at `first`.
@@ -143,8 +144,8 @@ struct Weighted {
   }
 };
 
-// One warp's part of a piece.
-struct Attender {
+// One warp's part of a split.
+struct Consumer {
   static constexpr int EIGHTS = ROWS / 8;
 
   const Params& p;
@@ -162,22 +163,22 @@ struct Attender {
     OnlineSoftmax<true> softmax = {{-INF, -INF}, {0.f, 0.f}};
   } eights[EIGHTS];
 
-  DEV Attender(const Params& p, const Shared& shared, const Piece& piece)
-      : p(p), keys(shared.k, p.k, piece.kv_head), values(shared.v, p.v, piece.kv_head), lowest_key(piece.lowest_key) {
-    const Band band = p.mask.band(piece.sequence);
+  DEV Consumer(const Params& p, const Shared& shared, const Split& split)
+      : p(p), keys(shared.k, p.k, split.kv_head), values(shared.v, p.v, split.kv_head), lowest_key(split.lowest_key) {
+    const Band band = p.mask.band(split.sequence);
     const auto seen_by = [&](const Row& row) {
-      return int2{max(row.query + band.before, 0), min(row.query + band.after + 1, piece.end_key)};
+      return int2{max(row.query + band.before, 0), min(row.query + band.after + 1, split.end_key)};
     };
-    seen_by_all = {seen_by(Row(p, piece, ROWS - 1)).x, seen_by(Row(p, piece, 0)).y};
+    seen_by_all = {seen_by(Row(p, split, ROWS - 1)).x, seen_by(Row(p, split, 0)).y};
     UNROLL for (int e = 0; e < EIGHTS; e++) {
       auto& eight = eights[e];
-      const Row loaded(p, piece, row_in_warp(e));
+      const Row loaded(p, split, row_in_warp(e));
       eight.q.load(p.q.at(loaded.head, loaded.in_tensor));
       UNROLL for (int i = 0; i < 2; i++) {
-        const Row row(p, piece, 8 * e + first_column() + i);
+        const Row row(p, split, 8 * e + first_column() + i);
         eight.product_scale[i] = keys.whole_head * eight.q.scale_of(first_column() + i);
-        eight.seen[i] = seen_by(row), eight.diagonal[i] = row.query + piece.sequence.offset;
-        if constexpr (ALIBI) eight.slope[i] = p.scoring.slope(piece.sequence, row.flat_head);
+        eight.seen[i] = seen_by(row), eight.diagonal[i] = row.query + split.sequence.offset;
+        if constexpr (ALIBI) eight.slope[i] = p.scoring.slope(split.sequence, row.flat_head);
       }
     }
   }
@@ -245,7 +246,7 @@ struct Attender {
         const u32 two_rows = ptx::pack<WEIGHT_TYPE>(weights[e][at + n] * scale, weights[e][at + 2 + n] * scale);
         packed[e][n] = ptx::transpose(two_rows);
       }
-      // A run that starts with its page may bring keys from before the piece. Unless integers, they may hold NaN.
+      // A run that starts with its page may bring keys from before the split. Unless integers, they may hold NaN.
       const int own = key + 8 * n + first_column();
       if constexpr (UNALIGNED && VALUE_FORMAT != INT8 && VALUE_FORMAT != INT4)
         kept[n] = own >= lowest_key ? ~0u : own + 1 == lowest_key ? 0xffff0000 : 0;
@@ -258,7 +259,7 @@ struct Attender {
 
   DEV void make_nan() { UNROLL for (auto& eight : eights) eight.softmax.sum[0] = eight.softmax.sum[1] = NOT_A_NUMBER; }
 
-  // With `adds`, the rows hold this warp's results for the piece's earlier keys.
+  // With `adds`, the rows hold this warp's results for the split's earlier keys.
   DEV void store(PartialRow (&rows)[ROWS], bool adds) {
     UNROLL for (int e = 0; e < EIGHTS; e++) {
       PartialRow* own = rows + 8 * e + first_column();
@@ -276,16 +277,16 @@ struct Attender {
   }
 };
 
-DEV void meet() { ptx::named_sync(1, COMPUTE_THREADS); }
+DEV void meet() { ptx::named_sync(1, CONSUMER_THREADS); }
 
-// Shares a piece's results among the computing threads: `visit(row, feature)` stands for four features.
-template <class Visit> DEV void for_each_result(const Piece& piece, Visit visit) {
-  for (int i = 4 * threadIdx.x; i < piece.rows * VALUE_DIM; i += 4 * COMPUTE_THREADS)
+// Shares a split's results among the consumer threads: `visit(row, feature)` stands for four features.
+template <class Visit> DEV void for_each_result(const Split& split, Visit visit) {
+  for (int i = 4 * threadIdx.x; i < split.rows * VALUE_DIM; i += 4 * CONSUMER_THREADS)
     visit(i / VALUE_DIM, i % VALUE_DIM);
 }
 
-DEV void write(const Params& p, const Piece& piece, int row_number, int feature, const Partial& whole) {
-  const Row row(p, piece, row_number);
+DEV void write(const Params& p, const Split& split, int row_number, int feature, const Partial& whole) {
+  const Row row(p, split, row_number);
   const RowTotals totals =
       Softmax::totals(whole.max, whole.sum, p.scoring.unit(), SINKS ? p.sinks[row.flat_head] : -INF);
   const float4 w = whole.weighted;
@@ -298,112 +299,115 @@ DEV void write(const Params& p, const Piece& piece, int row_number, int feature,
 }
 
 // A block has two mailboxes: for a unit that it opens, and for one that an earlier worker opened.
-DEV Mailbox<ROWS>& mailbox_of(const Params& p, const Shared& shared, const Piece& piece, int worker) {
-  const int block = worker * p.sharing.columns.value + shared.scratch.column;
-  return p.mailboxes[2 * block + (worker == piece.opener)];
+DEV Mailbox<ROWS>& mailbox_of(const Params& p, const Shared& shared, const Split& split, int worker) {
+  const int block = worker * p.stream_k.columns.value + shared.scratch.column;
+  return p.mailboxes[2 * block + (worker == split.opener)];
 }
 
 // By one warp.
-DEV bool others_have_posted(const Params& p, const Shared& shared, const Piece& piece) {
+DEV bool others_have_posted(const Params& p, const Shared& shared, const Split& split) {
   bool posted = true;
 #pragma unroll 1
-  for (int other = piece.opener + lane(); other <= piece.closer; other += LANES)
-    posted &= other == shared.scratch.worker || ptx::load_acquire(&mailbox_of(p, shared, piece, other).ready) == p.key;
+  for (int other = split.opener + lane(); other <= split.closer; other += LANES)
+    posted &= other == shared.scratch.worker || ptx::load_acquire(&mailbox_of(p, shared, split, other).ready) == p.key;
   return __all_sync(ALL_LANES, posted);
 }
 
-// By one warp, once the piece is in its mailbox. Whoever finds the others' posted is to join them all: the last to
+// By one warp, once the split is in its mailbox. Whoever finds the others' posted is to combine them all: the last to
 // finish, at least. Should two find so, they write the same bits.
-DEV void post(const Params& p, Shared& shared, const Piece& piece, bool is_last) {
+DEV void post(const Params& p, Shared& shared, const Split& split, bool is_last) {
   if (!is_last) {
-    if (lane() == 0) ptx::store_release(&mailbox_of(p, shared, piece, shared.scratch.worker).ready, p.key);
+    if (lane() == 0) ptx::store_release(&mailbox_of(p, shared, split, shared.scratch.worker).ready, p.key);
     __syncwarp();
     ptx::fence_sequential();
-    is_last = others_have_posted(p, shared, piece);
+    is_last = others_have_posted(p, shared, split);
   }
-  if (is_last && lane() == 0) shared.to_join[shared.joins++] = piece;
+  if (is_last && lane() == 0) shared.to_combine[shared.combines++] = split;
 }
 
-DEV void join_workers(const Params& p, const Shared& shared, const Piece& piece) {
-  const int count = piece.closer - piece.opener + 1, stride = 2 * p.sharing.columns.value;
-  Mailbox<ROWS>* const first = &mailbox_of(p, shared, piece, piece.opener);
+DEV void combine_workers(const Params& p, const Shared& shared, const Split& split) {
+  const int count = split.closer - split.opener + 1, stride = 2 * p.stream_k.columns.value;
+  Mailbox<ROWS>* const first = &mailbox_of(p, shared, split, split.opener);
   const auto mailbox = [=](int n) -> auto& { return first[n * stride - (n > 0)]; };
-  for_each_result(piece, [&](int row, int feature) {
-    write(p, piece, row, feature, Partial::join<16>(count, p.scoring.unit() * LOG2_E, [&](int n) {
+  for_each_result(split, [&](int row, int feature) {
+    write(p, split, row, feature, Partial::combine<16>(count, p.scoring.unit() * LOG2_E, [&](int n) {
       return Partial::of(mailbox(n).rows[row], feature);
     }));
   });
 #pragma unroll 1
-  for (int n = threadIdx.x; n < count; n += COMPUTE_THREADS) mailbox(n).ready = 0;
+  for (int n = threadIdx.x; n < count; n += CONSUMER_THREADS) mailbox(n).ready = 0;
 }
 
-// One warp's keys of a piece, into its rows of `partials`.
-DEV void attend(const Params& p, Shared& shared, const Piece& piece, int warp, u32& step) {
-  Attender attender(p, shared, piece);
-  if (RAGGED && piece.sequence.bad_tables) attender.make_nan();
-  for (int key = piece.first_key; key < piece.end_key; key += STAGE_KEYS, step++) {
-    const int stage = shared.ring.acquire(step), first = warp * STEP_KEYS;
-    if (PAGED && shared.missing_page[stage]) attender.make_nan();
-    if (key + first < piece.end_key) attender.add(stage, first, key + first);
-    shared.ring.release_to_tma(step);
+// One warp's keys of a split, into its rows of `partials`.
+DEV void attend(const Params& p, Shared& shared, const Split& split, int warp, u32& step) {
+  Consumer consumer(p, shared, split);
+  if (RAGGED && split.sequence.bad_tables) consumer.make_nan();
+  for (int key = split.first_key; key < split.end_key; key += STAGE_KEYS, step++) {
+    const int stage = shared.pipeline.acquire(step), first = warp * STEP_KEYS;
+    if (PAGED && shared.missing_page[stage]) consumer.make_nan();
+    if (key + first < split.end_key) consumer.add(stage, first, key + first);
+    shared.pipeline.release_to_tma(step);
     // Tensor cores truncate each addition, so a long sum is moved out of their accumulators now and then.
-    if (const int done = key + STAGE_KEYS - piece.first_key; LONG_SUMS && done % KEYS_IN_A_SUM == 0)
-      attender.store(shared.partials[warp], done > KEYS_IN_A_SUM);
+    if (const int done = key + STAGE_KEYS - split.first_key; LONG_SUMS && done % KEYS_IN_A_SUM == 0)
+      consumer.store(shared.partials[warp], done > KEYS_IN_A_SUM);
   }
-  meet();  // the last piece's partials have been read
-  attender.store(shared.partials[warp], LONG_SUMS && piece.end_key - piece.first_key > KEYS_IN_A_SUM - STAGE_KEYS);
+  meet();  // the last split's partials have been read
+  consumer.store(shared.partials[warp], LONG_SUMS && split.end_key - split.first_key > KEYS_IN_A_SUM - STAGE_KEYS);
 }
 
-DEV void join_warps(const Params& p, Shared& shared, const Piece& piece, int warp) {
-  const bool whole = piece.opener == piece.closer, posts = !whole && warp == WARPS - 1;
-  const bool is_last = posts && others_have_posted(p, shared, piece);  // which spares it the fences
-  for_each_result(piece, [&](int row, int feature) {
-    const Partial joined = Partial::join<WARPS>(WARPS, p.scoring.unit() * LOG2_E, [&](int n) {
+DEV void combine_warps(const Params& p, Shared& shared, const Split& split, int warp) {
+  const bool whole = split.opener == split.closer, posts = !whole && warp == WARPS - 1;
+  const bool is_last = posts && others_have_posted(p, shared, split);  // which spares it the fences
+  for_each_result(split, [&](int row, int feature) {
+    const Partial combined = Partial::combine<WARPS>(WARPS, p.scoring.unit() * LOG2_E, [&](int n) {
       return Partial::of(shared.partials[n][row], feature);
     });
-    if (whole) write(p, piece, row, feature, joined);
-    else joined.store(mailbox_of(p, shared, piece, shared.scratch.worker).rows[row], feature);
+    if (whole) write(p, split, row, feature, combined);
+    else combined.store(mailbox_of(p, shared, split, shared.scratch.worker).rows[row], feature);
   });
   if (whole) return;
   meet();
-  if (posts) post(p, shared, piece, is_last);
+  if (posts) post(p, shared, split, is_last);
 }
 
-DEV void compute(const Params& p, Shared& shared, const Keys& share, int warp) {
+DEV void compute(const Params& p, Shared& shared, const Keys& range, int warp) {
   u32 step = 0;
-  share.for_each_piece([&](const Piece& piece) {
+  range.for_each_split([&](const Split& split) {
     __syncwarp();
-    if (lane() == 0) shared.pieces[warp] = piece;  // where it takes no register from the loop over keys
-    attend(p, shared, piece, warp, step);
+    if (lane() == 0) shared.splits[warp] = split;  // where it takes no register from the loop over keys
+    attend(p, shared, split, warp, step);
     meet();
-    join_warps(p, shared, shared.pieces[warp], warp);
+    combine_warps(p, shared, shared.splits[warp], warp);
   });
   meet();
 #pragma unroll 1
-  for (int n = 0; n < shared.joins; n++) join_workers(p, shared, shared.to_join[n]);
+  for (int n = 0; n < shared.combines; n++) combine_workers(p, shared, shared.to_combine[n]);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_decode(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  if (threadIdx.x == 0) shared.ring.init(COEFFICIENTS ? 1 + LANES : 1, LANES * WARPS), ptx::fence_async();
-  if (threadIdx.x == 0) shared.joins = 0;
+  if (threadIdx.x == 0) {
+    shared.pipeline.init(COEFFICIENTS ? 1 + LANES : 1, LANES * WARPS);
+    shared.combines = 0;
+    ptx::fence_async();
+  }
   if (threadIdx.x == LANES) ptx::prefetch_map(p.k.rows.map), ptx::prefetch_map(p.v.rows.map);
 
-  // With no tables to read, the share can be found while earlier kernels still run.
+  // With no tables to read, the range can be found while earlier kernels still run.
   const bool has_tables = RAGGED || p.mask.offsets;
-  if (has_tables) ptx::follow_earlier_kernels();
-  const Keys share{p.sharing, p.mask, shared.scratch};
-  const bool has_share = share.find();
-  if (!has_tables) ptx::follow_earlier_kernels();
-  if (!has_share) return;
+  if (has_tables) ptx::await_earlier_kernels();
+  const Keys range{p.stream_k, p.mask, shared.scratch};
+  const bool has_range = range.find();
+  if (!has_tables) ptx::await_earlier_kernels();
+  if (!has_range) return;
 
   const int warp = warp_index();
   if (warp < WARPS) {
-    if constexpr (THREADS > 256) ptx::set_registers<COMPUTE_REGISTERS>();
-    compute(p, shared, share, warp);
+    if constexpr (THREADS > 256) ptx::set_registers<CONSUMER_REGISTERS>();
+    compute(p, shared, range, warp);
   } else {
-    if constexpr (THREADS > 256) ptx::set_registers<LOADER_REGISTERS>();
-    if (warp - WARPS < LOADERS) load(p, shared, share, warp - WARPS);
+    if constexpr (THREADS > 256) ptx::set_registers<PRODUCER_REGISTERS>();
+    if (warp - WARPS < PRODUCERS) load(p, shared, range, warp - WARPS);
   }
 }

@@ -1,27 +1,25 @@
 // Attention's forward pass on Hopper.
 //
-// Blocks are persistent. In each, one warpgroup loads: a warp each for K, V, Q and the bias, so that none waits
-// behind another. GROUPS more warpgroups own 64 queries each and take turns on the tensor cores. In a turn a group
-// issues the next block's Q K^T and the last block's P V; then it does the softmax while the others multiply.
+// Blocks are persistent. In each, one warpgroup is the producer: a warp each loads K, V, Q and the bias, so that none
+// waits behind another. GROUPS consumer warpgroups own 64 queries each and ping-pong on the tensor cores. In its turn a
+// group issues the next block's Q K^T and the last block's P V; then it does the softmax while the others multiply.
 // "The next block" may belong to the next tile, so the tensor cores stay busy while a tile's output is stored.
 //
-// Heads too wide for one block are PAIRED: each of two blocks takes half the columns of Q, K, V and the output. They
+// Heads too wide for one block are CLUSTERED: each of two blocks takes half the columns of Q, K, V and the output. They
 // add up their halves of the scores, and from there on each goes as if the head were its half.
-#include "sm90/query_tile.cuh"
-#include "common/scores.cuh"
 #include "common/softmax.cuh"
-#include "sm90/timeline.cuh"
+#include "sm90/query_tile.cuh"
 
 constexpr bool TILED = BIAS == TILED_BIAS;
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
-constexpr int LOADER_REGISTERS = GROUPS == 2 ? 40 : 32, COMPUTE_REGISTERS = GROUPS == 2 ? 232 : 160;
+constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32, CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160;
 
 struct Columns {
   Operand q, k, v, out;
 };
 
 struct Params {
-  Columns sides[SIDES];
+  Columns ranks[CLUSTER_SIZE];
   Operand bias;
   Mask mask;
   Schedule schedule;
@@ -32,7 +30,7 @@ struct Params {
   u32* timeline;
   u32 one;
 
-  DEV const Columns& own() const { return sides[side()]; }
+  DEV const Columns& own() const { return ranks[cta_rank()]; }
 };
 
 using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
@@ -44,11 +42,11 @@ struct Shared {
   SharedTile<BLOCK_KEYS, VALUE_DIM> v[STAGES];
   Buffers<BiasTile, TILED ? 2 : 0> bias;
   Staging staging;
-  Buffers<PartialSums<BLOCK_KEYS>, PAIRED * COMPUTE_WARPS> mailboxes;
+  Buffers<PartialSums<BLOCK_KEYS>, CLUSTERED * CONSUMER_WARPS> mailboxes;
   Buffers<u32[BLOCK_KEYS], DROPOUT ? 2 : 0> key_words;
-  Ring<1> q_ring[GROUPS];
-  Ring<STAGES> k_ring, v_ring;
-  Ring<2> bias_ring, dropout_ring;
+  Pipeline<1> q_pipeline[GROUPS];
+  Pipeline<STAGES> k_pipeline, v_pipeline;
+  Pipeline<2> bias_pipeline, dropout_pipeline;
   TileQueue queue;
   u64 landed;
 };
@@ -57,18 +55,18 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, 
 // Blocks run from the last keys to the first: the diagonal, which tends to hold a row's maximum, comes first.
 DEV int first_key(const Tile& tile, int block) { return tile.column + block * BLOCK_KEYS; }
 
-// The loading warps
+// The producer warps
 
 // K or V for one tile, with zeros for the first `erased` keys. Pages are fetched in runs of PAGE_RUN rows, one run a
 // lane. Calls `on_missing` before it hands on a block whose table names no page.
-template <class KvRing, class KvTile, class OnMissing>
-DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile* tiles, u32& step, const Tile& tile,
-                     RowEraser& eraser, int erased, Timeline& timeline, OnMissing on_missing) {
+template <class KvPipeline, class KvTile, class OnMissing>
+DEV void load_blocks(const Params& p, const Operand& from, KvPipeline& pipeline, KvTile* tiles, u32& step,
+                     const Tile& tile, RowEraser& eraser, int erased, Timeline& timeline, OnMissing on_missing) {
   const Range keys = tile.sequence.keys;
   const Slice slice = from.slice(tile.kv_head, keys.start, keys.length);
   for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
     if constexpr (PAGE_RUN == 0) {
-      eraser.fill(ring, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
+      eraser.fill(pipeline, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
         timeline.mark(LOAD);
         if (ptx::elect_one()) slice.load(to, barrier, first_key(tile, block));
         timeline.mark(WAIT);
@@ -80,7 +78,7 @@ DEV void load_blocks(const Params& p, const Operand& from, KvRing& ring, KvTile*
       const Head head = {p.pages.holding(tile.sequence.index, key, rows > 0, missing), tile.kv_head.group,
                          tile.kv_head.index};
       if (missing) on_missing();
-      eraser.fill(ring, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
+      eraser.fill(pipeline, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
         if (row < BLOCK_KEYS) from.slice(head, p.pages.size.remainder(key), rows).load(to, barrier, 0, 0, row);
       });
     }
@@ -93,7 +91,7 @@ DEV void schedule_and_load_keys(const Params& p, Shared& shared, bool disordered
   RowEraser unused{shared.landed};  // the mask replaces a hidden key's score, whatever it was
   u32 step = 0;
   const auto load = [&](Tile& tile) {
-    load_blocks(p, p.own().k, shared.k_ring, shared.k, step, tile, unused, 0, timeline, [&] {
+    load_blocks(p, p.own().k, shared.k_pipeline, shared.k, step, tile, unused, 0, timeline, [&] {
       if (lane() == 0) tile.sequence.bad_tables = true;
     });
   };
@@ -105,7 +103,7 @@ DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
     const int behind_window = uniform(p.mask.band(tile.sequence).seen().start - tile.column);
-    load_blocks(p, p.own().v, shared.v_ring, shared.v, step, tile, eraser, behind_window, timeline, [] {});
+    load_blocks(p, p.own().v, shared.v_pipeline, shared.v, step, tile, eraser, behind_window, timeline, [] {});
   });
 }
 
@@ -117,7 +115,7 @@ DEV void load_queries(const Params& p, Shared& shared) {
     if (round > 0 && ptx::elect_one())
       for (int group = 0; group < GROUPS; group++) queries.prefetch<QTile>(tile.row + group * GROUP_ROWS);
     for (int group = 0; group < GROUPS; group++)
-      fill(shared.q_ring[group], &shared.q[group], round, queries, tile.row + group * GROUP_ROWS);
+      fill(shared.q_pipeline[group], &shared.q[group], round, queries, tile.row + group * GROUP_ROWS);
   });
 }
 
@@ -128,28 +126,28 @@ DEV void load_bias_and_dropout(const Params& p, Shared& shared) {
       for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
         if constexpr (TILED) {
           const Slice bias = p.bias.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
-          fill(shared.bias_ring, &shared.bias[0], step, bias, tile.row, first_key(tile, block));
+          fill(shared.bias_pipeline, &shared.bias[0], step, bias, tile.row, first_key(tile, block));
         }
         if constexpr (DROPOUT) {
-          u32* words = shared.key_words[shared.dropout_ring.reserve(step)];
+          u32* words = shared.key_words[shared.dropout_pipeline.reserve(step)];
           for (int j = lane(); j < BLOCK_KEYS; j += LANES)
             words[j] = Dropout::key_word(p.scoring, tile, 0, first_key(tile, block) + j);
-          shared.dropout_ring.publish(step);
+          shared.dropout_pipeline.publish(step);
         }
       }
   });
 }
 
-// The computing warps
+// The consumer warps
 
-struct Attender {
+struct Consumer {
   using Probabilities = Packed<BLOCK_KEYS>;
 
   const Params& p;
   Shared& shared;
   Timeline timeline;
-  const int warp, group = warp / 4;  // among the computing ones
-  const Turns<GROUPS> turns{group};
+  const int warp, group = warp / 4;  // among the consumers
+  const PingPong<GROUPS> ping_pong{group};
 
   u32 round = 0, step = 0;  // the tile and the block whose scores are newest
   int key, blocks_left;
@@ -165,9 +163,12 @@ struct Attender {
   DEV void run() {
     SetAside<VALUE_DIM> earlier;
     if (!open_tile()) return;
-    issue_scores(), turns.pass();
-    await(scores), prepare_scores();
-    softmax.start(scores), first_probabilities();
+    issue_scores();
+    ping_pong.signal();
+    await(scores);
+    prepare_scores();
+    softmax.start(scores);
+    first_probabilities();
 
     for (;;) {
       bool has_output = false;
@@ -192,13 +193,20 @@ struct Attender {
       };
       step++, round++;
       if (!open_tile()) {
-        turns.take(), issue_output(probs, has_output), turns.pass();
-        await_output(probs), store();
+        ping_pong.wait();
+        issue_output(probs, has_output);
+        ping_pong.signal();
+        await_output(probs);
+        store();
         return ptx::tma_wait_until_read();
       }
       issue_both(probs, has_output);
-      await<1>(scores), prepare_scores(), softmax.start(scores);
-      await_output(probs), store(), first_probabilities();
+      await<1>(scores);
+      prepare_scores();
+      softmax.start(scores);
+      await_output(probs);
+      store();
+      first_probabilities();
     }
   }
 
@@ -214,7 +222,7 @@ struct Attender {
     if constexpr (DROPOUT)
       UNROLL for (int half = 0; half < 2; half++)
         query_words[half] = Dropout::query_word(p.scoring, tile(), 0, first_row(tile()) + row_in_warp(half));
-    shared.q_ring[group].acquire(round);
+    shared.q_pipeline[group].acquire(round);
     // The warp afresh, or these addresses are worked out once and spilled.
     if constexpr (HELD_COLUMNS > 0) held_q.load(shared.q[group], uniform(warp) % 4 * WARP_ROWS);
     return true;
@@ -222,33 +230,37 @@ struct Attender {
 
   DEV void issue_scores() {
     timeline.mark(WAIT);
-    if constexpr (PAIRED) shared.mailboxes[warp].invite();
+    if constexpr (CLUSTERED) shared.mailboxes[warp].invite();
     // Looked up each time for wide heads, whose many descriptors would spill if they were hoisted out of the loop.
     const Descriptor queries(shared.q[HEAD_DIM > 128 ? uniform(group) : group]);
-    const Descriptor keys(shared.k[shared.k_ring.acquire(step)]);
-    turns.take();
+    const Descriptor keys(shared.k[shared.k_pipeline.acquire(step)]);
+    ping_pong.wait();
     timeline.mark(MULTIPLY);
     multiply_transposed<HELD_COLUMNS>(scores, queries, keys, held_q.x);
   }
 
   DEV void issue_output(Probabilities& from, bool has_output) {
-    multiply_add(out, from, Descriptor(shared.v[shared.v_ring.acquire(step - 1)]), has_output);
+    multiply_add(out, from, Descriptor(shared.v[shared.v_pipeline.acquire(step - 1)]), has_output);
   }
 
   DEV void issue_both(Probabilities& from, bool has_output) {
-    issue_scores(), issue_output(from, has_output), turns.pass();
+    issue_scores();
+    issue_output(from, has_output);
+    ping_pong.signal();
   }
 
   DEV void await_output(Probabilities& from) {
-    await(out), from.pin();
-    shared.v_ring.release(step - 1);
+    await(out);
+    from.pin();
+    shared.v_pipeline.release(step - 1);
   }
 
   // Adds the last block's P V to the output, and takes the next block as far as its probabilities.
   DEV void add_block(Probabilities& last, Probabilities& next, bool& has_output, SetAside<VALUE_DIM>& earlier) {
     step++, blocks_left--, key -= BLOCK_KEYS;
     issue_both(last, has_output);
-    await<1>(scores), prepare_scores();
+    await<1>(scores);
+    prepare_scores();
     if constexpr (!OVERLAP) await_output(last);
     const Rescale change = later_probabilities(next);
     if constexpr (OVERLAP) await_output(last);
@@ -262,14 +274,18 @@ struct Attender {
   }
 
   DEV void prepare_scores() {
-    shared.k_ring.release(step);
-    if (blocks_left == 0) shared.q_ring[group].release(round);
-    if constexpr (PAIRED) shared.mailboxes[warp].give(scores, step), shared.mailboxes[warp].add_to(scores, step);
+    shared.k_pipeline.release(step);
+    if (blocks_left == 0) shared.q_pipeline[group].release(round);
+    if constexpr (CLUSTERED) {
+      shared.mailboxes[warp].give(scores, step);
+      shared.mailboxes[warp].add_to(scores, step);
+    }
     scale_scores(scores, p.scoring, [](int, float, float) {});
     if constexpr (TILED) {
       Packed<BLOCK_KEYS> bias;
-      bias.load(shared.bias[shared.bias_ring.acquire(step)], warp * WARP_ROWS), scores += bias;
-      shared.bias_ring.release_to_tma(step);
+      bias.load(shared.bias[shared.bias_pipeline.acquire(step)], warp * WARP_ROWS);
+      scores += bias;
+      shared.bias_pipeline.release_to_tma(step);
     }
     add_terms(scores, p.scoring, Place<false>{tile(), 0, first_row(tile()), key});
     if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
@@ -279,12 +295,12 @@ struct Attender {
   // Runs `exponentiate(scale, kept)` with this block's dropout.
   template <class Exponentiate> DEV void with_dropout(Exponentiate exponentiate) {
     timeline.mark(SOFTMAX);
-    const u32* words = DROPOUT ? shared.key_words[shared.dropout_ring.acquire(step)] + first_column() : nullptr;
+    const u32* words = DROPOUT ? shared.key_words[shared.dropout_pipeline.acquire(step)] + first_column() : nullptr;
     exponentiate(to_log2(), [&](int i, float probability) {
       const bool kept = !DROPOUT || Dropout::keeps(p.scoring, query_words[scores.half(i)], words[scores.column(i)]);
       return kept ? probability : 0.f;
     });
-    if constexpr (DROPOUT) shared.dropout_ring.release_after_reads(step);
+    if constexpr (DROPOUT) shared.dropout_pipeline.release_after_reads(step);
   }
   DEV void first_probabilities() {
     with_dropout([&](float scale, auto kept) { softmax.add_exactly(scores, probs, scale, kept); });
@@ -321,24 +337,26 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
   const bool disordered = p.mask.is_disordered();
   if (threadIdx.x == 0) {
     ptx::barrier_init(address(shared.landed), 1);
-    for (auto& ring : shared.q_ring) ring.init(1, 4);
-    shared.k_ring.init(1, COMPUTE_WARPS), shared.v_ring.init(1, COMPUTE_WARPS);
-    shared.bias_ring.init(1, LANES * COMPUTE_WARPS), shared.dropout_ring.init(LANES, LANES * COMPUTE_WARPS);
-    for (int warp = 0; warp < PAIRED * COMPUTE_WARPS; warp++) shared.mailboxes[warp].init();
-    shared.queue.init(COMPUTE_WARPS + 3);
+    for (auto& pipeline : shared.q_pipeline) pipeline.init(1, 4);
+    shared.k_pipeline.init(1, CONSUMER_WARPS);
+    shared.v_pipeline.init(1, CONSUMER_WARPS);
+    shared.bias_pipeline.init(1, LANES * CONSUMER_WARPS);
+    shared.dropout_pipeline.init(LANES, LANES * CONSUMER_WARPS);
+    for (int warp = 0; warp < CLUSTERED * CONSUMER_WARPS; warp++) shared.mailboxes[warp].init();
+    shared.queue.init(CONSUMER_WARPS + 3);
   }
   open_pipelines();
 
   const int warp = warp_index();
   const Timeline timeline{p.timeline};
   if (warp < 4) {
-    ptx::set_registers<LOADER_REGISTERS>();
+    ptx::set_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_keys(p, shared, disordered, timeline);
     else if (warp == 1) load_values(p, shared, timeline);
     else if (warp == 2) load_queries(p, shared);
     else load_bias_and_dropout(p, shared);
   } else {
-    ptx::set_registers<COMPUTE_REGISTERS>();
-    Attender{p, shared, timeline, warp - 4}.run();
+    ptx::set_registers<CONSUMER_REGISTERS>();
+    Consumer{p, shared, timeline, warp - 4}.run();
   }
 }

@@ -7,16 +7,15 @@
 //
 // At these rates exponentials would take as long as the products. But a float's bits are nearly its logarithm, so a
 // probability's code is taken straight from its score, and the tensor cores sum what the codes stand for.
+#include "common/softmax.cuh"
 #include "sm90/fp8.cuh"
 #include "sm90/query_tile.cuh"
-#include "common/scores.cuh"
-#include "common/softmax.cuh"
 
 constexpr bool WIDE = VALUE_DIM > 128;  // P V has no registers of its own, and borrows the scores'
-constexpr int COMPUTE_REGISTERS = GROUPS == 2 ? 240 : 160, LOADER_REGISTERS = GROUPS == 2 ? 24 : 32;
-constexpr float TOP_CODE = 126.f, LOG2_TOP_VALUE = 8.807354922f, CODES_PER_DOUBLING = 8.f;  // of e4m3, up to 448
+constexpr int CONSUMER_REGISTERS = GROUPS == 2 ? 240 : 160, PRODUCER_REGISTERS = GROUPS == 2 ? 24 : 32;
+constexpr float MAX_CODE = 126.f, LOG2_MAX_VALUE = 8.807354922f, CODES_PER_DOUBLING = 8.f;  // of e4m3, up to 448
 constexpr float SCORE_ZERO = INTEGER_SCORES && !TRUE_SCORES ? 0x1.8p23f : 0.f;  // integers added to its bits add to it
-constexpr float STALE_TOP = 16.f;  // how far, in powers of two, a block may rise above the totals' unit
+constexpr float STALE_MAX = 16.f;  // how far, in powers of two, a block may rise above the totals' unit
 constexpr float LOWEST = -3e38f, TINY = 1e-28f;
 
 // K or V: codes, and a scale for each block.
@@ -58,16 +57,17 @@ struct Shared {
   // Lanes read these themselves, so they come by ordinary stores: TMA's could overtake a read, short of a fence.
   RowTerms row_terms[2][BLOCK_QUERIES];
   float k_scales[STAGES], v_scales[STAGES];
-  Ring<2> q_ring;
-  Ring<STAGES> k_ring, v_ring;
+  Pipeline<2> q_pipeline;
+  Pipeline<STAGES> k_pipeline, v_pipeline;
   TileQueue queue;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 
-// The loading warps
+// The producer warps
 
 template <class Codes>
-DEV void load_blocks(const Blocks& from, Ring<STAGES>& ring, Codes* tiles, float* scales, u32& step, const Tile& tile) {
+DEV void load_blocks(const Blocks& from, Pipeline<STAGES>& pipeline, Codes* tiles, float* scales, u32& step,
+                     const Tile& tile) {
   const Range keys = tile.sequence.keys;
   const int slot = PACKED ? keys.start / BLOCK_KEYS + tile.sequence.index : 0, first = tile.column / BLOCK_KEYS;
   const Slice slice =
@@ -75,22 +75,24 @@ DEV void load_blocks(const Blocks& from, Ring<STAGES>& ring, Codes* tiles, float
   const float* scale_of = (const float*)from.scales.at(tile.kv_head, slot);
   for (int block = first + uniform(tile.blocks) - 1; block >= first; block--, step++) {
     const float scale = keys.length > 0 ? __ldg(scale_of + block) : 0.f;
-    scales[ring.reserve(step)] = scale;
+    scales[pipeline.reserve(step)] = scale;
     __syncwarp();
-    fill(ring, tiles, step, slice, block * Codes::ROWS);
+    fill(pipeline, tiles, step, slice, block * Codes::ROWS);
   }
 }
 
 DEV void schedule_and_load_keys(const Params& p, Shared& shared, bool disordered) {
   u32 step = 0;
-  const auto load = [&](const Tile& tile) { load_blocks(p.k, shared.k_ring, shared.k, shared.k_scales, step, tile); };
+  const auto load = [&](const Tile& tile) {
+    load_blocks(p.k, shared.k_pipeline, shared.k, shared.k_scales, step, tile);
+  };
   queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, BLOCK_KEYS>(p.schedule, p.mask, disordered, shared.queue, load);
 }
 
 DEV void load_values(const Params& p, Shared& shared) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
-    load_blocks(p.v, shared.v_ring, shared.v, shared.v_scales, step, tile);
+    load_blocks(p.v, shared.v_pipeline, shared.v, shared.v_scales, step, tile);
   });
 }
 
@@ -100,26 +102,26 @@ DEV void load_queries(const Params& p, Shared& shared) {
     const RowTerms* from = (const RowTerms*)p.row_terms.at(tile.query_head, queries.start + tile.row);
     // Rows that no sequence owns have no keys, and were never quantized.
     const int rows = tile.sequence.keys.length > 0 ? queries.length - tile.row : 0;
-    RowTerms* to = shared.row_terms[shared.q_ring.reserve(round)];
+    RowTerms* to = shared.row_terms[shared.q_pipeline.reserve(round)];
     if (ptx::elect_one()) {
       const Slice codes = p.q.slice(tile.query_head, queries.start, queries.length);
-      codes.load(shared.q[shared.q_ring.stage(round)], shared.q_ring.expect(round, QTile::BYTES), tile.row);
+      codes.load(shared.q[shared.q_pipeline.stage(round)], shared.q_pipeline.expect(round, QTile::BYTES), tile.row);
     }
     UNROLL for (int i = 0; i < BLOCK_QUERIES; i += LANES)
       to[i + lane()] = i + lane() < rows ? from[i + lane()] : RowTerms{};
-    shared.q_ring.publish(round);
+    shared.q_pipeline.publish(round);
   });
 }
 
-// The computing warps
+// The consumer warps
 
 DEV float of_row(float2 pair, int half) { return half ? pair.y : pair.x; }
 
-struct Attender {
+struct Consumer {
   const Params& p;
   Shared& shared;
-  const int warp;  // among the computing ones
-  const Turns<TAKE_TURNS ? GROUPS : 1> turns{warp / 4};
+  const int warp;  // among the consumers
+  const PingPong<PING_PONG ? GROUPS : 1> ping_pong{warp / 4};
 
   u32 round = 0, step = 0;  // the tile and the block whose scores are newest
   const Tile* tile;
@@ -132,7 +134,7 @@ struct Attender {
   Accumulator<WIDE ? 8 : VALUE_DIM + 8> product;  // the last block's P V unless WIDE, and then its sums
   Accumulator<VALUE_DIM> out;
   Softmax totals;      // `max` is the power of two that `sum` and `out` count in
-  float block_top[2];  // and this the one for `probs`
+  float block_max[2];  // and this the one for `probs`
 
   // Above its first use, or NVRTC 12.6 cannot deduce its type.
   DEV auto where() const {
@@ -143,46 +145,62 @@ struct Attender {
   DEV void run() {
     if (!open_tile()) return;
     const Descriptor keys = await_keys();
-    turns.take(), issue_scores(keys), turns.pass();
-    await_bits(scores), encode(prepare_scores(score_scales()));
+    ping_pong.wait();
+    issue_scores(keys);
+    ping_pong.signal();
+    await_bits(scores);
+    encode(prepare_scores(score_scales()));
 
     for (;;) {
       totals = {{LOWEST, LOWEST}, {0.f, 0.f}}, out = {};
-      while (blocks_left > 0) step++, blocks_left--, key -= BLOCK_KEYS, turn();
+      while (blocks_left > 0) {
+        step++, blocks_left--, key -= BLOCK_KEYS;
+        turn();
+      }
       const Tile& finished = *tile;
       step++, round++;
       if (!open_tile()) {
-        turns.take(), turns.pass();
-        add_values(), store(finished);
+        ping_pong.wait();
+        ping_pong.signal();
+        add_values();
+        store(finished);
         return ptx::tma_wait_until_read();
       }
-      turn(), store(finished);
+      turn();
+      store(finished);
     }
   }
 
   // Adds the last block to the totals, and gives this one its probabilities.
   DEV void turn() {
     if constexpr (WIDE || GROUPS == 3) {
-      turns.take(), add_values(), issue_scores(await_keys()), turns.pass();
+      ping_pong.wait();
+      add_values();
+      issue_scores(await_keys());
+      ping_pong.signal();
       const float2 scales = score_scales();
-      await_bits(scores), encode(prepare_scores(scales));
+      await_bits(scores);
+      encode(prepare_scores(scales));
     } else {
       const Descriptor keys = await_keys();
-      turns.take(), issue_scores(keys);
+      ping_pong.wait();
+      issue_scores(keys);
       const Descriptor values = await_values();
       const Weights weights = weigh_block();
       const float2 scales = score_scales();
-      issue_values(product, values, 0), turns.pass();
+      issue_values(product, values, 0);
+      ping_pong.signal();
       await_bits<1>(scores);
       const Coding coding = prepare_scores(scales);
-      await_bits(product), release_values();
+      await_bits(product);
+      release_values();
       add_product(weights), encode(coding);
     }
   }
 
   DEV int first_row(const Tile& of) const { return of.row + warp * WARP_ROWS; }
   DEV const RowTerms& terms(u32 of_round, int half) const {
-    return shared.row_terms[shared.q_ring.stage(of_round)][warp * WARP_ROWS + row_in_warp(half)];
+    return shared.row_terms[shared.q_pipeline.stage(of_round)][warp * WARP_ROWS + row_in_warp(half)];
   }
 
   DEV bool open_tile() {
@@ -191,16 +209,19 @@ struct Attender {
     if (blocks_left < 0) return false;
     key = uniform(tile->column) + blocks_left * BLOCK_KEYS;
     interior = p.mask.band(tile->sequence).interior(first_row(*tile));
-    shared.q_ring.acquire(round);
+    shared.q_pipeline.acquire(round);
     return true;
   }
 
-  DEV Descriptor<KTile> await_keys() { return shared.k[shared.k_ring.acquire(step)]; }
-  DEV Descriptor<VTile> await_values() { return shared.v[shared.v_ring.acquire(step - 1)]; }
-  DEV void release_values() { probs.pin(), shared.v_ring.release_after_reads(step - 1); }
+  DEV Descriptor<KTile> await_keys() { return shared.k[shared.k_pipeline.acquire(step)]; }
+  DEV Descriptor<VTile> await_values() { return shared.v[shared.v_pipeline.acquire(step - 1)]; }
+  DEV void release_values() {
+    probs.pin();
+    shared.v_pipeline.release_after_reads(step - 1);
+  }
 
   DEV void issue_scores(Descriptor<KTile> keys) {
-    const Descriptor queries(shared.q[shared.q_ring.stage(round)], warp / 4 * GROUP_ROWS);
+    const Descriptor queries(shared.q[shared.q_pipeline.stage(round)], warp / 4 * GROUP_ROWS);
     const auto from = [&](int k) { return queries.at(0, k); };
     if constexpr (INTEGER_SCORES) multiply_bytes<WgmmaS8>(scores, from, keys, 0, where());
     else multiply_bytes<WgmmaE4m3>(scores, from, keys, 0, where());
@@ -214,7 +235,7 @@ struct Attender {
 
   // For each row, from the codes' products to q.k less its shift.
   DEV float2 score_scales() const {
-    const float key_scale = shared.k_scales[shared.k_ring.stage(step)];
+    const float key_scale = shared.k_scales[shared.k_pipeline.stage(step)];
     return {terms(round, 0).scale * key_scale, terms(round, 1).scale * key_scale};
   }
 
@@ -223,9 +244,9 @@ struct Attender {
     float scale[2], offset[2];
   };
 
-  // Masks the scores and finds `block_top`.
+  // Masks the scores and finds `block_max`.
   DEV Coding prepare_scores(float2 scales) {
-    shared.k_ring.release_after_reads(step);
+    shared.k_pipeline.release_after_reads(step);
     if constexpr (INTEGER_SCORES)
       UNROLL for (int i = 0; i < scores.SIZE; i++) {
         const int sum = __float_as_int(scores[i]);
@@ -246,15 +267,15 @@ struct Attender {
       // Above zero, or hidden scores would turn to NaN.
       const float to_log2 = TRUE_SCORES ? LOG2_E : of_row(scales, half) * (p.scoring.scale * LOG2_E) + TINY;
       highest[half] = maximum(half);
-      block_top[half] = (highest[half] - SCORE_ZERO) * to_log2 - LOG2_TOP_VALUE;
+      block_max[half] = (highest[half] - SCORE_ZERO) * to_log2 - LOG2_MAX_VALUE;
       coding.scale[half] = to_log2 * (CODES_PER_DOUBLING * BYTE_UNIT);
-      coding.offset[half] = TOP_CODE * BYTE_UNIT - highest[half] * coding.scale[half];
+      coding.offset[half] = MAX_CODE * BYTE_UNIT - highest[half] * coding.scale[half];
     }
     // A larger offset is rounded by over 1/64 of a code. Rows that see nothing here come this way too.
     const float largest_offset = fmaxf(fabsf(coding.offset[0]), fabsf(coding.offset[1]));
     if (__builtin_expect(__any_sync(ALL_LANES, largest_offset > 0x1p19f * BYTE_UNIT), false)) {
       UNROLL for (int half = 0; half < 2; half++)
-        highest[half] = fmaxf(highest[half], LOWEST), coding.offset[half] = TOP_CODE * BYTE_UNIT;
+        highest[half] = fmaxf(highest[half], LOWEST), coding.offset[half] = MAX_CODE * BYTE_UNIT;
       UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] -= highest[scores.half(i)];
     }
     return coding;
@@ -276,18 +297,18 @@ struct Attender {
   };
 
   DEV Weights weigh_block() {
-    const float value_scale = shared.v_scales[shared.v_ring.stage(step - 1)];
-    const float rise = fmaxf(block_top[0] - totals.max[0], block_top[1] - totals.max[1]);
-    if (__builtin_expect(__any_sync(ALL_LANES, rise > STALE_TOP), false)) {
+    const float value_scale = shared.v_scales[shared.v_pipeline.stage(step - 1)];
+    const float rise = fmaxf(block_max[0] - totals.max[0], block_max[1] - totals.max[1]);
+    if (__builtin_expect(__any_sync(ALL_LANES, rise > STALE_MAX), false)) {
       float shrink[2];
       UNROLL for (int half = 0; half < 2; half++) {
-        const float higher = fmaxf(totals.max[half], block_top[half]);
+        const float higher = fmaxf(totals.max[half], block_max[half]);
         shrink[half] = ptx::exp2(totals.max[half] - higher);
         totals.max[half] = higher, totals.sum[half] *= shrink[half];
       }
       out.scale_rows(shrink);
     }
-    const float2 weight = {ptx::exp2(block_top[0] - totals.max[0]), ptx::exp2(block_top[1] - totals.max[1])};
+    const float2 weight = {ptx::exp2(block_max[0] - totals.max[0]), ptx::exp2(block_max[1] - totals.max[1])};
     return {weight, {weight.x * value_scale, weight.y * value_scale}};
   }
 
@@ -305,11 +326,14 @@ struct Attender {
     const Descriptor values = await_values();
     issue_values(product, values, WIDE ? VALUE_DIM : 0);
     const Weights weights = weigh_block();
-    await_bits(product), add_product(weights);
+    await_bits(product);
+    add_product(weights);
     if constexpr (WIDE)
       UNROLL for (int column = 0; column < VALUE_DIM; column += BLOCK_KEYS) {
         issue_values(scores, values, column);
-        await_bits(scores), add_columns<BLOCK_KEYS>(scores, column, weights), out.pin();
+        await_bits(scores);
+        add_columns<BLOCK_KEYS>(scores, column, weights);
+        out.pin();
       }
     release_values();
   }
@@ -325,7 +349,7 @@ struct Attender {
       const RowTotals total = totals.finish(half, LN_2, sink - shift);
       factor[half] = total.inverse, lse[half] = total.lse + shift;
     }
-    shared.q_ring.release_after_reads(round - 1);
+    shared.q_pipeline.release_after_reads(round - 1);
     const int own = uniform(warp);  // afresh, or staging's addresses are worked out once and spilled
     store_output(out, factor, shared.staging[own], p.out, finished, queries, row);
     store_by_row(p.lse, lse[0], lse[1], p.scoring, p.mask, finished, queries, row);
@@ -333,14 +357,15 @@ struct Attender {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward8(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward_fp8(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   const bool disordered = p.mask.is_disordered();
   if (threadIdx.x == 0) {
-    shared.q_ring.init(1 + LANES, LANES * COMPUTE_WARPS);  // the codes and the row terms arrive apart
-    shared.k_ring.init(1, LANES * COMPUTE_WARPS), shared.v_ring.init(1, LANES * COMPUTE_WARPS);
-    shared.queue.init(COMPUTE_WARPS + 2);
+    shared.q_pipeline.init(1 + LANES, LANES * CONSUMER_WARPS);  // the codes and the row terms arrive apart
+    shared.k_pipeline.init(1, LANES * CONSUMER_WARPS);
+    shared.v_pipeline.init(1, LANES * CONSUMER_WARPS);
+    shared.queue.init(CONSUMER_WARPS + 2);
   }
   for (auto& tile : shared.v)
     if (threadIdx.x < sizeof(tile.quarters) / 4) tile.quarters[threadIdx.x] = VTile::QUARTERS;
@@ -348,12 +373,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward8(const __g
 
   const int warp = warp_index();
   if (warp < 4) {
-    ptx::set_registers<LOADER_REGISTERS>();
+    ptx::set_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_keys(p, shared, disordered);
     else if (warp == 1) load_values(p, shared);
     else if (warp == 2) load_queries(p, shared);
   } else {
-    ptx::set_registers<COMPUTE_REGISTERS>();
-    Attender{p, shared, warp - 4}.run();
+    ptx::set_registers<CONSUMER_REGISTERS>();
+    Consumer{p, shared, warp - 4}.run();
   }
 }

@@ -2,7 +2,7 @@
 // are the usual ones with half as many columns.
 #pragma once
 #include "sm90/tiles.cuh"
-#include "wgmma8.cuh"
+#include "wgmma_fp8.cuh"
 
 template <int ROWS, int CODES> using ByteTile = SharedTile<ROWS, CODES / 2>;
 template <int CODES> using PackedBytes = Packed<CODES / 2>;

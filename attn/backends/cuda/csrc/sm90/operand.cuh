@@ -1,24 +1,9 @@
-// Tensors in global memory, and the copies between them and shared tiles. records.py builds the host's side.
+// Copies by TMA between tensors and shared tiles.
 #pragma once
+#include "common/tensor.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/tiles.cuh"
 #include "sm90/timeline.cuh"
-
-struct Head {
-  int batch, group, index;
-  DEV Head plus(int heads) const { return {batch, group, index + heads}; }
-};
-
-// A tensor [batch, row, group, head, column] with any strides, in bytes.
-struct Strided {
-  char* data;
-  i64 batch_stride, row_stride, group_stride, head_stride;
-
-  DEV i64 offset(Head head, int row) const {
-    return head.batch * batch_stride + head.group * group_stride + head.index * head_stride + row * row_stride;
-  }
-  DEV char* at(Head head, int row) const { return data + offset(head, row); }
-};
 
 // The rows of one head of one sequence. TMA reads zeros past the last, and writes nothing there.
 struct Slice {
@@ -58,13 +43,13 @@ struct Operand {
   }
 };
 
-// One step of a loader warp.
+// One step of a producer warp.
 template <int STAGES, class Tile>
-DEV void fill(Ring<STAGES>& ring, Tile* tiles, u32 step, const Slice& from, int row, int column = 0,
+DEV void fill(Pipeline<STAGES>& pipeline, Tile* tiles, u32 step, const Slice& from, int row, int column = 0,
               Timeline* timeline = nullptr) {
-  Tile& tile = tiles[ring.reserve(step)];
+  Tile& tile = tiles[pipeline.reserve(step)];
   if (timeline) timeline->mark(LOAD);
-  if (ptx::elect_one()) from.load(tile, ring.expect(step, Tile::BYTES), row, column);
+  if (ptx::elect_one()) from.load(tile, pipeline.expect(step, Tile::BYTES), row, column);
   if (timeline) timeline->mark(WAIT);
 }
 
@@ -76,10 +61,10 @@ struct RowEraser {
 
   // `load(tile, barrier)` is called by the whole warp, and must ask for the whole tile.
   template <int STAGES, class Tile, class Load>
-  DEV void fill(Ring<STAGES>& ring, Tile* tiles, u32 step, int rows, Load load) {
-    Tile& tile = tiles[ring.reserve(step)];
+  DEV void fill(Pipeline<STAGES>& pipeline, Tile* tiles, u32 step, int rows, Load load) {
+    Tile& tile = tiles[pipeline.reserve(step)];
     const bool erases = LEFT_BOUND && rows > 0;
-    const u32 barrier = erases ? address(landed) : ring.barrier(step);
+    const u32 barrier = erases ? address(landed) : pipeline.barrier(step);
     ptx::barrier_expect(lane() == 0, barrier, Tile::BYTES);
     load(tile, barrier);
     __syncwarp();
@@ -91,6 +76,6 @@ struct RowEraser {
         (uint4&)tile.bytes[Tile::offset(0, column) + byte] = {};
     ptx::fence_async();
     __syncwarp();
-    ptx::barrier_arrive(lane() == 0, ring.barrier(step));
+    ptx::barrier_arrive(lane() == 0, pipeline.barrier(step));
   }
 };

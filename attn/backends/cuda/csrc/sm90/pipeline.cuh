@@ -1,4 +1,4 @@
-// How warps hand work to each other: rings of buffers, and turns on the tensor cores.
+// How warps hand work to each other: pipelines of buffers, and ping-pong on the tensor cores.
 #pragma once
 #include "sm90/ptx.cuh"
 
@@ -11,9 +11,9 @@ template <class T> struct Buffers<T, 0> {
   DEV T& operator[](int) { return *(T*)this; }
 };
 
-// The barriers of STAGES buffers that one side fills and the other drains. Both sides count their steps from 0;
+// The barriers of STAGES buffers that a producer fills and consumers drain. All count their steps from 0;
 // step s uses buffer `stage(s)`.
-template <int STAGES> struct Ring {
+template <int STAGES> struct Pipeline {
   u64 filled[STAGES], drained[STAGES];
 
   static DEV u32 stage(u32 step) { return step % STAGES; }
@@ -29,7 +29,7 @@ template <int STAGES> struct Ring {
     }
   }
 
-  // The filling side: `reserve`, then `expect` (one thread, for TMA) or `publish` (a warp, after its own writes).
+  // The producer: `reserve`, then `expect` (one thread, for TMA) or `publish` (a warp, after its own writes).
   DEV u32 reserve(u32 step) {
     ptx::barrier_wait(address(drained[stage(step)]), lap(step) ^ 1);
     return stage(step);
@@ -41,7 +41,7 @@ template <int STAGES> struct Ring {
   }
   DEV void publish(u32 step) { ptx::barrier_arrive(true, barrier(step)); }
 
-  // The draining side, a warp at a time.
+  // The consumers, a warp at a time.
   DEV u32 acquire(u32 step) {
     ptx::barrier_wait(barrier(step), lap(step));
     return stage(step);
@@ -50,20 +50,24 @@ template <int STAGES> struct Ring {
   // For a buffer that lanes read themselves, rather than through a finished wgmma.
   DEV void release_after_reads(u32 step) { ptx::barrier_arrive(true, address(drained[stage(step)])); }
   // The same, if TMA fills it. Without the fence the next fill can overtake a read that is still queued.
-  DEV void release_to_tma(u32 step) { ptx::fence_async(), release_after_reads(step); }
+  DEV void release_to_tma(u32 step) {
+    ptx::fence_async();
+    release_after_reads(step);
+  }
 };
 
-// Makes freshly initialised rings visible to every thread and to TMA.
+// Makes freshly initialised pipelines visible to every thread and to TMA.
 DEV void open_pipelines() {
-  ptx::fence_async(), __syncthreads();
-  if constexpr (PAIRED) ptx::cluster_sync();
+  ptx::fence_async();
+  __syncthreads();
+  if constexpr (CLUSTERED) ptx::cluster_sync();
 }
 
 // Warpgroups issue their products in rotation, so that one's softmax runs under the others' products.
-template <int GROUPS> struct Turns {
+template <int GROUPS> struct PingPong {
   const int group;
 
-  DEV explicit Turns(int group) : group(group) { if (group == GROUPS - 1) pass(); }
-  DEV void take() const { if constexpr (GROUPS > 1) ptx::named_sync(1 + group, 256); }
-  DEV void pass() const { if constexpr (GROUPS > 1) ptx::named_arrive(group == GROUPS - 1 ? 1 : group + 2, 256); }
+  DEV explicit PingPong(int group) : group(group) { if (group == GROUPS - 1) signal(); }
+  DEV void wait() const { if constexpr (GROUPS > 1) ptx::named_sync(1 + group, 256); }
+  DEV void signal() const { if constexpr (GROUPS > 1) ptx::named_arrive(group == GROUPS - 1 ? 1 : group + 2, 256); }
 };

@@ -1,13 +1,14 @@
 // What the forward kernels share: the shape of a tile of queries, and how a warp stores its rows of one.
 #pragma once
-#include "sm90/epilogue.cuh"
 #include "common/scores.cuh"
+#include "sm90/epilogue.cuh"
+#include "sm90/tile_queue.cuh"
 
-constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, COMPUTE_WARPS = 4 * GROUPS;
+constexpr int BLOCK_QUERIES = GROUPS * GROUP_ROWS, CONSUMER_WARPS = 4 * GROUPS;
 constexpr bool STAGED = STAGING_COLUMNS > 0;
 
 using StagingTile = SharedTile<WARP_ROWS, STAGED ? STAGING_COLUMNS : CHUNK>;
-using Staging = Buffers<StagingTile, STAGED ? COMPUTE_WARPS : 0>;
+using Staging = Buffers<StagingTile, STAGED ? CONSUMER_WARPS : 0>;
 
 // The warp's rows start at `row` of `queries`, which the caller has read from the tile once for all its stores.
 DEV void store_output(const Accumulator<VALUE_DIM>& out, const float (&factor)[2], StagingTile& staging,

@@ -6,7 +6,7 @@
 // dQ while it is being summed: float32 [batch * head][16 columns][row][16]. A row's 16 values lie in the order in
 // which its four lanes hold them, so that a warp adds to 512 bytes in one piece, wherever its sequence starts.
 struct QuerySums {
-  static constexpr int STRIPS = SIDES * ceil_div(DQ_COLUMNS, 16);
+  static constexpr int STRIPS = CLUSTER_SIZE * ceil_div(DQ_COLUMNS, 16);
   float* data;
   int rows;
 

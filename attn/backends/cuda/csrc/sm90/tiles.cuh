@@ -1,10 +1,11 @@
 // The tile vocabulary: where a matrix lives in shared memory or in registers, and the products between them.
 #pragma once
+#include "common/accumulator.cuh"
 #include "sm90/ptx.cuh"
 #include "wgmma.cuh"
 
-constexpr int GROUP_ROWS = 64, WARP_ROWS = 16;  // of a warpgroup's product, and each warp's share
-constexpr int CHUNK = 64, CHUNK_BYTES = 128;    // columns of one swizzled row
+constexpr int GROUP_ROWS = 64;                // of a warpgroup's product
+constexpr int CHUNK = 64, CHUNK_BYTES = 128;  // columns of one swizzled row
 constexpr int WIDEST_PRODUCT = THREADS > 384 ? 192 : 256;
 
 // ROWS x COLUMNS 16-bit elements, cut into chunks of 64 columns whose rows are swizzled as TMA and wgmma expect.
@@ -33,34 +34,6 @@ template <class Tile> struct Descriptor {
     return EIGHT_ROW_STRIDE << 32 | SWIZZLE_128 << 62 | low + (Tile::offset(row, column) >> 4);
   }
 };
-
-// A warpgroup's 64 x COLUMNS float32 matrix. Each thread holds two rows, 8 apart, and two columns out of every 8.
-template <int COLUMNS_> struct Accumulator {
-  static constexpr int COLUMNS = COLUMNS_, SIZE = COLUMNS / 2;
-  float x[SIZE];
-
-  // Element i lies in the thread's row `half(i)`, and `column(i)` columns after the thread's first.
-  static DEV constexpr int half(int i) { return i / 2 % 2; }
-  static DEV constexpr int column(int i) { return i / 4 * 8 + i % 2; }
-  DEV float& operator[](int i) { return x[i]; }
-  DEV float operator[](int i) const { return x[i]; }
-  DEV void scale_rows(const float (&factor)[2]) { UNROLL for (int i = 0; i < SIZE; i++) x[i] *= factor[half(i)]; }
-  DEV void pin() { UNROLL for (int i = 0; i < SIZE; i++) ptx::pin(x[i]); }
-};
-DEV int row_in_warp(int half) { return lane() / 4 + 8 * half; }
-DEV int first_column() { return lane() % 4 * 2; }
-
-// Over the lanes that share a row: four neighbours, or every fourth lane where a product gave the matrix TRANSPOSED.
-template <bool TRANSPOSED = false> DEV float row_max(float x) {
-  UNROLL for (int gap = TRANSPOSED ? 4 : 1; gap < (TRANSPOSED ? 32 : 4); gap *= 2)
-    x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, gap));
-  return x;
-}
-template <bool TRANSPOSED = false> DEV float row_sum(float x) {
-  UNROLL for (int gap = TRANSPOSED ? 4 : 1; gap < (TRANSPOSED ? 32 : 4); gap *= 2)
-    x += __shfl_xor_sync(ALL_LANES, x, gap);
-  return x;
-}
 
 // An Accumulator's matrix in 16 bits: word w holds elements 2w and 2w + 1. This is how wgmma takes a left operand.
 template <int COLUMNS_> struct Packed {

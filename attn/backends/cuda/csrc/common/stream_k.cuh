@@ -1,44 +1,44 @@
-// Shares decoding out among blocks, by the lengths on the device.
+// Stream-K: shares decoding out among blocks, by the lengths on the device.
 //
 // A unit is one tile of rows (queries times the heads that share keys) on one KV head, and takes some steps to cross
-// its keys. The steps of all units are laid end to end and each worker takes an equal share, so it meets a unit whole
-// or as a piece. A worker is several blocks, its columns, which take the same keys in neighbouring heads: they read
+// its keys. The steps of all units are laid end to end and each worker takes an equal range, so it meets a unit whole
+// or as a split. A worker is several blocks, its columns, which take the same keys in neighbouring heads: they read
 // neighbouring memory at the same time.
 #pragma once
 #include "common/scheduler.cuh"
 
-struct Sharing {
+struct StreamKParams {
   Divisor columns, kv_heads_per_group, heads_per_kv_head;
   int workers;
   int heads_per_column;
   int most_queries;  // sequences with more are left alone
   int idle_steps;    // end each unit, and stand for the cost of starting the next
-  float join_cost;   // of one piece, in steps
+  float combine_cost;   // of one split, in steps
 };
 
-struct Piece {
+struct Split {
   Sequence sequence;
   Head kv_head;
   int first_row, rows;
   int first_key, end_key;
-  int lowest_key;  // that the unit sees. Its first piece may start a little before.
+  int lowest_key;  // that the unit sees. Its first split may start a little before.
   int opener, closer;  // the workers that have the unit's first and last keys
 };
 
 // ROWS is the height of a tile, and KEYS the length of a step. Steps start at columns that are multiples of ALIGNMENT.
-template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
+template <int ROWS, int KEYS, int ALIGNMENT> struct StreamK {
   // A packed batch has one more sequence, of the rows that its tables leave out.
   static constexpr int EXTRA = PACKED ? 1 : 0;
 
   struct Scratch {
     int totals[THREADS / LANES], longest[THREADS / LANES];
-    // The share itself stays here too, where it takes no register from the loop over keys.
+    // The range itself stays here too, where it takes no register from the loop over keys.
     int worker, column, size, start, end;
     int first_sequence, first_sequence_start;
     bool disordered;
   };
 
-  const Sharing& sharing;
+  const StreamKParams& params;
   const Mask& mask;
   Scratch& scratch;
 
@@ -47,7 +47,7 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
     const int run = ceil_div(mask.sequences + EXTRA, THREADS), first = threadIdx.x * run;
     mask.prefetch(first);
     const bool disordered = mask.is_disordered();
-    const int worker = sharing.columns.quotient(blockIdx.x), column = sharing.columns.remainder(blockIdx.x);
+    const int worker = params.columns.quotient(blockIdx.x), column = params.columns.remainder(blockIdx.x);
     if (threadIdx.x == 0) scratch.disordered = disordered, scratch.worker = worker, scratch.column = column;
     int own = 0, longest = 0;
 #pragma unroll 1
@@ -61,14 +61,14 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
       scratch.totals[warp] = before + own, scratch.longest[warp] = longest;
     __syncthreads();
 
-    int total = -sharing.idle_steps;
+    int total = -params.idle_steps;
     UNROLL for (int warp = 0; warp < THREADS / LANES; warp++) {
       total += scratch.totals[warp], longest = max(longest, scratch.longest[warp]);
       before += warp < threadIdx.x / LANES ? scratch.totals[warp] : 0;
     }
-    // One block joins a unit's pieces, so below this size a smaller share costs more than it saves.
-    const int smallest = 1 + (int)sqrtf(longest * sharing.join_cost);
-    const int size = max(ceil_div(total, sharing.workers), smallest), start = worker * size;
+    // One block combines a unit's splits, so below this size a smaller range costs more than it saves.
+    const int smallest = 1 + (int)sqrtf(longest * params.combine_cost);
+    const int size = max(ceil_div(total, params.workers), smallest), start = worker * size;
     if (uniform(start >= total)) return false;
     if (threadIdx.x == 0) scratch.size = size, scratch.start = start, scratch.end = min(start + size, total);
 
@@ -82,7 +82,7 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
     return true;
   }
 
-  template <class Visit> DEV void for_each_piece(Visit visit) const {
+  template <class Visit> DEV void for_each_split(Visit visit) const {
     const int &worker = scratch.worker, &size = scratch.size, &start = scratch.start, &end = scratch.end;
     for (int s = scratch.first_sequence, at = scratch.first_sequence_start; at < end; s++) {
       if (s == mask.sequences + EXTRA) break;
@@ -91,11 +91,11 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
         const int origin = at + unit * work.span, from = max(start - origin, 0), to = min(end - origin, work.steps);
         if (to <= 0) break;
         if (from >= to) continue;
-        const int round = unit < sharing.heads_per_column ? unit : unit % sharing.heads_per_column;
-        const int row = unit < sharing.heads_per_column ? 0 : unit / sharing.heads_per_column * ROWS;
-        const int head = round * sharing.columns.value + scratch.column;
-        const Divisor& per_group = sharing.kv_heads_per_group;
-        visit(Piece{work.sequence,
+        const int round = unit < params.heads_per_column ? unit : unit % params.heads_per_column;
+        const int row = unit < params.heads_per_column ? 0 : unit / params.heads_per_column * ROWS;
+        const int head = round * params.columns.value + scratch.column;
+        const Divisor& per_group = params.kv_heads_per_group;
+        visit(Split{work.sequence,
                     {PACKED ? 0 : s, per_group.quotient(head), per_group.remainder(head)},
                     row, min(work.rows - row, ROWS),
                     work.keys.start + from * KEYS, work.keys.start + min(to * KEYS, work.keys.length), work.lowest_key,
@@ -120,9 +120,9 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct Share {
     const Range reach = mask.band(sequence).template reach<1>(0, queries);
     const int lead = reach.length > 0 ? (sequence.keys.start + reach.start) % ALIGNMENT : 0;
     const Range keys = {reach.start - lead, reach.length + lead};
-    const int rows = queries <= sharing.most_queries ? queries * sharing.heads_per_kv_head.value : 0;
+    const int rows = queries <= params.most_queries ? queries * params.heads_per_kv_head.value : 0;
     const int steps = max(ceil_div(keys.length, KEYS), 1);
-    const int units = ceil_div(rows, ROWS) * sharing.heads_per_column;
-    return {sequence, keys, reach.start, rows, units, steps, steps + sharing.idle_steps};
+    const int units = ceil_div(rows, ROWS) * params.heads_per_column;
+    return {sequence, keys, reach.start, rows, units, steps, steps + params.idle_steps};
   }
 };
