@@ -23,7 +23,7 @@ from attn.core.torch_private import is_zero_tensor
 EXACT_UP_TO = 16  # longer lengths are classed by the next power of two
 SMALLEST_LATE_SCALE = 1e-30  # below it a scale might round to 0 in float32, and meet a masked score of -inf
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
-_ON_AMD = bool(torch.version.hip)
+ON_AMD = bool(torch.version.hip)
 
 
 class Kind(NamedTuple):
@@ -67,7 +67,7 @@ def tensor_class(tensor: Tensor, lengths: int, relations: Hashable = None) -> Ha
         tensor.dtype,
         tensor.device,
         tensor.data_ptr() % VECTOR_BYTES,
-        _ON_AMD and tensor.untyped_storage().size() >= 1 << 31,
+        ON_AMD and tensor.untyped_storage().size() >= 1 << 31,
         relations,
     )
 
@@ -82,6 +82,12 @@ def restore_tensor(found: Any, source: Bound) -> BoundTensor:
     alignment = math.gcd(misalignment, VECTOR_BYTES)
     facts = {"huge_storage": huge_storage, "relations": relations}
     return BoundTensor(source, dtype, device, tuple(shape), tuple(strides), alignment, **facts)
+
+
+def transposed(found: Any) -> Hashable:
+    """From a tensor's class, that of its `transpose(1, 2)`."""
+    layout, *rest = found
+    return tuple([(each[0], each[2], each[1], *each[3:]) for each in layout]), *rest
 
 
 def tensor(classify: Callable[..., Hashable], *reads: str) -> Kind:

@@ -54,6 +54,16 @@ def prepared_forward(call: Call, out: Tensor | None, classes: tuple[Hashable, ..
     return prepared
 
 
+def prepared_heads_first(call: Call) -> Prepared:
+    """Its launch takes Q, K and V as [B, H, M, K], which saves their owner three views. `call` has those views."""
+    key = key_of(describe_forward(call, None), call)
+    prepared = CACHE.get((key, "heads first"))
+    if prepared is None:
+        check_call(call, None)
+        prepared = remember((key, "heads first"), preparing.prepare_forward(Key(*key), heads_first=True))
+    return prepared
+
+
 def run_forward(call: Call, out: Tensor | None = None, prepared: Prepared | None = None) -> Outputs:
     prepared = prepared or prepared_forward(call, out, describe_forward(call, out))
     raise_pending()

@@ -12,7 +12,7 @@ from attn import dispatch
 from attn.backends.base import Spec
 from attn.core import torch_private
 from attn.core.bound import Bound, run, trace
-from attn.core.kinds import ANY_TENSOR
+from attn.core.kinds import ANY_TENSOR, transposed
 from attn.core.prepared import describer, restore
 from attn.core.problem import Gradients, Outputs, Problem, Upstream
 from attn.core.target import Target, target_of
@@ -122,8 +122,14 @@ def specs_of(key: Key, target: Target | None = None) -> tuple[Spec, Spec]:
     return forward_spec(key, call, outputs, target), backward
 
 
-def prepare_forward(key: Key) -> Prepared:
-    call, out = restore(Forward, key.classes)
+def _restore_heads_first(classes: tuple[Hashable, ...]) -> Forward:
+    call, out = restore(Forward, (*map(transposed, classes[:3]), *classes[3:]))
+    query, key, value = (each.permute(0, 2, 1, 3) for each in call[:3])
+    return Forward(call._replace(query=query, key=key, value=value), out)
+
+
+def prepare_forward(key: Key, heads_first: bool = False) -> Prepared:
+    call, out = _restore_heads_first(key.classes) if heads_first else restore(Forward, key.classes)
     results = empty_outputs(call, out)
     if layout.has_no_scores(call):
         return traced(Forward._fields, results, call, lambda: _attend_to_nothing(key, call, passed(results)))

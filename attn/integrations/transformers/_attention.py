@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attn import memory_efficient_attention
+from attn.api.repeated import RepeatedAttention
 from attn.bias import AttentionBias
 from attn.integrations._context_parallel import refuse_context_parallel
 from attn.integrations.transformers._deferred import deferred_attention
@@ -30,6 +31,7 @@ class _Choice(NamedTuple):
     mask: AttentionBias | None = None
     flattens: bool = False  # whether the mask is for the rows laid end to end
     deferred: Pattern | None = None
+    repeated: RepeatedAttention | None = None  # for the layers that share the mask
 
 
 def attend(
@@ -61,8 +63,11 @@ def attend(
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
     has_row_terms = position_bias is not None or sinks is not None
     layer = (batch, queries, key.shape[2]), query.device, causal, sliding_window, has_row_terms
-    mask, flattens, deferred = _choose_once(module, attention_mask, layer, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+    packing = position_ids, cu_seq_lens_q, cu_seq_lens_k
+    mask, flattens, deferred, repeated = _choose_once(module, attention_mask, layer, packing)
 
+    if repeated is not None and not dropout and s_aux is None:
+        return repeated(query, key, value, scaling, softcap), None
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if deferred is not None:
         return deferred_attention(query, key, value, deferred, dropout, scaling, softcap, s_aux), None
@@ -79,14 +84,16 @@ def attend(
     return (out * share).to(out.dtype), None
 
 
-def _choose_once(module: Any, mask: Tensor | None, layer: tuple[Any, ...], *packing: Tensor | None) -> _Choice:
+def _choose_once(module: Any, mask: Tensor | None, layer: tuple[Any, ...], packing: tuple[Any, ...]) -> _Choice:
     """The first layer chooses for those that follow. If it comes again, so has a new pass, maybe with new values."""
-    if not isinstance(mask, LazyMask) or torch.compiler.is_compiling():
+    if type(mask) is not LazyMask or torch.compiler.is_compiling():
         return _choose(module, mask, _Layer(*layer), *packing)
-    call = layer, id(mask.dense), *map(id, packing)
+    call = layer, id(mask.dense), id(packing[0]), id(packing[1]), id(packing[2])
     first, chosen_for, choice, _ = mask.memo
     if first == id(module) or chosen_for != call:
-        choice = _choose(module, mask, _Layer(*layer), *packing)
+        choice = _choose(module, mask, facts := _Layer(*layer), *packing)
+        if mask.dense is None and not (choice.flattens or choice.deferred or facts.has_row_terms):
+            choice = choice._replace(repeated=RepeatedAttention(choice.mask))
         mask.memo = id(module), call, choice, packing  # held, so that no other tensor gets their ids
     return choice
 
