@@ -20,7 +20,8 @@ while `i` and `j` stay below 2 ** 29. In the table T is any type, N any but bool
     not                  bool -> bool
     lt le eq ne          N, N -> bool
     where                bool, T, T -> T   what it does not choose may be NaN
-    exp log sqrt tanh sin cos erf floor    float -> float. A `literal` of 1 asks for all of float32's accuracy, as above
+    exp exp2 log log2 sqrt rsqrt tanh sin cos erf floor
+                         float -> float   a `literal` of 1 asks for all of float32's accuracy, as above
 
 A kernel may evaluate it for hidden scores and past the end of a sequence, where it is safe but may give NaN. For a key
 that is seen it may give -inf, which hides the key. Wherever a weight is 0 the derivatives may be NaN too: select, do
@@ -48,7 +49,7 @@ INTEGERS = ("int32", "int64")
 NUMERIC = (*INTEGERS, "float")
 TYPES = ("bool", *NUMERIC)
 COMPARISONS = ("lt", "le", "eq", "ne")
-FUNCTIONS = ("exp", "log", "sqrt", "tanh", "sin", "cos", "erf", "floor")
+FUNCTIONS = ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "tanh", "sin", "cos", "erf", "floor")
 
 # The operations whose operands all have the result's type: how many there are, and which types.
 _UNIFORM: dict[str, tuple[int, tuple[str, ...]]] = {
