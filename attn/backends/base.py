@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attn.core.blockscaled import KeyBlocks, QueryRows
 from attn.core.mask import MaskSpec
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.target import Target
 
 Direction = Literal["forward", "backward"]
@@ -20,7 +20,7 @@ class Spec(NamedTuple):
     target: Target
     problem: Problem
     outputs: Outputs  # that a forward pass fills, and a backward pass reads
-    upstream: Upstream | None = None
+    output_gradients: OutputGradients | None = None
     gradients: Gradients | None = None
     op: str | None = None  # the backend that the caller insists on
     needs_gradient: bool = False

@@ -26,7 +26,7 @@ class Transfer(NamedTuple):
     fitted: bool = False  # whether the coefficients are written, rather than read
 
 
-class Places(NamedTuple):
+class Destinations(NamedTuple):
     """Each token's slot and position, listed or following from its sequence. All are contiguous and 1-D.
 
     Token i of the nq in sequence s is its key j = i + k_lengths[s] - nq. That is slot `k_starts[s] + j`, which
@@ -55,7 +55,7 @@ class Job(NamedTuple):
     query: Transfer
     key: Transfer
     value: Transfer
-    places: Places
+    places: Destinations
     rotation: Rotation
 
 
@@ -136,7 +136,7 @@ def _schema() -> str:
         f"Tensor({name}2!)? {name}_shift, bool {name}_fitted"
         for name in "qkv"
     ]
-    places = [f"Tensor? {name}" for name in Places._fields]
+    places = [f"Tensor? {name}" for name in Destinations._fields]
     rotation = "Tensor? frequencies, bool interleaved, SymInt first_feature, float magnitude"
     return f"write_kv({', '.join([*transfers, *places, rotation])}) -> ()"
 

@@ -15,7 +15,7 @@ from attn.backends.triton.common.arguments import View, hide, reveal, view_of
 from attn.backends.triton.common.launch import Tiles, launch
 from attn.backends.triton.common.numerics import INFINITY, narrow, widen
 from attn.backends.triton.common.rows import address
-from attn.cache._job import Job, Places, Transfer
+from attn.cache._job import Destinations, Job, Transfer
 from attn.cache._torch import ENCODING_OF_DTYPE
 from attn.core import lost_writes, quantized
 from attn.core.arithmetic import ceil_div
@@ -117,7 +117,7 @@ def write_kv_kernel(
     query: Part,
     key: Part,
     value: Part,
-    places: Places,
+    places: Destinations,
     turn: Turn,
     notes: tl.tensor,
     hidden_rows: tl.int64,
@@ -149,7 +149,7 @@ def note(notes: tl.tensor, cause: tl.constexpr, lost: tl.tensor) -> None:
 
 
 @triton.jit
-def check_slot(key: Part, places: Places, token: tl.tensor, slot: tl.tensor, notes: tl.tensor) -> None:
+def check_slot(key: Part, places: Destinations, token: tl.tensor, slot: tl.tensor, notes: tl.tensor) -> None:
     capacity = reveal(key.target_batch).to(tl.int64) * reveal(key.target_rows)
     note(notes, SLOT, (slot < -1) | (slot >= capacity))
     if places.slots is not None:
@@ -159,7 +159,9 @@ def check_slot(key: Part, places: Places, token: tl.tensor, slot: tl.tensor, not
 
 
 @triton.jit
-def locate(places: Places, token: tl.tensor, sequences: tl.tensor, notes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def locate(
+    places: Destinations, token: tl.tensor, sequences: tl.tensor, notes: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The token's slot, which may lie outside the cache, and its position."""
     if places.slots is not None:
         slot = tl.load(places.slots + token).to(tl.int64)

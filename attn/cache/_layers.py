@@ -13,7 +13,7 @@ from attn.core.mask import MAX_LENGTH
 from attn.core.quantized import QuantizedKV
 
 
-class Kind(NamedTuple):
+class LayerKind(NamedTuple):
     """A layer's options, checked."""
 
     pages: int
@@ -33,13 +33,13 @@ class Layer(NamedTuple):
     place: int  # among the layers of its stores
 
 
-def kinds_of(layers: int, options: Mapping[str, Any]) -> list[Kind]:
+def kinds_of(layers: int, options: Mapping[str, Any]) -> list[LayerKind]:
     """Each option is one value for all layers, or a list with an entry for each."""
     lists = {name: option for name, option in options.items() if isinstance(option, list | tuple)}
     for name, entries in lists.items():
         if len(entries) != layers:
             raise ValueError(f"{name} must have an entry for each of the {layers} layers, not {len(entries)}")
-    kinds: list[Kind] = []
+    kinds: list[LayerKind] = []
     for layer in range(layers):
         try:
             kinds.append(kind := _checked(**{**options, **{name: entries[layer] for name, entries in lists.items()}}))
@@ -54,7 +54,7 @@ def kinds_of(layers: int, options: Mapping[str, Any]) -> list[Kind]:
     return kinds
 
 
-def allocate(kinds: list[Kind], page_size: int, dtype: torch.dtype, device: torch.device) -> list[Layer]:
+def allocate(kinds: list[LayerKind], page_size: int, dtype: torch.dtype, device: torch.device) -> list[Layer]:
     stores = {}
     for kind in dict.fromkeys(kinds):
         rows = kinds.count(kind), kind.pages, page_size, kind.kv_heads
@@ -79,7 +79,7 @@ def _checked(
     key_format: Any,
     value_format: Any,
     values_in_keys: Any,
-) -> Kind:
+) -> LayerKind:
     head_dim = checks.integer("head_dim", head_dim, 1)
     value_dim = head_dim if value_dim is None else checks.integer("value_dim", value_dim, 1)
     keys = quantization_of("key_format", key_format, head_dim)
@@ -88,7 +88,7 @@ def _checked(
         _check_values_in_keys(keys, values, head_dim, value_dim)
     window = None if window_left is None else checks.integer("window_left", window_left, 0, MAX_LENGTH)
     pages, kv_heads = checks.integer("pages", pages, 1), checks.integer("kv_heads", kv_heads, 1)
-    return Kind(pages, window, kv_heads, head_dim, value_dim, keys, values, bool(values_in_keys))
+    return LayerKind(pages, window, kv_heads, head_dim, value_dim, keys, values, bool(values_in_keys))
 
 
 def _check_values_in_keys(

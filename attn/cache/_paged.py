@@ -88,7 +88,7 @@ class PagedKVCache(Unstorable):
     ) -> None:
         self.layers, self.page_size = checks.integer("layers", layers, 1), checks.integer("page_size", page_size, 1)
         options = (pages, window_left, kv_heads, head_dim, value_dim, key_format, value_format, values_in_keys)
-        kinds = _layers.kinds_of(self.layers, dict(zip(_layers.Kind._fields, options, strict=True)))
+        kinds = _layers.kinds_of(self.layers, dict(zip(_layers.LayerKind._fields, options, strict=True)))
         pages_by_window = {kind.window_left: kind.pages for kind in kinds}
         self.pages = min(pages_by_window.values())
         most_slots = checks.integer("pages * page_size", max(pages_by_window.values()) * self.page_size, 1, MAX_LENGTH)

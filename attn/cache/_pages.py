@@ -43,7 +43,7 @@ class Change(NamedTuple):
     taken: Sequence[int] = ()  # so many from the end of each pool's free list
 
 
-class Plan(NamedTuple):
+class PagePlan(NamedTuple):
     """A reservation. Growth may take the pages that the slide frees, so they are erased between the two."""
 
     slide: Change
@@ -131,7 +131,7 @@ class Ledger:
         self._moved.discard(sequence)
         self._changing = False
 
-    def plan(self, counts: Mapping[int, int]) -> Plan:
+    def plan(self, counts: Mapping[int, int]) -> PagePlan:
         """How to slide the windows and lengthen the sequences, which must exist. It changes nothing."""
         self._recount_if_broken_off()
         slide, size = self._slide(), self.page_size
@@ -162,9 +162,9 @@ class Ledger:
                     copies[number].append(Copy(old[-1], new[0]))
                     old = old[:-1]
                 holdings[sequence] = Holding(length, (*pages[:number], old + new, *pages[number + 1 :]))
-        return Plan(slide, Change(holdings, [[copy.source for copy in each] for each in copies], taken), copies)
+        return PagePlan(slide, Change(holdings, [[copy.source for copy in each] for each in copies], taken), copies)
 
-    def slide(self, plan: Plan) -> None:
+    def slide(self, plan: PagePlan) -> None:
         """The first half of the latest plan. The second is to `apply` its growth."""
         if plan.slide.holdings:
             self.apply(plan.slide)

@@ -9,7 +9,7 @@ from torch import Tensor
 from attn.bias import BlockDiagonalPaddedKeysMask
 from attn.bias._lower import lower
 from attn.cache import _checks as checks
-from attn.cache._job import Places
+from attn.cache._job import Destinations
 from attn.cache._rope import Rope, geometric_frequencies
 from attn.cache._write import Cache, write
 from attn.core.checks import check_dense, checked_number
@@ -127,7 +127,7 @@ def rope_padded(
     theta, linear_scale = checks.positive("theta", theta), checks.positive("linear_scale", linear_scale)
     frequencies = _frequencies_on(xk.device, _Spectrum(xq.shape[-1], theta, linear_scale, stretch, dtype))
 
-    places = Places(None, seqpos, mask.q_starts, mask.k_starts, mask.k_lengths, first_seqpos)
+    places = Destinations(None, seqpos, mask.q_starts, mask.k_starts, mask.k_lengths, first_seqpos)
     turned = write(xq, xk, xv, cache_k, cache_v, places, Rope(frequencies, interleaved=bool(adjacents)), out_q)
     assert turned is not None
     return turned

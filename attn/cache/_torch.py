@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn.cache._job import Job, Places, Rotation, Transfer
+from attn.cache._job import Destinations, Job, Rotation, Transfer
 from attn.core.lost_writes import MESSAGES, Cause
 from attn.core.quantized import ENCODINGS, Encoding, encode, losses
 
@@ -59,7 +59,7 @@ def _assign_all_or_none(assignments: list[Assignment]) -> None:
         raise
 
 
-def _locate(places: Places, tokens: int) -> tuple[Tensor, Tensor | None]:
+def _locate(places: Destinations, tokens: int) -> tuple[Tensor, Tensor | None]:
     if places.slots is not None:
         return places.slots.long(), places.positions
     assert places.q_starts is not None and places.k_starts is not None and places.k_lengths is not None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn.bias._steps import check_not_ended
 from attn.cache import _checks as checks
-from attn.cache._job import Job, Places, Rotation, Transfer, run
+from attn.cache._job import Destinations, Job, Rotation, Transfer, run
 from attn.cache._rope import Rope
 from attn.core.checks import check_dense, check_device, check_float_dtype, check_float_tensor
 from attn.core.quantized import QuantizedKV
@@ -55,7 +55,7 @@ def write_kv(
     if positions is not None:
         checks.index_tensor("positions", positions, (tokens,), key.device)
         positions = positions.contiguous()
-    return write(query, key, value, key_cache, value_cache, Places(slots.contiguous(), positions), rope, out)
+    return write(query, key, value, key_cache, value_cache, Destinations(slots.contiguous(), positions), rope, out)
 
 
 def count_tokens(key: Tensor) -> int:
@@ -71,7 +71,7 @@ def write(
     value: Tensor | None,
     key_cache: Cache,
     value_cache: Cache | None,
-    places: Places,
+    places: Destinations,
     rope: Rope | None,
     out: Tensor | None,
 ) -> Tensor | None:

@@ -136,7 +136,7 @@ class Outputs(NamedTuple):
     lse_residual: Tensor | None = None
 
 
-class Upstream(NamedTuple):
+class OutputGradients(NamedTuple):
     """The gradients that reach a backward pass."""
 
     dout: Tensor  # like `out`, in the query's dtype, any strides

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attn.core.problem import Outputs
 from attn.distributed._link import Link, Shift, Tensors
-from attn.distributed._schedule import Block, Schedule, Step
+from attn.distributed._schedule import Block, RingStep, Schedule
 from attn.distributed._sharding import cut
 from attn.distributed._softmax import RunningSoftmax, rows_of, runs_triton
 from attn.ops import AttentionGradients, Call, passes, routes, sparing_sms
@@ -63,7 +63,7 @@ class Ring(NamedTuple):
         return sums.gradients()
 
 
-def _fetch(call: Call, step: Step) -> Shift:
+def _fetch(call: Call, step: RingStep) -> Shift:
     return Shift(step.distance, (cut(call.key, step.lent), cut(call.value, step.lent)), len(step.borrowed))
 
 
@@ -82,7 +82,7 @@ class _GradientSums:
         bias = call.mask.bias
         self._dbias = self._zeros(bias) if bias is not None and call.needs_bias_gradient else None
 
-    def add_step(self, step: Step, keys: Tensors) -> Tensors:
+    def add_step(self, step: RingStep, keys: Tensors) -> Tensors:
         """Returns the gradients of `keys` if they are borrowed."""
         if step.distance and [block.keys for block in step.blocks] == [range(len(step.borrowed))]:
             return self._add_block(step.blocks[0], keys)

@@ -44,7 +44,7 @@ class Block(NamedTuple):
         return dense
 
 
-class Step(NamedTuple):
+class RingStep(NamedTuple):
     """Every rank works on the keys of the rank `distance` behind it."""
 
     distance: int
@@ -55,9 +55,9 @@ class Step(NamedTuple):
 
 class Schedule(NamedTuple):
     # The blocks on the rank's own keys, as two steps of like cost: they need no transfer, so they can cover one.
-    opening: Step
-    closing: Step
-    remote: list[Step]
+    opening: RingStep
+    closing: RingStep
+    remote: list[RingStep]
 
 
 @functools.lru_cache(maxsize=32)  # every layer of a model asks for the same
@@ -82,8 +82,10 @@ def schedule_for(geometry: Geometry, queries: Sharding, keys: Sharding, rank: in
     for distance in range(1, ranks):
         if any(needed(borrower, distance) for borrower in range(ranks)):
             borrowed, lent = needed(rank, distance), needed((rank + distance) % ranks, distance)
-            remote.append(Step(distance, borrowed, lent, _joined(blocks_at(distance, borrowed.start))))
-    opening, closing = (Step(0, range(keys.size(rank)), range(0), _joined(half)) for half in _halves(blocks_at(0, 0)))
+            remote.append(RingStep(distance, borrowed, lent, _joined(blocks_at(distance, borrowed.start))))
+    opening, closing = (
+        RingStep(0, range(keys.size(rank)), range(0), _joined(half)) for half in _halves(blocks_at(0, 0))
+    )
     return Schedule(opening, closing, remote)
 
 

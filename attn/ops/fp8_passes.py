@@ -14,7 +14,7 @@ from attn.core.problem import Outputs
 from attn.core.target import target_of
 from attn.ops import layout, passes, preparing
 from attn.ops.call import Call
-from attn.ops.preparing import Forward, Key, passed
+from attn.ops.preparing import ForwardArguments, Key, passed
 
 # Given the kernels and the spec, with blocks and rows that are passed to the launch.
 _Step = Callable[[Fp8Kernels, Spec, KeyBlocks, QueryRows], None]
@@ -52,7 +52,7 @@ def _run(step: _Step, makes: str, call: Call, out: Any = None, blocks: Any = Non
 
 
 def _prepare(step: _Step, makes: str, key: Key) -> preparing.Prepared:
-    call, out = restore(Forward, key.classes)
+    call, out = restore(ForwardArguments, key.classes)
     problem = layout.problem_of(call, key.spare_sms)
     blocks = blockscaled.empty_key_blocks(problem.key, problem.value, problem.mask, call.precision)
     rows = blockscaled.empty_query_rows(problem.query, blocks.keys.dtype)
@@ -60,7 +60,7 @@ def _prepare(step: _Step, makes: str, key: Key) -> preparing.Prepared:
     given = {name: passed(record, "results" if name == makes else name) for name, record in new.items()}
     spec = preparing.forward_spec(key, call, given["outputs"], target_of(call.query.device))
     implementation = dispatch.choose(spec)
-    kernels, parameters = implementation.fp8, (*Forward._fields, "blocks", "rows")
+    kernels, parameters = implementation.fp8, (*ForwardArguments._fields, "blocks", "rows")
     assert kernels is not None
     launches = dispatch.launches_of(implementation, spec)
     return preparing.traced(

@@ -14,20 +14,20 @@ from attn.core import torch_private
 from attn.core.bound import Bound, run, trace
 from attn.core.kinds import ANY_TENSOR, transposed
 from attn.core.prepared import describer, restore
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.target import Target, target_of
 from attn.ops import layout
 from attn.ops.call import LIKE_QUERY, Call
 
 
-class Forward(NamedTuple):
+class ForwardArguments(NamedTuple):
     """The arguments of a forward pass."""
 
     call: Call
     out: Annotated[Tensor | None, LIKE_QUERY]
 
 
-class Backward(NamedTuple):
+class BackwardArguments(NamedTuple):
     """Those of a backward pass. The last three are contiguous."""
 
     call: Call
@@ -47,7 +47,7 @@ class Key(NamedTuple):
     float32_precision: str | None  # which the Triton backends read for themselves
 
 
-describe_forward, describe_backward = describer(Forward), describer(Backward)
+describe_forward, describe_backward = describer(ForwardArguments), describer(BackwardArguments)
 
 
 @dataclasses.dataclass(slots=True)
@@ -102,12 +102,14 @@ def forward_spec(key: Key, call: Call, outputs: Outputs, target: Target) -> Spec
     )
 
 
-def backward_spec(key: Key, call: Call, saved: Outputs, upstream: Upstream, found: Gradients, target: Target) -> Spec:
+def backward_spec(
+    key: Key, call: Call, saved: Outputs, output_gradients: OutputGradients, found: Gradients, target: Target
+) -> Spec:
     dk, dv = (layout.as_keys(each, call.mask, layout.is_in_pages(call)) for each in (found.dk, found.dv))
     dbias = None if found.dbias is None else layout.as_bghmn(found.dbias, call.query.ndim)
     return forward_spec(key, call, saved, target)._replace(
         problem=layout.problem_of(call, key.spare_sms, for_gradients=True),
-        upstream=Upstream(*layout.as_outputs(Outputs(*upstream))[:2]),
+        output_gradients=OutputGradients(*layout.as_outputs(Outputs(*output_gradients))[:2]),
         gradients=Gradients(layout.as_bmghk(found.dq), dk, dv, layout.as_bghm(found.delta), dbias),
         op=call.backward_op,
         needs_gradient=True,
@@ -116,37 +118,46 @@ def backward_spec(key: Key, call: Call, saved: Outputs, upstream: Upstream, foun
 
 def specs_of(key: Key, target: Target | None = None) -> tuple[Spec, Spec]:
     """From a forward pass's key: its own spec, and that of the backward pass that might follow it."""
-    call, out = restore(Forward, key.classes)
+    call, out = restore(ForwardArguments, key.classes)
     outputs, target = empty_outputs(call, out), target or target_of(call.query.device)
-    backward = backward_spec(key, call, outputs, Upstream(outputs.out), empty_gradients(call), target)
+    backward = backward_spec(key, call, outputs, OutputGradients(outputs.out), empty_gradients(call), target)
     return forward_spec(key, call, outputs, target), backward
 
 
-def _restore_heads_first(classes: tuple[Hashable, ...]) -> Forward:
-    call, out = restore(Forward, (*map(transposed, classes[:3]), *classes[3:]))
+def _restore_heads_first(classes: tuple[Hashable, ...]) -> ForwardArguments:
+    call, out = restore(ForwardArguments, (*map(transposed, classes[:3]), *classes[3:]))
     query, key, value = (each.permute(0, 2, 1, 3) for each in call[:3])
-    return Forward(call._replace(query=query, key=key, value=value), out)
+    return ForwardArguments(call._replace(query=query, key=key, value=value), out)
 
 
 def prepare_forward(key: Key, heads_first: bool = False) -> Prepared:
-    call, out = _restore_heads_first(key.classes) if heads_first else restore(Forward, key.classes)
+    call, out = _restore_heads_first(key.classes) if heads_first else restore(ForwardArguments, key.classes)
     results = empty_outputs(call, out)
     if layout.has_no_scores(call):
-        return traced(Forward._fields, results, call, lambda: _attend_to_nothing(key, call, passed(results)))
+        return traced(ForwardArguments._fields, results, call, lambda: _attend_to_nothing(key, call, passed(results)))
     spec = forward_spec(key, call, passed(results), target_of(call.query.device))
-    prepared = _chosen(Forward._fields, results, call, spec)
+    prepared = _chosen(ForwardArguments._fields, results, call, spec)
     if call.needs_gradient and call.backward_op is not None:
         dispatch.choose(specs_of(key)[1])  # an unfit choice should fail now, not after the rest of the model has run
     return prepared
 
 
 def prepare_backward(key: Key) -> Prepared:
-    call, out, dout, lse, residual, dlse = restore(Backward, key.classes)
+    call, out, dout, lse, residual, dlse = restore(BackwardArguments, key.classes)
     results = empty_gradients(call)
     if layout.has_no_scores(call):
-        return traced(Backward._fields, results, call, lambda: run(_fill_as_unseen, passed(results), dlse))
-    saved, upstream, target = Outputs(out, lse, residual), Upstream(dout, dlse), target_of(call.query.device)
-    return _chosen(Backward._fields, results, call, backward_spec(key, call, saved, upstream, passed(results), target))
+        return traced(BackwardArguments._fields, results, call, lambda: run(_fill_as_unseen, passed(results), dlse))
+    saved, output_gradients, target = (
+        Outputs(out, lse, residual),
+        OutputGradients(dout, dlse),
+        target_of(call.query.device),
+    )
+    return _chosen(
+        BackwardArguments._fields,
+        results,
+        call,
+        backward_spec(key, call, saved, output_gradients, passed(results), target),
+    )
 
 
 def passed(record: Any, parameter: str = "results") -> Any:

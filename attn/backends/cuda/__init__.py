@@ -70,10 +70,10 @@ def _tiled_refusals(spec: Spec) -> Iterator[Refusal]:
 
 
 def _prepare_tiled(spec: Spec) -> None:
-    if spec.upstream is None or spec.gradients is None:
+    if spec.output_gradients is None or spec.gradients is None:
         forward.forward(spec.problem, spec.outputs)
     else:
-        backward.backward(spec.problem, spec.outputs, spec.upstream, spec.gradients)
+        backward.backward(spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
 
 
 def _decode_refusals(spec: Spec) -> Iterator[Refusal]:

@@ -10,20 +10,20 @@ from attn.backends.cuda import backward_tiles, launch, params, timeline
 from attn.backends.cuda.variants import GROUP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, run, smallest, switch
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 
 _ROW_THREADS = 128
 _WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that costs under 5%
 
 
-def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
+def backward(problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients) -> None:
     batches, keys, groups, kv_heads, _ = problem.key.shape
     mask, head_step = problem.mask, 1
     if problem.sharing > 1:
         tiles = batches * groups * kv_heads * ceil_div(keys, 2 * GROUP_ROWS)
         seen = smallest(_mean_queries(problem), mask.left + mask.right + 1)
         head_step = later(_head_step, problem.sharing, tiles, seen, mask.banded, launch.multiprocessors(problem))
-    switch(head_step, functools.partial(_with_sums, problem, saved, upstream, gradients))
+    switch(head_step, functools.partial(_with_sums, problem, saved, output_gradients, gradients))
 
 
 def _mean_queries(problem: Problem) -> int:
@@ -41,25 +41,32 @@ def _head_step(sharing: int, tiles: int, seen: int, banded: bool, multiprocessor
     return next(steps, 1)
 
 
-def _with_sums(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients, head_step: int) -> None:
+def _with_sums(
+    problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients, head_step: int
+) -> None:
     """Gives the kernels a dO that TMA can read, and dK and dV to sum into if several tiles add to their rows."""
-    if not params.fits_tma(upstream.dout):
-        dout = upstream.dout.new_empty(*upstream.dout.shape)
-        run(Tensor.copy_, dout, upstream.dout)
-        upstream = upstream._replace(dout=dout)
+    if not params.fits_tma(output_gradients.dout):
+        dout = output_gradients.dout.new_empty(*output_gradients.dout.shape)
+        run(Tensor.copy_, dout, output_gradients.dout)
+        output_gradients = output_gradients._replace(dout=dout)
     if problem.mask.keys_overlap or head_step < problem.sharing or problem.sums_many_queries(head_step):
         dk, dv = (each.new_zeros(*each.shape, dtype=torch.float32) for each in (gradients.dk, gradients.dv))
-        _launch(problem, saved, upstream, gradients._replace(dk=dk, dv=dv), head_step, shared_keys=True)
+        _launch(problem, saved, output_gradients, gradients._replace(dk=dk, dv=dv), head_step, shared_keys=True)
         run(Tensor.copy_, gradients.dk, dk)
         run(Tensor.copy_, gradients.dv, dv)
         return
     if problem.mask.ragged_keys:  # no tile visits the rows outside every sequence
         run(torch._foreach_zero_, (gradients.dk, gradients.dv))
-    _launch(problem, saved, upstream, gradients, head_step, shared_keys=False)
+    _launch(problem, saved, output_gradients, gradients, head_step, shared_keys=False)
 
 
 def _launch(
-    problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients, head_step: int, shared_keys: bool
+    problem: Problem,
+    saved: Outputs,
+    output_gradients: OutputGradients,
+    gradients: Gradients,
+    head_step: int,
+    shared_keys: bool,
 ) -> None:
     query, key, value = problem[:3]
     batches, rows, groups, heads, head_dim = query.shape
@@ -68,10 +75,10 @@ def _launch(
     sums, row_blocks = {"data": dq_sums.data_ptr(), "rows": rows}, ceil_div(rows, GROUP_ROWS)
     row_fields = {
         "out": params.strided(saved.out),
-        "dout": params.strided(upstream.dout),
+        "dout": params.strided(output_gradients.dout),
         "dq": params.strided(gradients.dq),
         "sums": sums,
-        "dlse": params.address(upstream.dlse),
+        "dlse": params.address(output_gradients.dlse),
         "delta": params.address(gradients.delta),
         "row_blocks": params.divisor(row_blocks),
         "heads": params.divisor(groups * heads),
@@ -83,7 +90,7 @@ def _launch(
         "q": params.operand(query, variant.block_queries),
         "k": params.operand(key, variant.block_keys),
         "v": params.operand(value, variant.block_keys),
-        "dout": params.operand(upstream.dout, variant.block_queries),
+        "dout": params.operand(output_gradients.dout, variant.block_queries),
         "bias": params.bias_operand(problem, variant.features, variant.block_queries),
         "mask": params.mask(problem),
         "schedule": params.schedule(problem, launch.tile_counters(problem), head_step, streamed_bytes),

@@ -16,7 +16,7 @@ def _prepare(spec: Spec) -> None:
     if spec.direction == "forward":
         run(passes.forward, spec.problem, spec.outputs)
     else:
-        run(passes.backward, spec.problem, spec.outputs, spec.upstream, spec.gradients)
+        run(passes.backward, spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
 
 
 def _fp8_refusals(spec: Spec) -> Iterator[Refusal]:

@@ -108,14 +108,14 @@ def _attend_rows(
         mask_edges_(tile, band, queries, range(block * BLOCK, (block + 1) * BLOCK))
         tile[..., band.keys - block * BLOCK :] = -math.inf
 
-    tops = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
-    steps = scores.sub_(tops).mul_(blockscaled.CODES_PER_DOUBLING / math.log(2)).add_(blockscaled.TOP_CODE)
+    block_max = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
+    steps = scores.sub_(block_max).mul_(blockscaled.CODES_PER_DOUBLING / math.log(2)).add_(blockscaled.TOP_CODE)
     probabilities = steps.relu_().round_().to(torch.uint8).view(_E4M3).float()
-    top = tops.amax(1, keepdim=True)
-    weights = (tops - top).exp_() / blockscaled.LARGEST_CODE[_E4M3]
+    row_max = block_max.amax(1, keepdim=True)
+    weights = (block_max - row_max).exp_() / blockscaled.LARGEST_CODE[_E4M3]
     total = (probabilities.sum(-1, keepdim=True) * weights).sum(1)
     out = (probabilities[..., _STORED_KEYS] @ values.mT).mul_(weights * value_scales).sum(1) / total
-    out, lse = out.view(heads, len(queries), -1), (top[:, 0] + total.log()).view(heads, -1)
+    out, lse = out.view(heads, len(queries), -1), (row_max[:, 0] + total.log()).view(heads, -1)
     if sinks is None:
         return out, lse
     return out * torch.sigmoid(lse - sinks)[..., None], torch.logaddexp(lse, sinks)

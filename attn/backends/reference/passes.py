@@ -9,7 +9,7 @@ from torch import Tensor
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import bundles
 from attn.backends.reference.scores import DropoutTiles, bias_and_mask_, cap_
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.quantized import decode, features_in
 
 MOST_FEATURES = 1 << 20  # of a head's K and V together that the forward pass holds in the working dtype
@@ -37,12 +37,12 @@ def fill_as_empty(problem: Problem, outputs: Outputs) -> None:
         outputs.lse_residual.zero_()
 
 
-def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
+def backward(problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients) -> None:
     with torch.no_grad(), torch.autocast(problem.query.device.type, enabled=False):
         gradients.dq.zero_()
         gradients.delta.zero_()
-        if upstream.dlse is not None:
-            gradients.delta.sub_(upstream.dlse)
+        if output_gradients.dlse is not None:
+            gradients.delta.sub_(output_gradients.dlse)
 
         # A gradient that several bundles or tiles add to is summed at full precision and rounded once.
         dtype, dbias = _working_dtype(problem), gradients.dbias
@@ -53,16 +53,16 @@ def backward(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gr
             dbias=None if dbias is None else _zeroed(dbias, dtype, widen=dbias.numel() < math.prod(full_bias)),
         )
         for bundle in bundles(problem):
-            _backward_bundle(bundle, saved, upstream, sums)
+            _backward_bundle(bundle, saved, output_gradients, sums)
         for gradient, total in zip(gradients, sums, strict=True):
             if gradient is not None and total is not None and total is not gradient:
                 gradient.copy_(total)
 
 
 class _Sums(NamedTuple):
-    """The running softmax of a block of rows. `total` and `out` are relative to `maximum`."""
+    """The online softmax of a block of rows. `total` and `out` are relative to `row_max`."""
 
-    maximum: Tensor
+    row_max: Tensor
     total: Tensor
     out: Tensor
 
@@ -75,51 +75,51 @@ def _forward_bundle(bundle: Bundle, outputs: Outputs) -> None:
     operands = _Operands(bundle, hold=len(bundle.row_blocks()) > 1 and len(bundle.keys) * features <= MOST_FEATURES)
     dropout_tiles = DropoutTiles(bundle, dropout) if dropout else None
 
-    def summed(query: Tensor, rows: range, run: list[range], maximum: Tensor) -> _Sums:
-        total, out = torch.zeros_like(maximum), query.new_zeros(*query.shape[:-1], features_in(problem.value))
+    def summed(query: Tensor, rows: range, run: list[range], row_max: Tensor) -> _Sums:
+        total, out = torch.zeros_like(row_max), query.new_zeros(*query.shape[:-1], features_in(problem.value))
         for keys in run:
             scores = operands.dots(query, "key", keys)
             if problem.softcap is not None:
                 cap_(scores, problem.softcap)
             bias_and_mask_(scores, bundle, rows, keys)
-            previous, maximum = maximum, torch.maximum(maximum, scores.amax(-1, keepdim=True))
-            weights = _exp_(scores.sub_(maximum))
-            decay = _exp_(previous - maximum)
+            previous, row_max = row_max, torch.maximum(row_max, scores.amax(-1, keepdim=True))
+            weights = _exp_(scores.sub_(row_max))
+            decay = _exp_(previous - row_max)
             total = weights.sum(-1, keepdim=True).addcmul_(total, decay)
             if dropout_tiles:
                 weights *= dropout_tiles.kept(rows, keys)
             out = operands.weighted_sum(weights, "value", keys).addcmul_(out, decay)
-        return _Sums(maximum, total, out)
+        return _Sums(row_max, total, out)
 
     for rows in bundle.row_blocks():
         query, tiles = operands.scaled_query(rows), bundle.key_blocks(rows)
-        # The maximum starts at the lowest finite number, so a masked tile never computes -inf - -inf.
-        maximum = query.new_full((*query.shape[:-1], 1), torch.finfo(query.dtype).min)
+        # The row max starts at the lowest finite number, so a masked tile never computes -inf - -inf.
+        row_max = query.new_full((*query.shape[:-1], 1), torch.finfo(query.dtype).min)
         sinks = None if problem.sinks is None else bundle.read_heads(problem.sinks)
         if sinks is not None:
-            maximum = torch.maximum(maximum, sinks)
+            row_max = torch.maximum(row_max, sinks)
 
-        maximum, total, out = summed(query, rows, tiles[:TILES_PER_RUN], maximum)
+        row_max, total, out = summed(query, rows, tiles[:TILES_PER_RUN], row_max)
         for first in range(TILES_PER_RUN, len(tiles), TILES_PER_RUN):
-            run = summed(query, rows, tiles[first : first + TILES_PER_RUN], maximum)
-            decay = _exp_(maximum - run.maximum)
-            maximum, total, out = run.maximum, run.total.addcmul_(total, decay), run.out.addcmul_(out, decay)
+            run = summed(query, rows, tiles[first : first + TILES_PER_RUN], row_max)
+            decay = _exp_(row_max - run.row_max)
+            row_max, total, out = run.row_max, run.total.addcmul_(total, decay), run.out.addcmul_(out, decay)
         if sinks is not None:
-            total += (sinks - maximum).exp_()
+            total += (sinks - row_max).exp_()
 
         empty = total == 0
         out /= total.masked_fill(empty, 1)
         bundle.write_rows(outputs.out, rows, out.mul_(dropout.keep_scale) if dropout else out)
         if outputs.lse is not None:
             log_total = total.log_()
-            lse = maximum + log_total
+            lse = row_max + log_total
             bundle.write_rows(_as_rows(outputs.lse), rows, lse)
             if outputs.lse_residual is not None:
-                residual = ((maximum - lse) + log_total).masked_fill_(empty, 0)
+                residual = ((row_max - lse) + log_total).masked_fill_(empty, 0)
                 bundle.write_rows(_as_rows(outputs.lse_residual), rows, residual)
 
 
-def _backward_bundle(bundle: Bundle, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
+def _backward_bundle(bundle: Bundle, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients) -> None:
     assert saved.lse is not None
     problem, dropout = bundle.problem, bundle.problem.dropout
     operands = _Operands(bundle, hold=True)  # dK and dV are as large
@@ -127,7 +127,7 @@ def _backward_bundle(bundle: Bundle, saved: Outputs, upstream: Upstream, gradien
     dk, dv = (torch.zeros_like(operands.read(name, bundle.keys)) for name in ("key", "value"))
 
     for rows in bundle.row_blocks():
-        query, dout = operands.scaled_query(rows), operands.rows(upstream.dout, rows)
+        query, dout = operands.scaled_query(rows), operands.rows(output_gradients.dout, rows)
         dq = torch.zeros_like(query)
         delta = (dout * bundle.read_rows(saved.out, rows)).sum(-1, keepdim=True, dtype=query.dtype)
         delta += bundle.read_rows(_as_rows(gradients.delta), rows)

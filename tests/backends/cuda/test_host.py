@@ -15,7 +15,7 @@ from attn.backends.cuda import timeline
 from attn.backends.cuda.variants import Bias
 from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.target import Target
 from attn.jit import driver
 from attn.jit import nvrtc as installation
@@ -133,7 +133,9 @@ def test_a_backward_pass_that_does_more_than_launch_offers_no_replay(monkeypatch
 
     def backward(key=QUERY, dout=QUERY, **mask):
         problem = Problem(QUERY, key, key, MaskSpec(**mask), 0.125)
-        return backward_pass.backward(problem, Outputs(QUERY, rows), Upstream(dout), Gradients(QUERY, key, key, rows))
+        return backward_pass.backward(
+            problem, Outputs(QUERY, rows), OutputGradients(dout), Gradients(QUERY, key, key, rows)
+        )
 
     assert backward() is not None
     assert backward(dout=QUERY.new_ones(()).expand(QUERY.shape)) is None  # copied

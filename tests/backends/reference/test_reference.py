@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import attn
 from attn.backends import reference
 from attn.backends.reference import passes, plan
-from attn.core.problem import Gradients, Outputs, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs
 from tests.harness import Case, arguments, check, make_inputs, watching
 from tests.harness.catalogue import CAUSAL, EVERY_FEATURE, PACKED
 from tests.harness.strategies import cases
@@ -63,7 +63,7 @@ def metered(case):
     with Meter() as meter:
         reference.forward(problem, saved)
         reference.backward(
-            problem, saved, Upstream(saved.out), Gradients(*map(torch.empty_like, problem[:3]), rows.clone())
+            problem, saved, OutputGradients(saved.out), Gradients(*map(torch.empty_like, problem[:3]), rows.clone())
         )
     return meter
 

@@ -18,7 +18,7 @@ In kernels:
     keys          loading K and V, through pages if there are any
     codes         dequantizing them
     scores        scale, softcap, bias, ALiBi and masking
-    softmax       the running softmax, sinks, and probabilities from a saved LSE
+    softmax       the online softmax, sinks, and probabilities from a saved LSE
     dropout       the rule of `attn.core.dropout`
     numerics      matrix products, conversions and tanh
 

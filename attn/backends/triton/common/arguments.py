@@ -62,7 +62,7 @@ class View(NamedTuple):
     alignment: tl.constexpr
 
 
-class Coding(NamedTuple):
+class CodingParams(NamedTuple):
     """How to read a View of codes, which holds bytes. The Views here have groups for their width."""
 
     scale: View
@@ -85,7 +85,7 @@ class Sizes(NamedTuple):
     spare_queries: int
 
 
-class Band(NamedTuple):
+class BandParams(NamedTuple):
     """All hidden, so causal, windowed and unmasked calls share a kernel."""
 
     left: int
@@ -94,7 +94,7 @@ class Band(NamedTuple):
     bottom_right: int
 
 
-class Tables(NamedTuple):
+class TableParams(NamedTuple):
     q_starts: Tensor | None
     k_starts: Tensor | None
     k_ends: Tensor | None
@@ -118,16 +118,16 @@ class Dropping(NamedTuple):
     keep_scale: float
 
 
-class Call(NamedTuple):
+class CallParams(NamedTuple):
     query: View
     key: View
     value: View
-    key_coding: Coding | None
-    value_coding: Coding | None
+    key_coding: CodingParams | None
+    value_coding: CodingParams | None
     sizes: Sizes
     heads_per_kv_head: int
-    band: Band
-    tables: Tables
+    band: BandParams
+    tables: TableParams
     scale: float
     softcap: float | None
     bias: View | None
@@ -140,13 +140,13 @@ class Call(NamedTuple):
     scale_late: tl.constexpr
 
 
-def call_of(problem: Problem) -> Call:
+def call_of(problem: Problem) -> CallParams:
     mask = problem.mask
     batch, rows, groups, heads, _ = problem.query.shape
     columns = problem.key_capacity
     sizes = (batch, rows, columns, problem.sequences, problem.key.shape[0], groups, heads, problem.spare_queries)
     plain_scores = problem.softcap is None and mask.bias is None and mask.slopes is None
-    return Call(
+    return CallParams(
         query=view_of(problem.query),
         key=view_of(problem.key if problem.key_coefficients is None else problem.key.view(torch.int8)),
         value=view_of(problem.value if problem.value_coefficients is None else problem.value.view(torch.int8)),
@@ -154,8 +154,8 @@ def call_of(problem: Problem) -> Call:
         value_coding=None if problem.value_coefficients is None else _coding(problem.value, problem.value_coefficients),
         sizes=Sizes(*map(hide, sizes)),
         heads_per_kv_head=problem.sharing,
-        band=Band(*map(hide, (mask.left, mask.right, mask.offset, mask.bottom_right))),
-        tables=Tables(
+        band=BandParams(*map(hide, (mask.left, mask.right, mask.offset, mask.bottom_right))),
+        tables=TableParams(
             q_starts=mask.q_starts,
             k_starts=mask.k_starts,
             k_ends=mask.k_ends,
@@ -191,12 +191,12 @@ def dense_view_of(tensor: Tensor, columns: int) -> View:
     return View(tensor, batch, row, group, head, last, columns, tl.constexpr(1))
 
 
-def _coding(codes: Tensor, coefficients: Coefficients) -> Coding:
+def _coding(codes: Tensor, coefficients: Coefficients) -> CodingParams:
     scale, shift = (None if tensor is None else view_of(tensor) for tensor in coefficients[:2])
     assert scale is not None
     by_token = any(view.row_stride or view.batch_stride for view in (scale, shift) if view is not None)
     group_size = features_in(codes) // coefficients.scale.shape[-1]
-    return Coding(scale, shift, _TRUE if by_token else _FALSE, tl.constexpr(group_size), _FORMATS[codes.dtype])
+    return CodingParams(scale, shift, _TRUE if by_token else _FALSE, tl.constexpr(group_size), _FORMATS[codes.dtype])
 
 
 def _dropping(dropout: Dropout) -> Dropping:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attn.backends.triton.common.arguments import Call, View, reveal
+from attn.backends.triton.common.arguments import CallParams, View, reveal
 from attn.backends.triton.common.launch import Tiles, launch, launch_target
 from attn.backends.triton.common.rows import address, rows_at, store_tile
 from attn.backends.triton.common.sequence import head_count, locate_head, locate_sequence
@@ -19,7 +19,7 @@ BLOCK = tl.constexpr(512)  # entries of a table
 ORDER_CHECKERS = tl.constexpr(64)  # programs that read all of the cumulative tables, and share the filling
 
 
-def mark_bad_rows(problem: Problem, call: Call, out: View, lse: Tensor | None) -> None:
+def mark_bad_rows(problem: Problem, call: CallParams, out: View, lse: Tensor | None) -> None:
     if not problem.mask.places_rows:
         return
     dependent = launch_target(problem.query.device).has_dependent_launch
@@ -28,7 +28,7 @@ def mark_bad_rows(problem: Problem, call: Call, out: View, lse: Tensor | None) -
 
 
 @triton.jit
-def bad_rows_kernel(call: Call, out: View, lse: tl.tensor, dependent_launch: tl.constexpr) -> None:
+def bad_rows_kernel(call: CallParams, out: View, lse: tl.tensor, dependent_launch: tl.constexpr) -> None:
     """A program for each sequence. The tables are older than the kernel before this one, so they need no wait."""
     if dependent_launch:
         gdc_launch_dependents()
@@ -61,7 +61,7 @@ def bad_rows_kernel(call: Call, out: View, lse: tl.tensor, dependent_launch: tl.
 
 
 @triton.jit
-def _keys_are_missing(call: Call, number: tl.tensor) -> tl.tensor:
+def _keys_are_missing(call: CallParams, number: tl.tensor) -> tl.tensor:
     limit = reveal(call.sizes.columns).to(tl.int64)
     start, end = limit * 0, limit
     if call.tables.k_starts is not None:
@@ -77,7 +77,7 @@ def _keys_are_missing(call: Call, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pages_are_missing(call: Call, number: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+def _pages_are_missing(call: CallParams, number: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Among those that hold the columns from `start` to `end`."""
     table = call.tables.block_tables + number.to(tl.int64) * reveal(call.tables.block_tables_stride)
     end_entry = tl.where(start < end, tl.cdiv(end, call.tables.page_size), 0)
@@ -90,7 +90,7 @@ def _pages_are_missing(call: Call, number: tl.tensor, start: tl.tensor, end: tl.
 
 
 @triton.jit
-def _out_of_order(call: Call) -> tl.tensor:
+def _out_of_order(call: CallParams) -> tl.tensor:
     count, found = reveal(call.sizes.sequences), tl.zeros([BLOCK], tl.int32)
     for first in range(0, count, BLOCK):
         entries = tl.minimum(first + tl.arange(0, BLOCK), count - 1)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, Coding, View
+from attn.backends.triton.common.arguments import CallParams, CodingParams, View
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.numerics import narrow, widen
 from attn.backends.triton.common.rows import load_tile
@@ -14,9 +14,9 @@ NAN = tl.constexpr(0x7E00)  # in float16
 
 @triton.jit
 def load_features(
-    call: Call,
+    call: CallParams,
     view: View,
-    coding: Coding,
+    coding: CodingParams,
     sequence: Sequence,
     head: Head,
     keys: tl.tensor,
@@ -27,7 +27,7 @@ def load_features(
     """[keys, width] of K or V in the query's dtype, from feature `first`, a multiple of `width`."""
     rows = key_rows(call, view, sequence, head, keys, present)
     features = tl.arange(0, width) + first
-    if rows.pointers.dtype.element_ty != tl.int8:  # Triton 3.6 cannot compare a Coding with None
+    if rows.pointers.dtype.element_ty != tl.int8:  # Triton 3.6 cannot compare a CodingParams with None
         tile = load_tile(rows, features)
     else:
         if coding.format == "int4":
@@ -57,8 +57,8 @@ def byte_values(codes: tl.tensor, format: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_coefficients(
-    call: Call,
-    coding: Coding,
+    call: CallParams,
+    coding: CodingParams,
     view: View,
     sequence: Sequence,
     head: Head,
@@ -77,8 +77,8 @@ def load_coefficients(
 
 @triton.jit
 def _by_feature(
-    call: Call,
-    coding: Coding,
+    call: CallParams,
+    coding: CodingParams,
     view: View,
     sequence: Sequence,
     head: Head,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, reveal
+from attn.backends.triton.common.arguments import CallParams, reveal
 from attn.backends.triton.common.sequence import Head, Sequence, stream_of
 from attn.core import dropout
 
@@ -12,7 +12,9 @@ MIX_2 = tl.constexpr(dropout.MIX_2)
 
 
 @triton.jit
-def drop(call: Call, sequence: Sequence, head: Head, tile: tl.tensor, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+def drop(
+    call: CallParams, sequence: Sequence, head: Head, tile: tl.tensor, queries: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
     """Zeroes the dropped elements. The caller applies `keep_scale`, where that costs least."""
     if call.dropout is not None:
         seed = tl.load(call.dropout.seed)
@@ -26,7 +28,7 @@ def drop(call: Call, sequence: Sequence, head: Head, tile: tl.tensor, queries: t
 
 
 @triton.jit
-def keep_scale(call: Call) -> tl.tensor:
+def keep_scale(call: CallParams) -> tl.tensor:
     return 1.0 if call.dropout is None else call.dropout.keep_scale
 
 

@@ -3,6 +3,8 @@
 Triton makes a `wgmma` descriptor by adding a 64-bit constant, whose upper word is the tile's format, to its address.
 Where tiles of two formats take turns at one address, as K and a narrower V may, ptxas 12.8 can lose that address, and
 the product reads other memory. Such a kernel is compiled again, with those descriptors made a word at a time.
+
+Triton 3.6 and 3.7 ship that ptxas. This file can go once 3.8, which ships a later one, is the oldest that attn takes.
 """
 
 import collections

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, View, reveal
+from attn.backends.triton.common.arguments import CallParams, View, reveal
 from attn.backends.triton.common.numerics import clamp
 from attn.backends.triton.common.rows import Rows, address, rows_at
 from attn.backends.triton.common.sequence import Head, Sequence
 
 
 @triton.jit
-def key_slots(call: Call, sequence: Sequence, keys: tl.tensor, present: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def key_slots(call: CallParams, sequence: Sequence, keys: tl.tensor, present: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Indices into the first two dimensions of K and V: (batch, row) or (page, row of the page)."""
     columns = sequence.first_column + keys
     if call.tables.block_tables is None:
@@ -23,7 +23,7 @@ def key_slots(call: Call, sequence: Sequence, keys: tl.tensor, present: tl.tenso
 
 
 @triton.jit
-def key_rows(call: Call, view: View, sequence: Sequence, head: Head, keys: tl.tensor, present: tl.tensor) -> Rows:
+def key_rows(call: CallParams, view: View, sequence: Sequence, head: Head, keys: tl.tensor, present: tl.tensor) -> Rows:
     """Rows of `call.key` or `call.value`."""
     outer, inner = key_slots(call, sequence, keys, present)
     return rows_at(view, address(view, outer, inner, head.group, head.kv), present)

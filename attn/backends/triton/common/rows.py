@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, View, reveal
+from attn.backends.triton.common.arguments import CallParams, View, reveal
 from attn.backends.triton.common.numerics import dot_rows, narrow
 from attn.backends.triton.common.sequence import Head, Sequence, stream_of
 
@@ -50,7 +50,7 @@ def query_rows(view: View, sequence: Sequence, head: Head, queries: tl.tensor, p
 
 
 @triton.jit
-def lse_offsets(call: Call, sequence: Sequence, head: Head, queries: tl.tensor) -> tl.tensor:
+def lse_offsets(call: CallParams, sequence: Sequence, head: Head, queries: tl.tensor) -> tl.tensor:
     """Into a contiguous [B, G, H, Mq]."""
     return stream_of(call, sequence, head) * reveal(call.sizes.rows) + sequence.first_row + queries
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, reveal
+from attn.backends.triton.common.arguments import CallParams, reveal
 from attn.backends.triton.common.sequence import (
     Head,
     Sequence,
@@ -34,7 +34,7 @@ def query_program_count(problem: Problem, block: int, parts: int) -> int:
 
 @triton.jit
 def take_query_tile(
-    call: Call, block: tl.constexpr, parts: tl.constexpr
+    call: CallParams, block: tl.constexpr, parts: tl.constexpr
 ) -> tuple[Sequence, Head, tl.tensor, tl.tensor]:
     """This program's sequence, head and first query, and which it is of the `parts` programs that share them."""
     heads = head_count(call)
@@ -62,7 +62,9 @@ def take_tile(lanes: tl.tensor, last_first: tl.constexpr) -> tuple[tl.tensor, tl
 
 
 @triton.jit
-def locate_query_tile(call: Call, batch: tl.tensor, tile: tl.tensor, block: tl.constexpr) -> tuple[Sequence, tl.tensor]:
+def locate_query_tile(
+    call: CallParams, batch: tl.tensor, tile: tl.tensor, block: tl.constexpr
+) -> tuple[Sequence, tl.tensor]:
     """A tile's sequence and first query. Each row is in exactly one tile; a spare tile starts past the last query.
 
     Packed sequence s, from -1 to n, starts at tile `first_row // block + s + 1`. That ascends with s and leaves
@@ -83,7 +85,7 @@ def locate_query_tile(call: Call, batch: tl.tensor, tile: tl.tensor, block: tl.c
 
 
 @triton.jit
-def sequences_touching(call: Call, first_column: tl.tensor, block: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def sequences_touching(call: CallParams, first_column: tl.tensor, block: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A range of sequences that includes all with a key among `block` columns. Key ranges may be in any order."""
     sequences = reveal(call.sizes.sequences)
     first, beyond = sequences, 0

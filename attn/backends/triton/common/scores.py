@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, View
+from attn.backends.triton.common.arguments import CallParams, View
 from attn.backends.triton.common.numerics import INFINITY, tanh, widen
 from attn.backends.triton.common.rows import address
 from attn.backends.triton.common.sequence import Head, Sequence
@@ -11,14 +11,14 @@ from attn.backends.triton.common.visibility import visible
 
 
 @triton.jit
-def score_unit(call: Call) -> tl.tensor:
+def score_unit(call: CallParams) -> tl.tensor:
     """The positive factor that `score` leaves for the softmax to apply."""
     return call.scale if call.scale_late else 1.0
 
 
 @triton.jit
 def score(
-    call: Call,
+    call: CallParams,
     sequence: Sequence,
     head: Head,
     products: tl.tensor,
@@ -47,7 +47,7 @@ def score(
 
 
 @triton.jit
-def through_softcap(call: Call, products: tl.tensor, dscores: tl.tensor) -> tl.tensor:
+def through_softcap(call: CallParams, products: tl.tensor, dscores: tl.tensor) -> tl.tensor:
     """The gradient of `scale * products`, given that of the scores."""
     if call.softcap is not None:
         capped = tanh(products * (call.scale / call.softcap))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, reveal
+from attn.backends.triton.common.arguments import CallParams, reveal
 from attn.backends.triton.common.numerics import clamp
 from attn.core.mask import MAX_LENGTH
 
@@ -35,25 +35,25 @@ class Head(NamedTuple):
 
 
 @triton.jit
-def head_count(call: Call) -> tl.tensor:
+def head_count(call: CallParams) -> tl.tensor:
     return reveal(call.sizes.groups) * reveal(call.sizes.heads)
 
 
 @triton.jit
-def locate_head(call: Call, number: tl.tensor) -> Head:
+def locate_head(call: CallParams, number: tl.tensor) -> Head:
     """`number` is a scalar, or holds a head for each row of a tile."""
     heads = reveal(call.sizes.heads)
     return Head(number, number // heads, number % heads, number % heads // call.heads_per_kv_head)
 
 
 @triton.jit
-def stream_of(call: Call, sequence: Sequence, head: Head) -> tl.tensor:
+def stream_of(call: CallParams, sequence: Sequence, head: Head) -> tl.tensor:
     """The head's place in [B, G, H]."""
     return tl.cast(sequence.batch, tl.int64) * head_count(call) + head.number
 
 
 @triton.jit
-def locate_sequence(call: Call, number: tl.tensor) -> Sequence:
+def locate_sequence(call: CallParams, number: tl.tensor) -> Sequence:
     """In a packed call, `number` may also be -1 or n: the rows before and after all sequences, which see no key."""
     entry = clamp(number, 0, reveal(call.sizes.sequences) - 1)
     first_column, end_column = column_range(call, entry)
@@ -73,7 +73,7 @@ def locate_sequence(call: Call, number: tl.tensor) -> Sequence:
 
 
 @triton.jit
-def first_packed_row(call: Call, number: tl.tensor) -> tl.tensor:
+def first_packed_row(call: CallParams, number: tl.tensor) -> tl.tensor:
     """`q_starts`, continued with 0 before it and the number of rows after it."""
     rows = reveal(call.sizes.rows)
     listed = (number >= 0) & (number <= reveal(call.sizes.sequences))
@@ -81,7 +81,7 @@ def first_packed_row(call: Call, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def column_range(call: Call, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def column_range(call: CallParams, entry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The first column of a sequence and the one past its last. `entry` may be a vector."""
     columns = reveal(call.sizes.columns)
     start = entry * 0

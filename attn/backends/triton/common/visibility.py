@@ -16,7 +16,7 @@ from attn.backends.triton.common.numerics import clamp
 from attn.backends.triton.common.sequence import Sequence
 
 
-class Span(NamedTuple):
+class TileSpan(NamedTuple):
     # The positions that anything in the block sees.
     start: tl.tensor
     end: tl.tensor
@@ -37,14 +37,14 @@ def visible(sequence: Sequence, queries: tl.tensor, keys: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def key_span(sequence: Sequence, first_query: tl.tensor, count: tl.tensor, block: tl.constexpr) -> Span:
+def key_span(sequence: Sequence, first_query: tl.tensor, count: tl.tensor, block: tl.constexpr) -> TileSpan:
     """The keys that `count` consecutive queries see, in tiles of `block`."""
     last_query = tl.minimum(first_query + count, sequence.queries) - 1
     return _span(first_query, last_query, sequence.low, sequence.high, sequence.keys, block)
 
 
 @triton.jit
-def query_span(sequence: Sequence, first_key: tl.tensor, count: tl.tensor, block: tl.constexpr) -> Span:
+def query_span(sequence: Sequence, first_key: tl.tensor, count: tl.tensor, block: tl.constexpr) -> TileSpan:
     """The queries that see `count` consecutive keys, in tiles of `block`."""
     last_key = tl.minimum(first_key + count, sequence.keys) - 1
     return _span(tl.maximum(first_key, 0), last_key, -sequence.high, -sequence.low, sequence.queries, block)
@@ -53,23 +53,23 @@ def query_span(sequence: Sequence, first_key: tl.tensor, count: tl.tensor, block
 @triton.jit
 def _span(
     first: tl.tensor, last: tl.tensor, low: tl.tensor, high: tl.tensor, length: tl.tensor, block: tl.constexpr
-) -> Span:
+) -> TileSpan:
     start = clamp(first + low, 0, length)
     end = tl.where(first <= last, clamp(last + high + 1, start, length), start)
     first_tile = start // block
     end_tile = tl.where(start < end, (end + block - 1) // block, first_tile)
     first_inner = clamp((clamp(last + low, 0, length) + block - 1) // block, first_tile, end_tile)
     end_inner = clamp(clamp(first + high + 1, 0, length) // block, first_inner, end_tile)
-    return Span(start, end, first_tile, end_tile, first_inner, end_inner)
+    return TileSpan(start, end, first_tile, end_tile, first_inner, end_inner)
 
 
 @triton.jit
-def within(span: Span, positions: tl.tensor) -> tl.tensor:
+def within(span: TileSpan, positions: tl.tensor) -> tl.tensor:
     return (positions >= span.start) & (positions < span.end)
 
 
 @triton.jit
-def tile_count(span: Span, edge: tl.constexpr) -> tl.tensor:
+def tile_count(span: TileSpan, edge: tl.constexpr) -> tl.tensor:
     count = span.end_inner - span.first_inner
     if edge:
         count = span.end_tile - span.first_tile - count
@@ -77,7 +77,9 @@ def tile_count(span: Span, edge: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tile_positions(span: Span, step: tl.tensor, edge: tl.constexpr, block: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def tile_positions(
+    span: TileSpan, step: tl.tensor, edge: tl.constexpr, block: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The positions in a tile, and which to load. The others may hold NaN, which a weight of 0 would not remove."""
     if edge:
         positions = _edge_tile(span, step) * block + tl.arange(0, block)
@@ -89,13 +91,13 @@ def tile_positions(span: Span, step: tl.tensor, edge: tl.constexpr, block: tl.co
 
 
 @triton.jit
-def visited_tile(span: Span, visit: tl.tensor) -> tl.tensor:
+def visited_tile(span: TileSpan, visit: tl.tensor) -> tl.tensor:
     """The tile that the two walks reach after `visit` steps in all, for a kernel that loads ahead."""
     inner = tile_count(span, False)
     return tl.where(visit < inner, span.first_inner + visit, _edge_tile(span, visit - inner))
 
 
 @triton.jit
-def _edge_tile(span: Span, step: tl.tensor) -> tl.tensor:
+def _edge_tile(span: TileSpan, step: tl.tensor) -> tl.tensor:
     tile = span.first_tile + step
     return tile + tl.where(tile < span.first_inner, 0, span.end_inner - span.first_inner)

@@ -1,8 +1,8 @@
 """Decoding: few queries on many keys, which are shared out among all of the GPU's multiprocessors.
 
-On the host, `tables` and `plan` choose tiles and the grid. In the first kernel, `pieces`, each program finds its
-share by `schedule` and multiplies by `operands`, which reads codes through `unpack`. The second, `merge`, joins
-what was split.
+On the host, `tables` and `plan` choose tiles and the grid. In the first kernel, `splits`, each program finds its
+stream-K range by `schedule` and multiplies by `operands`, which reads codes through `unpack`. The second, `combine`,
+puts together what was split.
 """
 
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def _reservations(spec: Spec) -> Iterator[Refusal]:
 
 
 def _prepare(spec: Spec) -> None:
-    from attn.backends.triton.decode.pieces import compute_output
+    from attn.backends.triton.decode.splits import compute_output
 
     compute_output(spec.problem, spec.outputs)
 

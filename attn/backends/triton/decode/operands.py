@@ -13,7 +13,7 @@ the weights, which are far fewer:
 Layouts that don't suit this are dequantized by `load_features`, and have one plane and one group here.
 """
 
-# Triton accepts no annotation on a tuple that grows, and a Coding is there whenever a Reader has planes.
+# Triton accepts no annotation on a tuple that grows, and a CodingParams is there whenever a Reader has planes.
 # mypy: disable-error-code="assignment, union-attr"
 
 from typing import NamedTuple
@@ -21,13 +21,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, Coding, View
+from attn.backends.triton.common.arguments import CallParams, CodingParams, View
 from attn.backends.triton.common.codes import load_coefficients, load_features
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.numerics import add_product, dot, narrow, widen
 from attn.backends.triton.common.rows import Rows, address, elements, load_tile
 from attn.backends.triton.common.sequence import Head, Sequence
-from attn.backends.triton.decode.plan import Plan, Reader
+from attn.backends.triton.decode.plan import DecodePlan, Reader
 from attn.backends.triton.decode.unpack import float16_unit, int4_origin, unpack
 
 # Weights are at most 1. Times this they fill float16's range, and small ones keep their precision.
@@ -42,7 +42,7 @@ class Planes(NamedTuple):
 
 
 @triton.jit
-def load_query(call: Call, rows: Rows, first: tl.constexpr, width: tl.constexpr, plan: Plan) -> Planes:
+def load_query(call: CallParams, rows: Rows, first: tl.constexpr, width: tl.constexpr, plan: DecodePlan) -> Planes:
     tiles, sums = (), tl.zeros([plan.key.groups, plan.block_m], tl.float32)
     for plane in tl.static_range(plan.key.planes):
         features = tl.arange(0, width // plan.key.planes) * plan.key.planes + (first + plane)
@@ -57,7 +57,7 @@ def load_query(call: Call, rows: Rows, first: tl.constexpr, width: tl.constexpr,
 
 @triton.jit
 def key_products(
-    call: Call,
+    call: CallParams,
     sequence: Sequence,
     head: Head,
     query: Planes,
@@ -65,7 +65,7 @@ def key_products(
     present: tl.tensor,
     first: tl.constexpr,
     width: tl.constexpr,
-    plan: Plan,
+    plan: DecodePlan,
 ) -> tl.tensor:
     """[rows, keys] of q . k, over the features that `query` holds."""
     if plan.key.planes == 1:
@@ -86,7 +86,7 @@ def key_products(
 
 
 @triton.jit
-def start_result(plan: Plan) -> Planes:
+def start_result(plan: DecodePlan) -> Planes:
     tiles = ()
     for _ in tl.static_range(plan.value.planes):
         tiles += (tl.zeros([plan.value.groups * plan.block_m, plan.block_v // plan.value.planes], tl.float32),)
@@ -95,7 +95,7 @@ def start_result(plan: Plan) -> Planes:
 
 @triton.jit
 def add_values(
-    call: Call,
+    call: CallParams,
     view: View,
     sequence: Sequence,
     head: Head,
@@ -104,7 +104,7 @@ def add_values(
     decay: tl.tensor,
     keys: tl.tensor,
     present: tl.tensor,
-    plan: Plan,
+    plan: DecodePlan,
 ) -> Planes:
     """result * decay + weights @ V"""
     tiles, sums = (), result.sums
@@ -129,7 +129,7 @@ def add_values(
 
 @triton.jit
 def result_plane(
-    call: Call, head: Head, result: Planes, plane: tl.constexpr, plan: Plan
+    call: CallParams, head: Head, result: Planes, plane: tl.constexpr, plan: DecodePlan
 ) -> tuple[tl.tensor, tl.tensor]:
     """Some features, and [rows, features] of their weighted sums."""
     features = tl.arange(0, plan.block_v // plan.value.planes) * plan.value.planes + plane
@@ -144,14 +144,14 @@ def result_plane(
 
 
 @triton.jit
-def folded(tile: tl.tensor, plan: Plan) -> tl.tensor:
+def folded(tile: tl.tensor, plan: DecodePlan) -> tl.tensor:
     """Sums [rows, keys] as far as each thread can alone. The rest takes barriers, and can wait for the loop's end."""
     return tl.sum(tile.reshape(tile.shape[0], plan.block_n // plan.fold, plan.fold), 1)
 
 
 @triton.jit
 def _load_words(
-    call: Call,
+    call: CallParams,
     view: View,
     sequence: Sequence,
     head: Head,
@@ -168,7 +168,13 @@ def _load_words(
 
 @triton.jit
 def _coefficients(
-    call: Call, coding: Coding, sequence: Sequence, head: Head, keys: tl.tensor, present: tl.tensor, reader: Reader
+    call: CallParams,
+    coding: CodingParams,
+    sequence: Sequence,
+    head: Head,
+    keys: tl.tensor,
+    present: tl.tensor,
+    reader: Reader,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale and shift of codes as `unpack` gives them, to broadcast against [groups, rows, keys]."""
     scale = _load_coefficients(call, coding, coding.scale, sequence, head, keys, present, reader)
@@ -180,8 +186,8 @@ def _coefficients(
 
 @triton.jit
 def _load_coefficients(
-    call: Call,
-    coding: Coding,
+    call: CallParams,
+    coding: CodingParams,
     view: View,
     sequence: Sequence,
     head: Head,
@@ -204,7 +210,7 @@ def _load_coefficients(
 
 
 @triton.jit
-def _in_group(coding: Coding, features: tl.tensor, reader: Reader) -> tl.tensor:
+def _in_group(coding: CodingParams, features: tl.tensor, reader: Reader) -> tl.tensor:
     """[groups, 1, features]"""
     return (features // coding.group_size)[None, None, :] == tl.arange(0, reader.groups)[:, None, None]
 

@@ -32,7 +32,7 @@ class Reader(NamedTuple):
     lone_halves: tl.constexpr  # a row's 16-bit coefficients are not side by side, and all rows start alike in a word
 
 
-class Plan(NamedTuple):
+class DecodePlan(NamedTuple):
     key: Reader
     value: Reader
     heads: tl.constexpr  # query heads in a tile. Row r is query r // heads of head r % heads.
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     precision: tl.constexpr
     long_sums: tl.constexpr
     ptx: tl.constexpr
-    early_launch: tl.constexpr  # each kernel starts while the one before it ends
+    dependent_launch: tl.constexpr  # programmatic: each kernel starts while the one before it ends
     stages: tl.constexpr
     fold: tl.constexpr  # neighbouring keys that different threads hold
     scan: tl.constexpr  # sequences that a program measures at once
@@ -64,7 +64,7 @@ class Storage(NamedTuple):
     one_scale: bool = False  # for all of a head
 
 
-def plan_for(problem: Problem) -> tuple[Plan, Tiles, int]:
+def plan_for(problem: Problem) -> tuple[DecodePlan, Tiles, int]:
     """The plan, its launch settings and the programs for each multiprocessor."""
     query, key, value, mask = problem[:4]
     target = launch_target(query.device)
@@ -115,7 +115,7 @@ def _plan(
     paged: bool,
     fp8_hardware: bool,
     long_sums: bool,
-) -> tuple[Plan, Tiles, int]:
+) -> tuple[DecodePlan, Tiles, int]:
     table = table_for(target)
     key_planes, key_groups = _reading(key, dtype)
     value_planes, value_groups = _reading(value, dtype)
@@ -149,7 +149,7 @@ def _plan(
     if paged:  # Triton shares the stages between the page table and the keys.
         stages = 2 * stages - 1
 
-    nvidia, early_launch = target.platform == "cuda", target.has_dependent_launch
+    nvidia, dependent_launch = target.platform == "cuda", target.has_dependent_launch
     key_method = value_method = "software"
     if key.dtype is ENCODINGS["int4"].dtype and dtype is torch.bfloat16:
         key_method = "biased"  # Only for K, whose sums are short and whose other operand is not rounded.
@@ -163,12 +163,12 @@ def _plan(
         return Reader(*map(tl.constexpr, (planes, groups, method, storage.alignment, lone_halves)))
 
     constants = heads, block_m, block_n, block_k, block_tail, block_v, value_in_key, precision, long_sums, nvidia
-    plan = Plan(
+    plan = DecodePlan(
         reader(key, key_planes, key_groups, key_method),
         reader(value, value_planes, value_groups, value_method),
-        *map(tl.constexpr, (*constants, early_launch, stages, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
+        *map(tl.constexpr, (*constants, dependent_launch, stages, min(block_n, 8 * tuning.warps), 64 * tuning.warps)),
     )
-    options = tuning.options + ((("launch_pdl", True),) if early_launch else ())
+    options = tuning.options + ((("launch_pdl", True),) if dependent_launch else ())
     return plan, Tiles(block_m, block_n, tuning.warps, stages, options=options), tuning.resident
 
 

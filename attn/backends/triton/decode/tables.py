@@ -25,7 +25,7 @@ class Tuning(NamedTuple):
 
 Table = dict[Kind, Tuning]
 
-# Two programs of 192 registers leave room for the merge's to start early. Three fit with 168.
+# Two programs of 192 registers leave room for the combine's to start early. Three fit with 168.
 HOPPER: Table = {
     "plain": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),)),
     "coded": Tuning(32 * KB, 4, 3, 2, options=(("maxnreg", 192),), least_rows=8),

@@ -27,7 +27,7 @@ LARGEST_INT8 = tl.constexpr(blockscaled.LARGEST_CODE[torch.int8])
 LARGEST_E4M3 = tl.constexpr(blockscaled.LARGEST_CODE[torch.float8_e4m3fn])
 
 
-class Tuning(NamedTuple):
+class QuantizeTuning(NamedTuple):
     warps: int
     stages: int = 1
     longest_run: int = 1  # of heads that one program takes in turn, loading the next while it works on this one
@@ -35,8 +35,8 @@ class Tuning(NamedTuple):
 
 # By head dim. The rotation's registers leave room for few programs at once, so those must overlap their own loads.
 # Triton asks for a tile at the end of a step, so a program that is alone on its multiprocessor needs three stages.
-PLAIN = {64: Tuning(8), 128: Tuning(16), 256: Tuning(8)}
-ROTATING = {64: Tuning(4, 2, 4), 128: Tuning(4, 2, 8), 256: Tuning(8, 3, 8)}
+PLAIN = {64: QuantizeTuning(8), 128: QuantizeTuning(16), 256: QuantizeTuning(8)}
+ROTATING = {64: QuantizeTuning(4, 2, 4), 128: QuantizeTuning(4, 2, 8), 256: QuantizeTuning(8, 3, 8)}
 START_COST = 0.5  # of a program, in heads
 
 
@@ -93,20 +93,25 @@ def _tokens(
 
 
 def _launch(
-    kernel: triton.JITFunction, table: dict[int, Tuning], pieces: int, tokens: Tokens, tensor: Tensor, *others: Any
+    kernel: triton.JITFunction,
+    table: dict[int, QuantizeTuning],
+    token_tiles: int,
+    tokens: Tokens,
+    tensor: Tensor,
+    *others: Any,
 ) -> None:
-    """A program for each piece and run of heads."""
+    """A program for each tile of tokens and run of heads."""
     groups, heads, width = tensor.shape[2:]
     warps, stages, longest = table[width]
-    run = later(_quickest_run, pieces, groups * heads, longest, multiprocessors_of(tensor.device))
+    run = later(_quickest_run, token_tiles, groups * heads, longest, multiprocessors_of(tensor.device))
     tiles = Tiles(blockscaled.BLOCK, width, warps, stages)
-    launch(kernel, pieces * ceil_div(groups * heads, run), tiles, tokens, hide(run), view_of(tensor), *others)
+    launch(kernel, token_tiles * ceil_div(groups * heads, run), tiles, tokens, hide(run), view_of(tensor), *others)
 
 
-def _quickest_run(pieces: int, heads: int, longest: int, multiprocessors: int) -> int:
+def _quickest_run(token_tiles: int, heads: int, longest: int, multiprocessors: int) -> int:
     """Long runs start fewer programs, but may leave the last wave of them nearly empty."""
     runs = range(1, min(longest, heads) + 1)
-    return min(runs, key=lambda run: ceil_div(pieces * ceil_div(heads, run), multiprocessors) * (run + START_COST))
+    return min(runs, key=lambda run: ceil_div(token_tiles * ceil_div(heads, run), multiprocessors) * (run + START_COST))
 
 
 @triton.jit
@@ -140,8 +145,8 @@ def _key_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
 ) -> None:
-    piece, first_head, end_head = _split_program(tokens, run)
-    place, first, slot = _locate_block(tokens, piece)
+    token_tile, first_head, end_head = _split_program(tokens, run)
+    place, first, slot = _locate_block(tokens, token_tile)
     if first < place.length:
         rows, dims = tl.arange(0, BLOCK), tl.arange(0, key.width)
         matrix = tl.load(_matrix_at(rotation, key.width))
@@ -155,8 +160,8 @@ def _key_kernel(
 
 @triton.jit
 def _value_kernel(tokens: Tokens, run: tl.tensor, value: View, codes: tl.tensor, scales: tl.tensor) -> None:
-    piece, head, _ = _split_program(tokens, run)
-    place, first, slot = _locate_block(tokens, piece)
+    token_tile, head, _ = _split_program(tokens, run)
+    place, first, slot = _locate_block(tokens, token_tile)
     if first < place.length:
         rows, dims = tl.arange(0, BLOCK), tl.arange(0, value.width)
         numbers = widen(_load(tokens, value, place, head, first + (rows & ~14 | (rows & 12) >> 1 | (rows & 2) << 2)))
@@ -182,8 +187,8 @@ def _query_kernel(
     codes: tl.tensor,
     terms: tl.tensor,
 ) -> None:
-    piece, first_head, end_head = _split_program(tokens, run)
-    place, first, _ = _locate_block(tokens, piece)
+    token_tile, first_head, end_head = _split_program(tokens, run)
+    place, first, _ = _locate_block(tokens, token_tile)
     if first < place.length:
         queries, dims = first + tl.arange(0, BLOCK), tl.arange(0, query.width)
         present = queries < place.length
@@ -202,7 +207,7 @@ def _query_kernel(
 
 @triton.jit
 def _split_program(tokens: Tokens, run: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The piece, the first head and the one past the last. Heads vary fastest, as they do in memory."""
+    """The tile of tokens, the first head and the one past the last. Heads vary fastest, as they do in memory."""
     runs = tl.cdiv(reveal(tokens.heads), reveal(run))
     first = tl.program_id(0) % runs * reveal(run)
     return tl.program_id(0) // runs, first, tl.minimum(first + reveal(run), reveal(tokens.heads))
@@ -214,9 +219,9 @@ def _flat_head(tokens: Tokens, outer: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _locate_block(tokens: Tokens, piece: tl.tensor) -> tuple[Place, tl.tensor, tl.tensor]:
+def _locate_block(tokens: Tokens, token_tile: tl.tensor) -> tuple[Place, tl.tensor, tl.tensor]:
     """The place, the block's first token there, and its slot. An unowned slot starts past the end."""
-    sequence, slot = piece // reveal(tokens.slots), piece % reveal(tokens.slots)
+    sequence, slot = token_tile // reveal(tokens.slots), token_tile % reveal(tokens.slots)
     block = slot
     if tokens.packed:
         beyond = reveal(tokens.sequences)

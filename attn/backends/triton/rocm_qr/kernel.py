@@ -11,7 +11,7 @@ Loads land in registers, so nothing is staged in shared memory and Triton's own 
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, reveal, view_of
 from attn.backends.triton.common.bad_tables import mark_bad_rows
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
@@ -21,9 +21,9 @@ from attn.backends.triton.common.rows import lse_offsets, query_rows
 from attn.backends.triton.common.schedule import query_program_count, take_query_tile
 from attn.backends.triton.common.scores import score
 from attn.backends.triton.common.sequence import Head, Sequence
-from attn.backends.triton.common.softmax import Softmax, advance_softmax, finish_softmax, start_softmax, store_lse
-from attn.backends.triton.common.visibility import Span, key_span, tile_count, tile_positions, visited_tile
-from attn.backends.triton.rocm_qr.plan import Plan, plan_for
+from attn.backends.triton.common.softmax import OnlineSoftmax, advance_softmax, finish_softmax, start_softmax, store_lse
+from attn.backends.triton.common.visibility import TileSpan, key_span, tile_count, tile_positions, visited_tile
+from attn.backends.triton.rocm_qr.plan import QrPlan, plan_for
 from attn.backends.triton.rocm_qr.slices import add_weighted, load_slices, sliced_products, store_slices, zero_slices
 from attn.core.problem import Outputs, Problem
 
@@ -37,7 +37,7 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
 
 
 @entry_point
-def qr_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: Plan) -> None:
+def qr_kernel(call: CallParams, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: QrPlan) -> None:
     sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
     if (first_query >= sequence.queries) | (sequence.queries <= reveal(call.sizes.spare_queries)):
         return
@@ -78,7 +78,13 @@ def qr_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, pl
 
 @triton.jit
 def request_keys(
-    call: Call, sequence: Sequence, head: Head, span: Span, visit: tl.tensor, any_keys: tl.tensor, plan: Plan
+    call: CallParams,
+    sequence: Sequence,
+    head: Head,
+    span: TileSpan,
+    visit: tl.tensor,
+    any_keys: tl.tensor,
+    plan: QrPlan,
 ) -> tl.tuple:
     """K for a visit, which may be one past the last.
 
@@ -90,16 +96,16 @@ def request_keys(
 
 
 @triton.jit
-def fence(softmax: Softmax, plan: Plan) -> Softmax:
+def fence(softmax: OnlineSoftmax, plan: QrPlan) -> OnlineSoftmax:
     """The same state, through a point across which AMD's scheduler moves nothing.
 
     Left alone, it sinks the loads below the softmax to save registers, or waits for V above it. The assembly is
     empty. Its operands tie the softmax to it, and naming the lane mask as clobbered makes it a scheduling boundary.
     """
     if plan.amd:
-        state = [softmax.maximum, softmax.total]
+        state = [softmax.row_max, softmax.row_sum]
         maximum, total = tl.inline_asm_elementwise(
             "", "=v,=v,0,1,~{exec}", state, (tl.float32, tl.float32), is_pure=False, pack=1
         )
-        softmax = Softmax(maximum, total)
+        softmax = OnlineSoftmax(maximum, total)
     return softmax

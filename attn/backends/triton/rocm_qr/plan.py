@@ -14,7 +14,7 @@ from attn.core.problem import Problem
 WIDEST_SLICE = 128
 
 
-class Plan(NamedTuple):
+class QrPlan(NamedTuple):
     block_m: tl.constexpr
     block_n: tl.constexpr
     qk_slices: tl.constexpr
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     prefetch: tl.constexpr = tl.constexpr(True)
 
 
-def plan_for(problem: Problem) -> tuple[Plan, Tiles]:
+def plan_for(problem: Problem) -> tuple[QrPlan, Tiles]:
     head_dim, value_dim = problem.query.shape[-1], problem.value.shape[-1]
     target = launch_target(problem.query.device)
     tiles = tiles_for(target, max(head_dim, value_dim), is_plain(problem))
@@ -45,7 +45,7 @@ def slicing(dims: int) -> tuple[int, int]:
 
 
 @functools.cache
-def _plan(tiles: Tiles, head_dim: int, value_dim: int, amd: bool, long_sums: bool) -> Plan:
+def _plan(tiles: Tiles, head_dim: int, value_dim: int, amd: bool, long_sums: bool) -> QrPlan:
     parts = ceil_div(value_dim, tiles.block_out)
     constants = tiles.block_m, tiles.block_n, *slicing(head_dim), *slicing(ceil_div(value_dim, parts)), parts, amd
-    return Plan(*map(tl.constexpr, (*constants, long_sums)))
+    return QrPlan(*map(tl.constexpr, (*constants, long_sums)))

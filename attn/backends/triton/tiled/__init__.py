@@ -24,10 +24,10 @@ def _prepare(spec: Spec) -> None:
     from attn.backends.triton.tiled.gradients import compute_gradients
     from attn.backends.triton.tiled.output import compute_output
 
-    if spec.upstream is None or spec.gradients is None:
+    if spec.output_gradients is None or spec.gradients is None:
         compute_output(spec.problem, spec.outputs)
     else:
-        compute_gradients(spec.problem, spec.outputs, spec.upstream, spec.gradients)
+        compute_gradients(spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
 
 
 TILED = Implementation(

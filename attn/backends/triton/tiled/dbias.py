@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import Call, View, dense_view_of, hide, reveal
+from attn.backends.triton.common.arguments import CallParams, View, dense_view_of, hide, reveal
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.launch import launch
@@ -19,8 +19,8 @@ from attn.backends.triton.common.scores import dense_elements, score
 from attn.backends.triton.common.sequence import Head, Sequence, locate_head
 from attn.backends.triton.common.softmax import probabilities
 from attn.backends.triton.common.visibility import key_span, visible, within
-from attn.backends.triton.tiled.dscores import Backflow, load_row_terms, score_gradient
-from attn.backends.triton.tiled.plan import Plan, plan_for
+from attn.backends.triton.tiled.dscores import BackwardParams, load_row_terms, score_gradient
+from attn.backends.triton.tiled.plan import TiledPlan, plan_for
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import run
 from attn.core.problem import Problem
@@ -36,7 +36,7 @@ class Axes(NamedTuple):
     column_tile: int
 
 
-def compute_dbias(problem: Problem, call: Call, backflow: Backflow, dbias: Tensor) -> None:
+def compute_dbias(problem: Problem, call: CallParams, backward: BackwardParams, dbias: Tensor) -> None:
     plan, tiles = plan_for("dbias", problem)
     batch, rows, groups, heads, _ = problem.query.shape
     sum_columns = dbias.shape[4] == 1
@@ -54,21 +54,21 @@ def compute_dbias(problem: Problem, call: Call, backflow: Backflow, dbias: Tenso
     summed = [count if flag else 1 for count, flag in zip(counts, is_summed, strict=True)]
     axes = Axes(*map(hide, kept)), Axes(*map(hide, summed))
     view = dense_view_of(result, result.shape[4])
-    launch(dbias_kernel, math.prod(kept), tiles, call, backflow, view, *axes, sum_rows, sum_columns, plan)
+    launch(dbias_kernel, math.prod(kept), tiles, call, backward, view, *axes, sum_rows, sum_columns, plan)
     if result is not dbias:
         run(lambda total, parts: total.copy_(parts.sum_to_size(total.shape)), dbias, result)
 
 
 @entry_point
 def dbias_kernel(
-    call: Call,
-    backflow: Backflow,
+    call: CallParams,
+    backward: BackwardParams,
     dbias: View,
     kept: Axes,
     summed: Axes,
     sum_rows: tl.constexpr,
     sum_columns: tl.constexpr,
-    plan: Plan,
+    plan: TiledPlan,
 ) -> None:
     own = _unravel(tl.program_id(0), kept)
     terms = 1
@@ -85,7 +85,7 @@ def dbias_kernel(
         span = key_span(sequence, first_query, plan.block_m, plan.block_n)
         if tl.maximum(first_key, span.start) < tl.minimum(first_key + plan.block_n, span.end):
             keys = first_key + tl.arange(0, plan.block_n)
-            total += _tile_gradient(call, backflow, sequence, head, first_query, keys, within(span, keys), plan)
+            total += _tile_gradient(call, backward, sequence, head, first_query, keys, within(span, keys), plan)
 
     columns = own.column_tile * plan.block_n + tl.arange(0, plan.block_n)
     if sum_rows:
@@ -103,14 +103,14 @@ def dbias_kernel(
 
 @triton.jit
 def _tile_gradient(
-    call: Call,
-    backflow: Backflow,
+    call: CallParams,
+    backward: BackwardParams,
     sequence: Sequence,
     head: Head,
     first_query: tl.tensor,
     keys: tl.tensor,
     present: tl.tensor,
-    plan: Plan,
+    plan: TiledPlan,
 ) -> tl.tensor:
     queries = first_query + tl.arange(0, plan.block_m)
     owned = queries < sequence.queries
@@ -118,12 +118,12 @@ def _tile_gradient(
     q = load_operand(query_rows(call.query, sequence, head, queries, owned), qk_dims)
     k = load_operand(key_rows(call, call.key, sequence, head, keys, present), qk_dims)
     products = row_products(q, k, plan.block_sum, plan.precision)
-    dout = load_operand(query_rows(backflow.dout, sequence, head, queries, owned), v_dims)
+    dout = load_operand(query_rows(backward.dout, sequence, head, queries, owned), v_dims)
     v = load_operand(key_rows(call, call.value, sequence, head, keys, present), v_dims)
     dweights = row_products(dout, v, plan.block_sum, plan.precision)
 
     i, j = queries[:, None], keys[None, :]
-    lse, lse_residual, delta = load_row_terms(call, backflow, sequence, head, i, owned[:, None])
+    lse, lse_residual, delta = load_row_terms(call, backward, sequence, head, i, owned[:, None])
     weights = probabilities(call, score(call, sequence, head, products, i, j, False), lse, lse_residual)
     dscores = score_gradient(call, sequence, head, weights, dweights, delta, i, j)
     return tl.where(owned[:, None] & visible(sequence, i, j), dscores, 0.0)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import Call, View, call_of, hide, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, hide, reveal, view_of
 from attn.backends.triton.common.dropout import drop, keep_scale
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
@@ -30,8 +30,8 @@ from attn.backends.triton.common.scores import score, through_softcap
 from attn.backends.triton.common.sequence import Head, Sequence, head_count, locate_head, locate_sequence
 from attn.backends.triton.common.softmax import probabilities
 from attn.backends.triton.common.visibility import key_span, query_span, tile_count, tile_positions, within
-from attn.backends.triton.tiled.dscores import Backflow, load_row_terms, score_gradient
-from attn.backends.triton.tiled.plan import Plan, plan_for
+from attn.backends.triton.tiled.dscores import BackwardParams, load_row_terms, score_gradient
+from attn.backends.triton.tiled.plan import TiledPlan, plan_for
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import run
 from attn.core.problem import Problem
@@ -47,7 +47,7 @@ class Results(NamedTuple):
     add: tl.constexpr  # to float32 that starts at zero, since sequences may share keys
 
 
-class Share(NamedTuple):
+class Region(NamedTuple):
     """The part of the results that one program writes."""
 
     slab: tl.tensor
@@ -56,30 +56,30 @@ class Share(NamedTuple):
     v_dims: tl.tensor
 
 
-def compute_dkv(problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv: Tensor) -> None:
+def compute_dkv(problem: Problem, call: CallParams, backward: BackwardParams, dk: Tensor, dv: Tensor) -> None:
     mask = problem.mask
     if not (mask.paged or (mask.packed and (mask.keys_overlap or mask.k_starts is None))):
-        return _fill(problem, call, backflow, dk, dv, add=False)
+        return _fill(problem, call, backward, dk, dv, add=False)
     dk_sums, dv_sums = (gradient.new_zeros(*gradient.shape, dtype=torch.float32) for gradient in (dk, dv))
     if mask.paged:
-        run(_add_by_pages, problem, backflow, dk_sums, dv_sums)
+        run(_add_by_pages, problem, backward, dk_sums, dv_sums)
     else:
-        _fill(problem, call, backflow, dk_sums, dv_sums, add=True)
+        _fill(problem, call, backward, dk_sums, dv_sums, add=True)
     run(Tensor.copy_, dk, dk_sums)
     run(Tensor.copy_, dv, dv_sums)
 
 
 def _fill(
-    problem: Problem, call: Call, backflow: Backflow, dk: Tensor, dv: Tensor, add: bool, first_slab: int = 0
+    problem: Problem, call: CallParams, backward: BackwardParams, dk: Tensor, dv: Tensor, add: bool, first_slab: int = 0
 ) -> None:
     plan, tiles = plan_for("dkv", problem)
     slabs, _, groups, heads, _ = dk.shape
     programs = slabs * ceil_div(problem.key_capacity, tiles.block_n) * (groups * heads * plan.parts.value)
     results = Results(view_of(dk), view_of(dv), hide(first_slab), hide(slabs), tl.constexpr(add))
-    launch(dkv_kernel, programs, tiles, call, backflow, results, plan)
+    launch(dkv_kernel, programs, tiles, call, backward, results, plan)
 
 
-def _add_by_pages(problem: Problem, backflow: Backflow, *totals: Tensor) -> None:
+def _add_by_pages(problem: Problem, backward: BackwardParams, *totals: Tensor) -> None:
     """A program cannot find the sequences that use a page. So they are computed apart, as many at once as would fill
     the cache, and summed by `index_add_`, which obeys `torch.use_deterministic_algorithms`.
     """
@@ -90,17 +90,17 @@ def _add_by_pages(problem: Problem, backflow: Backflow, *totals: Tensor) -> None
     for first in range(0, problem.sequences if pages.numel() else 0, at_once):
         ids = pages[first : first + at_once].clamp(0, count - 1)
         dk, dv = (total.new_zeros(*ids.shape, *total.shape[1:]) for total in totals)
-        _fill(problem, call, backflow, dk.flatten(1, 2), dv.flatten(1, 2), add=True, first_slab=first)
+        _fill(problem, call, backward, dk.flatten(1, 2), dv.flatten(1, 2), add=True, first_slab=first)
         for total, addend in zip(totals, (dk, dv), strict=True):
             total.index_add_(0, ids.flatten(), addend.flatten(0, 1))
 
 
 @entry_point
-def dkv_kernel(call: Call, backflow: Backflow, results: Results, plan: Plan) -> None:
+def dkv_kernel(call: CallParams, backward: BackwardParams, results: Results, plan: TiledPlan) -> None:
     kv_heads = head_count(call) // call.heads_per_kv_head
     lane, tile = take_tile(reveal(results.slabs) * kv_heads * plan.parts, last_first=False)
     lane, part = lane // plan.parts, lane % plan.parts
-    share = Share(
+    region = Region(
         lane // kv_heads,
         locate_head(call, lane % kv_heads * call.heads_per_kv_head),
         part * plan.block_qk + tl.arange(0, plan.block_qk),
@@ -114,7 +114,7 @@ def dkv_kernel(call: Call, backflow: Backflow, results: Results, plan: Plan) -> 
         first_sequence, end_sequence = sequences_touching(call, first_column, plan.block_n)
         sequences = end_sequence - first_sequence
     else:
-        first_sequence, sequences = reveal(results.first_slab) + share.slab, 1
+        first_sequence, sequences = reveal(results.first_slab) + region.slab, 1
     for turn in range(sequences):
         sequence = locate_sequence(call, first_sequence + turn)
         first_key = first_column - sequence.first_column
@@ -124,43 +124,43 @@ def dkv_kernel(call: Call, backflow: Backflow, results: Results, plan: Plan) -> 
                 # With no key shared, take the sequence's own tile that starts among these columns: fewer are partial.
                 first_key = (first_key + plan.block_n - 1) // plan.block_n * plan.block_n
             if first_key < sequence.keys:
-                _sum_over_queries(call, backflow, results, share, sequence, first_key, plan)
+                _sum_over_queries(call, backward, results, region, sequence, first_key, plan)
 
     ragged: tl.constexpr = (
         call.tables.k_starts is not None or call.tables.k_ends is not None or call.tables.k_lengths is not None
     )
     if ragged and not results.add:
         no_dk, no_dv = tl.zeros([plan.block_n, 1], tl.float32), tl.zeros([plan.block_n, 1], tl.float32)
-        _write(results, share, columns, unclaimed, no_dk, no_dv)
+        _write(results, region, columns, unclaimed, no_dk, no_dv)
 
 
 @triton.jit
 def _sum_over_queries(
-    call: Call,
-    backflow: Backflow,
+    call: CallParams,
+    backward: BackwardParams,
     results: Results,
-    share: Share,
+    region: Region,
     sequence: Sequence,
     first_key: tl.tensor,
-    plan: Plan,
+    plan: TiledPlan,
 ) -> None:
     """Tiles are [keys, queries] here, so that no computed tile has to be transposed."""
     keys = first_key + tl.arange(0, plan.block_n)
     seen = within(key_span(sequence, 0, sequence.queries, plan.block_n), keys)
-    k = load_operand(key_rows(call, call.key, sequence, share.head, keys, seen), share.qk_dims)
-    v = load_operand(key_rows(call, call.value, sequence, share.head, keys, seen), share.v_dims)
+    k = load_operand(key_rows(call, call.key, sequence, region.head, keys, seen), region.qk_dims)
+    v = load_operand(key_rows(call, call.value, sequence, region.head, keys, seen), region.v_dims)
     dk = tl.zeros([plan.block_n, plan.block_qk], tl.float32)
     dv = tl.zeros([plan.block_n, plan.block_v], tl.float32)
 
     span = query_span(sequence, first_key, plan.block_n, plan.block_m)
     for edge in tl.static_range(2):
         for member in range(call.heads_per_kv_head):
-            head = Head(share.head.number + member, share.head.group, share.head.query + member, share.head.kv)
+            head = Head(region.head.number + member, region.head.group, region.head.query + member, region.head.kv)
             for step in range(tile_count(span, edge)):
                 queries, present = tile_positions(span, step, edge, plan.block_m)
-                q = load_operand(query_rows(call.query, sequence, head, queries, present), share.qk_dims)
-                dout = load_operand(query_rows(backflow.dout, sequence, head, queries, present), share.v_dims)
-                lse, lse_residual, delta = load_row_terms(call, backflow, sequence, head, queries, present)
+                q = load_operand(query_rows(call.query, sequence, head, queries, present), region.qk_dims)
+                dout = load_operand(query_rows(backward.dout, sequence, head, queries, present), region.v_dims)
+                lse, lse_residual, delta = load_row_terms(call, backward, sequence, head, queries, present)
 
                 i, j = queries[None, :], keys[:, None]
                 products = row_products(k, q, plan.block_sum, plan.precision)
@@ -173,15 +173,17 @@ def _sum_over_queries(
                 dk = add_product(dk, through_softcap(call, products, dscores), q.tile, plan.precision, plan.long_sums)
 
     owned = (keys >= 0) & (keys < sequence.keys)
-    _write(results, share, sequence.first_column + keys, owned, dk * call.scale, dv * keep_scale(call))
+    _write(results, region, sequence.first_column + keys, owned, dk * call.scale, dv * keep_scale(call))
 
 
 @triton.jit
-def _write(results: Results, share: Share, columns: tl.tensor, owned: tl.tensor, dk: tl.tensor, dv: tl.tensor) -> None:
+def _write(
+    results: Results, region: Region, columns: tl.tensor, owned: tl.tensor, dk: tl.tensor, dv: tl.tensor
+) -> None:
     for which in tl.static_range(2):
-        pointers = address(results[which], share.slab, columns, share.head.group, share.head.kv)
+        pointers = address(results[which], region.slab, columns, region.head.group, region.head.kv)
         rows = rows_at(results[which], pointers, owned)
-        dims, tile = (share.qk_dims, dk) if which == 0 else (share.v_dims, dv)
+        dims, tile = (region.qk_dims, dk) if which == 0 else (region.v_dims, dv)
         if results.add:
             targets, exist = elements(rows, dims)
             tl.atomic_add(targets, tile, exist, sem="relaxed")  # all from one thread, and so in a fixed order

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import Call, View, view_of
+from attn.backends.triton.common.arguments import CallParams, View, view_of
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.launch import launch
@@ -21,23 +21,35 @@ from attn.backends.triton.common.schedule import query_program_count, take_query
 from attn.backends.triton.common.scores import score, through_softcap
 from attn.backends.triton.common.softmax import probabilities, subtractable
 from attn.backends.triton.common.visibility import key_span, tile_count, tile_positions
-from attn.backends.triton.tiled.dscores import Backflow, RowTerms, load_residual, score_gradient, store_row_terms
-from attn.backends.triton.tiled.plan import Plan, plan_for
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.backends.triton.tiled.dscores import BackwardParams, RowTerms, load_residual, score_gradient, store_row_terms
+from attn.backends.triton.tiled.plan import TiledPlan, plan_for
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 
 
 def compute_dq(
-    problem: Problem, call: Call, backflow: Backflow, saved: Outputs, upstream: Upstream, gradients: Gradients
+    problem: Problem,
+    call: CallParams,
+    backward: BackwardParams,
+    saved: Outputs,
+    output_gradients: OutputGradients,
+    gradients: Gradients,
 ) -> None:
     plan, tiles = plan_for("dq", problem)
     programs = query_program_count(problem, tiles.block_m, plan.parts.value)
-    given = view_of(saved.out), saved.lse, upstream.dlse
-    launch(dq_kernel, programs, tiles, call, backflow, *given, view_of(gradients.dq), gradients.delta, plan)
+    given = view_of(saved.out), saved.lse, output_gradients.dlse
+    launch(dq_kernel, programs, tiles, call, backward, *given, view_of(gradients.dq), gradients.delta, plan)
 
 
 @entry_point
 def dq_kernel(
-    call: Call, backflow: Backflow, out: View, lse: tl.tensor, dlse: tl.tensor, dq: View, deltas: tl.tensor, plan: Plan
+    call: CallParams,
+    backward: BackwardParams,
+    out: View,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    dq: View,
+    deltas: tl.tensor,
+    plan: TiledPlan,
 ) -> None:
     sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
     if first_query >= sequence.queries:
@@ -48,15 +60,15 @@ def dq_kernel(
     v_dims = tl.arange(0, plan.block_v)
 
     q = load_operand(query_rows(call.query, sequence, head, queries, owned), qk_dims)
-    dout = load_operand(query_rows(backflow.dout, sequence, head, queries, owned), v_dims)
+    dout = load_operand(query_rows(backward.dout, sequence, head, queries, owned), v_dims)
     offsets = lse_offsets(call, sequence, head, queries)
     delta = _paired_products(dout.rows, query_rows(out, sequence, head, queries, owned), plan.block_v)
     if dlse is not None:
         delta -= tl.load(dlse + offsets, owned, 0.0)
-    terms = RowTerms(subtractable(tl.load(lse + offsets, owned, 0.0)), load_residual(backflow, offsets, owned), delta)
+    terms = RowTerms(subtractable(tl.load(lse + offsets, owned, 0.0)), load_residual(backward, offsets, owned), delta)
     if part == 0:
         tl.store(deltas + offsets, delta, owned)
-        store_row_terms(call, backflow, sequence, head, queries, owned, terms)
+        store_row_terms(call, backward, sequence, head, queries, owned, terms)
 
     total = tl.zeros([plan.block_m, plan.block_qk], tl.float32)
     span = key_span(sequence, first_query, plan.block_m, plan.block_n)

@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import Call, View, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, reveal, view_of
 from attn.backends.triton.common.dropout import drop, keep_scale
 from attn.backends.triton.common.rows import lse_offsets
 from attn.backends.triton.common.sequence import Head, Sequence, stream_of
-from attn.core.problem import Outputs, Upstream
+from attn.core.problem import OutputGradients, Outputs
 
 
-class Backflow(NamedTuple):
+class BackwardParams(NamedTuple):
     """What every backward kernel reads of a query row, besides the query."""
 
     dout: View
@@ -31,16 +31,18 @@ class RowTerms(NamedTuple):
     delta: tl.tensor
 
 
-def backflow_of(saved: Outputs, upstream: Upstream) -> Backflow:
+def backward_params(saved: Outputs, output_gradients: OutputGradients) -> BackwardParams:
     batch, rows, groups, heads, _ = saved.out.shape
     pairs = saved.out.new_empty(batch, groups, heads, rows + rows % 2, dtype=torch.int64)
-    return Backflow(view_of(upstream.dout), pairs, saved.lse_residual, tl.constexpr(saved.lse_residual is not None))
+    return BackwardParams(
+        view_of(output_gradients.dout), pairs, saved.lse_residual, tl.constexpr(saved.lse_residual is not None)
+    )
 
 
 @triton.jit
 def store_row_terms(
-    call: Call,
-    backflow: Backflow,
+    call: CallParams,
+    backward: BackwardParams,
     sequence: Sequence,
     head: Head,
     queries: tl.tensor,
@@ -48,37 +50,37 @@ def store_row_terms(
     terms: RowTerms,
 ) -> None:
     low, high = terms.lse.to(tl.uint32, bitcast=True), terms.delta.to(tl.int32, bitcast=True)
-    tl.store(_pairs(call, backflow, sequence, head, queries), low.to(tl.int64) | (high.to(tl.int64) << 32), present)
+    tl.store(_pairs(call, backward, sequence, head, queries), low.to(tl.int64) | (high.to(tl.int64) << 32), present)
 
 
 @triton.jit
 def load_row_terms(
-    call: Call, backflow: Backflow, sequence: Sequence, head: Head, queries: tl.tensor, present: tl.tensor
+    call: CallParams, backward: BackwardParams, sequence: Sequence, head: Head, queries: tl.tensor, present: tl.tensor
 ) -> RowTerms:
     """An absent row gets zeros. Its weights are then finite, and meet a dout of 0."""
-    pairs = tl.load(_pairs(call, backflow, sequence, head, queries), present, 0)
+    pairs = tl.load(_pairs(call, backward, sequence, head, queries), present, 0)
     lse = pairs.to(tl.int32).to(tl.float32, bitcast=True)
     delta = (pairs >> 32).to(tl.int32).to(tl.float32, bitcast=True)
-    return RowTerms(lse, load_residual(backflow, lse_offsets(call, sequence, head, queries), present), delta)
+    return RowTerms(lse, load_residual(backward, lse_offsets(call, sequence, head, queries), present), delta)
 
 
 @triton.jit
-def load_residual(backflow: Backflow, offsets: tl.tensor, present: tl.tensor) -> tl.tensor:
+def load_residual(backward: BackwardParams, offsets: tl.tensor, present: tl.tensor) -> tl.tensor:
     residual = tl.zeros(offsets.shape, tl.float32)
-    if backflow.has_residual:
-        residual = tl.load(backflow.lse_residual + offsets, present, 0.0)
+    if backward.has_residual:
+        residual = tl.load(backward.lse_residual + offsets, present, 0.0)
     return residual
 
 
 @triton.jit
-def _pairs(call: Call, backflow: Backflow, sequence: Sequence, head: Head, queries: tl.tensor) -> tl.tensor:
+def _pairs(call: CallParams, backward: BackwardParams, sequence: Sequence, head: Head, queries: tl.tensor) -> tl.tensor:
     even_rows = (reveal(call.sizes.rows) + 1) // 2 * 2
-    return backflow.pairs + (stream_of(call, sequence, head) * even_rows + sequence.first_row) + queries
+    return backward.pairs + (stream_of(call, sequence, head) * even_rows + sequence.first_row) + queries
 
 
 @triton.jit
 def score_gradient(
-    call: Call,
+    call: CallParams,
     sequence: Sequence,
     head: Head,
     weights: tl.tensor,

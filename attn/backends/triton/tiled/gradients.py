@@ -9,15 +9,17 @@ from attn.backends.triton.common.bad_tables import mark_bad_rows
 from attn.backends.triton.tiled.dbias import compute_dbias
 from attn.backends.triton.tiled.dkv import compute_dkv
 from attn.backends.triton.tiled.dq import compute_dq
-from attn.backends.triton.tiled.dscores import backflow_of
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.backends.triton.tiled.dscores import backward_params
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 
 
-def compute_gradients(problem: Problem, saved: Outputs, upstream: Upstream, gradients: Gradients) -> None:
+def compute_gradients(
+    problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients
+) -> None:
     call = call_of(problem)
-    backflow = backflow_of(saved, upstream)
-    compute_dq(problem, call, backflow, saved, upstream, gradients)  # first, since it fills `backflow.pairs`
-    compute_dkv(problem, call, backflow, gradients.dk, gradients.dv)
+    backward = backward_params(saved, output_gradients)
+    compute_dq(problem, call, backward, saved, output_gradients, gradients)  # first, since it fills `backward.pairs`
+    compute_dkv(problem, call, backward, gradients.dk, gradients.dv)
     if gradients.dbias is not None:
-        compute_dbias(problem, call, backflow, gradients.dbias)
+        compute_dbias(problem, call, backward, gradients.dbias)
     mark_bad_rows(problem, call, view_of(gradients.dq), None)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton.common.amd import compiler_settings
-from attn.backends.triton.common.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, reveal, view_of
 from attn.backends.triton.common.bad_tables import mark_bad_rows
 from attn.backends.triton.common.codes import load_features
 from attn.backends.triton.common.dropout import drop, keep_scale
@@ -17,7 +17,7 @@ from attn.backends.triton.common.scores import score
 from attn.backends.triton.common.sequence import Head, Sequence
 from attn.backends.triton.common.softmax import advance_softmax, finish_softmax, start_softmax, store_lse
 from attn.backends.triton.common.visibility import key_span, tile_count, tile_positions
-from attn.backends.triton.tiled.plan import Plan, plan_for
+from attn.backends.triton.tiled.plan import TiledPlan, plan_for
 from attn.core.problem import Outputs, Problem
 
 
@@ -30,7 +30,7 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
 
 
 @entry_point
-def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: Plan) -> None:
+def output_kernel(call: CallParams, out: View, lse: tl.tensor, lse_residual: tl.tensor, plan: TiledPlan) -> None:
     sequence, head, first_query, part = take_query_tile(call, plan.block_m, plan.parts)
     if (first_query >= sequence.queries) | (sequence.queries <= reveal(call.sizes.spare_queries)):
         return
@@ -62,7 +62,7 @@ def output_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor
 
 @triton.jit
 def _products(
-    call: Call, sequence: Sequence, head: Head, q: Operand, keys: tl.tensor, present: tl.tensor, plan: Plan
+    call: CallParams, sequence: Sequence, head: Head, q: Operand, keys: tl.tensor, present: tl.tensor, plan: TiledPlan
 ) -> tl.tensor:
     """Like `row_products`, with keys that may be codes."""
     if plan.block_sum == 0:

@@ -14,7 +14,7 @@ from attn.core.problem import Problem
 from attn.core.quantized import features_in
 
 
-class Plan(NamedTuple):
+class TiledPlan(NamedTuple):
     block_m: tl.constexpr
     block_n: tl.constexpr
     # A program holds this many dimensions of Q and K, and of V and the output.
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     long_sums: tl.constexpr
 
 
-def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
+def plan_for(kernel: Kernel, problem: Problem) -> tuple[TiledPlan, Tiles]:
     query, mask = problem.query, problem.mask
     head_dim, value_dim = query.shape[-1], features_in(problem.value)
     target = launch_target(query.device)
@@ -45,7 +45,7 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[Plan, Tiles]:
 
 
 @functools.cache
-def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision: str, long_sums: bool) -> Plan:
+def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision: str, long_sums: bool) -> TiledPlan:
     if kernel != "output" and not tiles.block_sum and tiles.block_out < max(head_dim, value_dim):
         raise ValueError(
             f"the {kernel} kernel would compute its scores from {tiles.block_out} of {max(head_dim, value_dim)} "
@@ -56,4 +56,4 @@ def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision
     block_qk = padded(head_dim) if kernel == "output" else min(padded(head_dim), tiles.block_out)
     block_v = min(padded(value_dim), tiles.block_out)
     constants = tiles.block_m, tiles.block_n, block_qk, block_v, parts, tiles.block_sum, precision, long_sums
-    return Plan(*map(tl.constexpr, constants))
+    return TiledPlan(*map(tl.constexpr, constants))

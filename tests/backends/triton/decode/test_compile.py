@@ -38,7 +38,7 @@ def test_kernels_fit_the_target_and_fetch_ahead(target):
         assert target != "sm_90" or not garbled_products(kernel.cubin), kernel
         if target in ("sm_80", "sm_86"):
             assert "e4m3" not in kernel.assembly, f"FP8 hardware in {kernel}"
-        if kernel.name == "pieces_kernel" and "float32" not in kernel.label:
+        if kernel.name == "split_kernel" and "float32" not in kernel.label:
             assert kernel.spilled <= 320, kernel
             assert "mma" in kernel.assembly, kernel
             assert "cp.async.cg" in kernel.assembly, f"no pipelined 16-byte loads in {kernel}"
@@ -47,7 +47,7 @@ def test_kernels_fit_the_target_and_fetch_ahead(target):
 
 def test_hopper_converts_fp8_in_hardware_unless_the_benchmark_forbids_it():
     kernels = compile_for("sm_90", with_and_without_fp8_hardware, RECIPE)
-    assert ["e4m3" in kernel.assembly for kernel in kernels if kernel.name == "pieces_kernel"] == [True, False]
+    assert ["e4m3" in kernel.assembly for kernel in kernels if kernel.name == "split_kernel"] == [True, False]
 
 
 def test_decoding_from_length_1_to_4000_compiles_three_kernels_and_none_after_warm_up():

@@ -34,7 +34,7 @@ def launches(target, wanted):
 def _run(launch):
     features = launch.features.split()
     variant = Variant(launch.head_dim, launch.dtype, launch.features, length=1024, heads=8)
-    problem, outputs, upstream, gradients = passes(variant)
+    problem, outputs, output_gradients, gradients = passes(variant)
     if "huge" in features:
         storage = torch.empty(2**31 // launch.dtype.itemsize, dtype=launch.dtype)  # never touched, so never resident
         key, value = (storage.as_strided(problem.key.shape, problem.key.stride(), offset) for offset in (0, 1024))
@@ -49,7 +49,7 @@ def _run(launch):
     elif launch.backend == "triton_tiled":
         triton_tiled.forward(problem, outputs)
         if problem.key_coefficients is None:
-            triton_tiled.backward(problem, outputs, upstream, gradients)
+            triton_tiled.backward(problem, outputs, output_gradients, gradients)
     elif "no_prefetch" in features:
         _forward_without_prefetch(problem, outputs)
     else:

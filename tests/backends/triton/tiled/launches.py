@@ -7,7 +7,7 @@ import torch
 from attn.backends.triton import tiled as triton_tiled
 from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 
 
 class Variant(NamedTuple):
@@ -68,7 +68,7 @@ def passes(variant, device="cpu"):
     outputs = Outputs(out, per_row(), per_row() if biased else None)
     dbias = torch.empty_like(mask["bias"]) if biased else None
     gradients = Gradients(*map(torch.empty_like, problem[:3]), per_row(), dbias)
-    return problem, outputs, Upstream(torch.empty_like(out)), gradients
+    return problem, outputs, OutputGradients(torch.empty_like(out)), gradients
 
 
 def both_passes(target, variants):

@@ -6,7 +6,7 @@ import torch
 from attn.backends import reference
 from attn.backends.triton import tiled as triton_tiled
 from attn.core.mask import MaskSpec
-from attn.core.problem import Gradients, Outputs, Problem, Upstream
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from tests.harness import DEVICE
 
 pytest.importorskip("triton")
@@ -39,7 +39,7 @@ def both_passes(backend, problem, dout):
     outputs = Outputs(unwritten(dout), unwritten(per_row))
     gradients = Gradients(*map(unwritten, (*problem[:3], per_row)))
     backend.forward(problem, outputs)
-    backend.backward(problem, outputs, Upstream(dout), gradients)
+    backend.backward(problem, outputs, OutputGradients(dout), gradients)
     return outputs._asdict() | gradients._asdict()
 
 

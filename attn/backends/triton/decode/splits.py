@@ -1,10 +1,10 @@
-"""The main kernel. Each program crosses its share of the keys, finishing whole units and leaving pieces of others."""
+"""The main kernel. Each program crosses its stream-K range, finishing whole units and leaving splits of others."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attn.backends.triton.common.arguments import Call, View, call_of, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, reveal, view_of
 from attn.backends.triton.common.bad_tables import mark_bad_rows
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.launch import launch
@@ -12,9 +12,9 @@ from attn.backends.triton.common.numerics import INTERPRETED
 from attn.backends.triton.common.rows import Rows, lse_offsets, query_rows, store_tile
 from attn.backends.triton.common.scores import score
 from attn.backends.triton.common.sequence import Sequence, locate_head, locate_sequence
-from attn.backends.triton.common.softmax import Softmax, advance_softmax, finish_softmax, start_softmax
+from attn.backends.triton.common.softmax import OnlineSoftmax, advance_softmax, finish_softmax, start_softmax
 from attn.backends.triton.common.visibility import key_span, within
-from attn.backends.triton.decode.merge import merge_pieces
+from attn.backends.triton.decode.combine import combine_splits
 from attn.backends.triton.decode.operands import (
     Planes,
     add_values,
@@ -24,17 +24,17 @@ from attn.backends.triton.decode.operands import (
     result_plane,
     start_result,
 )
-from attn.backends.triton.decode.plan import Plan, plan_for
+from attn.backends.triton.decode.plan import DecodePlan, plan_for
 from attn.backends.triton.decode.schedule import (
     CHAIN_FIELDS,
     Grid,
-    Split,
-    chain_record,
+    Schedule,
+    chain_header,
     clear_chains,
     grid_for,
     partial_rows,
-    split_for,
-    take_share,
+    schedule_for,
+    stream_k_range,
     work_of,
 )
 from attn.core.bound import switch
@@ -48,77 +48,79 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
     plan, tiles, resident = plan_for(problem)
 
     def launch_with(grid: Grid) -> None:
-        split = split_for(problem, plan, grid)
+        schedule = schedule_for(problem, plan, grid)
         call, out = call_of(problem), view_of(outputs.out)
-        launch(pieces_kernel, grid.workers * grid.lanes, tiles, call, out, *outputs[1:], split, plan)
-        if grid.splits:
-            merge_pieces(call, out, *outputs[1:], split, plan, grid, problem)
+        launch(split_kernel, grid.workers * grid.lanes, tiles, call, out, *outputs[1:], schedule, plan)
+        if grid.may_split:
+            combine_splits(call, out, *outputs[1:], schedule, plan, grid, problem)
         mark_bad_rows(problem, call, out, outputs.lse)
 
     switch(grid_for(problem, plan, resident), launch_with)
 
 
 @entry_point
-def pieces_kernel(call: Call, out: View, lse: tl.tensor, lse_residual: tl.tensor, split: Split, plan: Plan) -> None:
-    if not split.alike:  # Otherwise there is no table to read, and the wait comes later.
+def split_kernel(
+    call: CallParams, out: View, lse: tl.tensor, lse_residual: tl.tensor, schedule: Schedule, plan: DecodePlan
+) -> None:
+    if not schedule.alike:  # Otherwise there is no table to read, and the wait comes later.
         _await_earlier_kernels(plan)
-    lane, worker = tl.program_id(0) % reveal(split.lanes), tl.program_id(0) // reveal(split.lanes)
-    share = take_share(call, split, worker, plan)
-    position, number, sequence_start = share.start, share.number, share.sequence_start
+    lane, worker = tl.program_id(0) % reveal(schedule.lanes), tl.program_id(0) // reveal(schedule.lanes)
+    own = stream_k_range(call, schedule, worker, plan)
+    position, number, sequence_start = own.start, own.number, own.sequence_start
     opened = 0
     # These loops turn few times. What is hoisted out of them only takes registers from the loop over keys.
-    while condition((position < share.end) & (number <= reveal(call.sizes.sequences)), disable_licm=True):
+    while condition((position < own.end) & (number <= reveal(call.sizes.sequences)), disable_licm=True):
         sequence = locate_sequence(call, number)
-        work = work_of(sequence, split, plan)
+        work = work_of(sequence, schedule, plan)
         sequence_end = sequence_start + work.units.to(tl.int64) * work.steps
-        end = tl.minimum(sequence_end, share.end)
+        end = tl.minimum(sequence_end, own.end)
         while condition(position < end, disable_licm=True):
             unit = ((position - sequence_start) // work.steps).to(tl.int32)
             unit_start = sequence_start + unit.to(tl.int64) * work.steps
             step = (position - unit_start).to(tl.int32)
-            steps = (tl.minimum(unit_start + work.steps, end) - position).to(tl.int32) if split.flowing else 1
+            steps = (tl.minimum(unit_start + work.steps, end) - position).to(tl.int32) if schedule.stream_k else 1
             first_row, first_tile = unit * plan.block_m, work.first_tile + step * work.grain
             softmax, result = _attend(call, sequence, lane, first_row, first_tile, steps * work.grain, plan)
 
             if steps == work.steps:
                 _finish(call, out, lse, lse_residual, sequence, lane, first_row, softmax, result, plan)
             else:
-                if split.flowing:
-                    chain = (unit_start // share.size).to(tl.int32)
-                    piece, pieces = (
+                if schedule.stream_k:
+                    chain = (unit_start // own.size).to(tl.int32)
+                    split, splits = (
                         worker - chain,
-                        ((unit_start + work.steps - 1) // share.size).to(tl.int32) - chain + 1,
+                        ((unit_start + work.steps - 1) // own.size).to(tl.int32) - chain + 1,
                     )
                 else:
-                    chain, piece, pieces = sequence.number, step, work.steps
-                _leave(call, split, sequence, lane, first_row, chain, piece, pieces, softmax, result, plan)
-                opened |= (piece == 0).to(tl.int32)
+                    chain, split, splits = sequence.number, step, work.steps
+                _leave(call, schedule, sequence, lane, first_row, chain, split, splits, softmax, result, plan)
+                opened |= (split == 0).to(tl.int32)
             position += steps
         number, sequence_start = number + 1, sequence_end
 
     _await_earlier_kernels(plan)
     if lane == 0:
-        clear_chains(call, split, worker, opened, plan)
+        clear_chains(call, schedule, worker, opened, plan)
 
 
 @triton.jit
-def _await_earlier_kernels(plan: Plan) -> None:
+def _await_earlier_kernels(plan: DecodePlan) -> None:
     """Must come before every load and store. A second call returns at once."""
-    if plan.early_launch:
+    if plan.dependent_launch:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
 def _attend(
-    call: Call,
+    call: CallParams,
     sequence: Sequence,
     lane: tl.tensor,
     first_row: tl.tensor,
     first_tile: tl.tensor,
     tiles: tl.tensor,
-    plan: Plan,
-) -> tuple[Softmax, Planes]:
+    plan: DecodePlan,
+) -> tuple[OnlineSoftmax, Planes]:
     queries, numbers = _merged_rows(lane, first_row, plan)
     rows = query_rows(call.query, sequence, locate_head(call, numbers), queries, queries < sequence.queries)
     head, heads = locate_head(call, lane * plan.heads), locate_head(call, numbers[:, None])
@@ -147,21 +149,21 @@ def _attend(
             result = add_values(call, call.key, sequence, head, result, weights, decay, keys, present, plan)
         else:
             result = add_values(call, call.value, sequence, head, result, weights, decay, keys, present, plan)
-    return Softmax(softmax.maximum, tl.sum(totals, 1)), result
+    return OnlineSoftmax(softmax.row_max, tl.sum(totals, 1)), result
 
 
 @triton.jit
 def _finish(
-    call: Call,
+    call: CallParams,
     out: View,
     lse: tl.tensor,
     lse_residual: tl.tensor,
     sequence: Sequence,
     lane: tl.tensor,
     first_row: tl.tensor,
-    softmax: Softmax,
+    softmax: OnlineSoftmax,
     result: Planes,
-    plan: Plan,
+    plan: DecodePlan,
 ) -> None:
     queries, numbers = _merged_rows(lane, first_row, plan)
     heads, owned = locate_head(call, numbers), queries < sequence.queries
@@ -177,35 +179,35 @@ def _finish(
 
 @triton.jit
 def _leave(
-    call: Call,
-    split: Split,
+    call: CallParams,
+    schedule: Schedule,
     sequence: Sequence,
     lane: tl.tensor,
     first_row: tl.tensor,
     chain: tl.tensor,
-    piece: tl.tensor,
-    pieces: tl.tensor,
-    softmax: Softmax,
+    split: tl.tensor,
+    splits: tl.tensor,
+    softmax: OnlineSoftmax,
     result: Planes,
-    plan: Plan,
+    plan: DecodePlan,
 ) -> None:
     row_count = tl.minimum(sequence.queries * plan.heads - first_row, plan.block_m)
     rows = tl.arange(0, plan.block_m)
-    starts, owned = partial_rows(split, chain, piece, lane, rows, plan.block_v), rows < row_count
+    starts, owned = partial_rows(schedule, chain, split, lane, rows, plan.block_v), rows < row_count
     for plane in tl.static_range(plan.value.planes):
         features, weighted = result_plane(call, locate_head(call, lane * plan.heads), result, plane, plan)
         store_tile(Rows(starts, owned, 1, plan.block_v), features, weighted)
-    # Kept apart, since an LSE loses the total beside a maximum of finfo.min.
-    tl.store(starts + plan.block_v, softmax.maximum, owned)
-    tl.store(starts + plan.block_v + 1, softmax.total, owned)
-    if (piece == 0) & (lane == 0):
-        fields = pieces, sequence.batch, sequence.first_row, first_row, row_count
+    # Kept apart, since an LSE loses the row sum beside a row max of finfo.min.
+    tl.store(starts + plan.block_v, softmax.row_max, owned)
+    tl.store(starts + plan.block_v + 1, softmax.row_sum, owned)
+    if (split == 0) & (lane == 0):
+        fields = splits, sequence.batch, sequence.first_row, first_row, row_count
         for field in tl.static_range(CHAIN_FIELDS):
-            tl.store(chain_record(split, chain, plan.block_v) + field, fields[field])
+            tl.store(chain_header(schedule, chain, plan.block_v) + field, fields[field])
 
 
 @triton.jit
-def _merged_rows(lane: tl.tensor, first_row: tl.tensor, plan: Plan) -> tuple[tl.tensor, tl.tensor]:
+def _merged_rows(lane: tl.tensor, first_row: tl.tensor, plan: DecodePlan) -> tuple[tl.tensor, tl.tensor]:
     """Each row's query and head. Masks see the query, so merging heads is right under all of them."""
     rows = first_row + tl.arange(0, plan.block_m)
     return rows // plan.heads, lane * plan.heads + rows % plan.heads
