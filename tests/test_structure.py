@@ -1,14 +1,25 @@
 """The shape of the package, and the examples in its manual."""
 
 import ast
+import collections
+import functools
+import graphlib
 import importlib.util
+import itertools
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
+
+from attn.core.kinds import Kind
+from attn.core.mask import MaskSpec
+from attn.core.prepared import declared, describer
+from attn.ops.call import Call
+from attn.ops.preparing import BackwardArguments, ForwardArguments
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
@@ -33,9 +44,19 @@ def height(module):
     return LAYERS.index(part) if part in LAYERS else len(LAYERS)
 
 
-def imports_in(path, package):
+@functools.cache
+def modules():
+    """The nodes of each, by its name. A package's ends in `__init__`."""
+    return {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): list(ast.walk(ast.parse(path.read_bytes())))
+        for path in (ROOT / "attn").rglob("*.py")
+    }
+
+
+def imports_in(module):
     """Wherever they stand: an import inside a function points somewhere too."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    package = module.rpartition(".")[0]
+    for node in modules()[module]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -54,13 +75,79 @@ def run(program, directory):
 
 
 def test_imports_point_down():
-    edges = set()
-    for path in (ROOT / "attn").rglob("*.py"):
-        parts = path.relative_to(ROOT).with_suffix("").parts
-        imported = imports_in(path, ".".join(parts[:-1]))
-        edges |= {(".".join(parts), name) for name in imported if name.partition(".")[0] == "attn"}
-    assert ("attn.ops.passes", "attn.dispatch") in edges
+    edges = {(module, name) for module in modules() for name in imports_in(module) if name.partition(".")[0] == "attn"}
+    assert ("attn.ops.preparing", "attn.dispatch") in edges
     assert {(module, name) for module, name in edges if height(name) > height(module)} == set()
+
+
+def test_imports_make_no_circle():
+    def module_of(name):
+        owner = name.rpartition(".")[0]
+        return next(
+            (each for each in (name, f"{name}.__init__", owner, f"{owner}.__init__") if each in modules()), None
+        )
+
+    graph = {module: set(map(module_of, imports_in(module))) - {None} for module in modules()}
+    assert "attn.core.kinds" in graph["attn.core.prepared"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
+
+
+def test_only_one_module_uses_private_names_of_torch():
+    """A private attribute is taken for torch's unless it is ours, or is listed here."""
+    known = {
+        "_asdict",
+        "_field_defaults",
+        "_fields",
+        "_make",
+        "_replace",
+        "_getframe",
+        "_length_",
+        "_type_",
+    }  # Python's
+    for node in itertools.chain(*modules().values()):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            known.add(node.name)
+        elif isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Store):
+            known.add(node.id if isinstance(node, ast.Name) else node.attr)
+
+    def private_names(module):
+        yield from (name for name in imports_in(module) if re.match(r"torch(\.\w+)*\._[^_]", name))
+        of_another_library = re.search(r"\.(transformers|_diffusers)\b", module)
+        for node in modules()[module]:
+            if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+                foreign = node.attr not in known and not of_another_library
+                if foreign or node.attr == "_version" or ast.unparse(node).startswith("torch."):
+                    yield ast.unparse(node)
+
+    found = {module: names for module in modules() if (names := set(private_names(module)))}
+    assert {"torch._C", "tensor._version", "torch.utils._pytree"} <= found.pop("attn.core.torch_private")
+    assert found == {}
+
+
+def test_no_two_classes_have_one_name():
+    owners = collections.defaultdict(list)
+    for module, nodes in modules().items():
+        if not module.startswith("attn.integrations.xformers"):  # whose names are xformers'
+            for node in nodes:
+                if isinstance(node, ast.ClassDef):
+                    owners[node.name].append(module)
+    assert owners["MaskSpec"] == ["attn.core.mask"]
+    assert {name: found for name, found in owners.items() if len(found) > 1} == {}
+
+
+@pytest.mark.parametrize("record", [ForwardArguments, BackwardArguments, Call, MaskSpec])
+def test_every_field_of_a_call_has_a_kind(record):
+    kinds = declared(record)
+    assert tuple(kinds) == record._fields
+    assert all(isinstance(kind, Kind) or kind in (Call, MaskSpec) for kind in kinds.values())
+
+
+def test_a_field_without_a_kind_is_refused():
+    class Options(NamedTuple):
+        temperature: float
+
+    with pytest.raises(TypeError, match=r"Options\.temperature must be declared"):
+        describer(Options)
 
 
 def test_cuda_sources_keep_to_120_columns():

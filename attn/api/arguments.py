@@ -13,7 +13,7 @@ from attn.bias._lower import lower
 from attn.core import checks
 from attn.core.mask import MaskSpec
 from attn.core.quantized import QuantizedKV
-from attn.core.torch_private import are_transforms_active, is_any_autocast_enabled
+from attn.core.torch_private import are_transforms_active, is_any_autocast_enabled, is_transform_wrapper
 from attn.ops import Call
 from attn.ops.checks import check_call, check_mask, check_operands
 
@@ -180,7 +180,7 @@ def _from_int4_words(query: Tensor, key: Tensor, value: Tensor, op: Op) -> tuple
 
 def _is_wrapped(tensor: Tensor) -> bool:
     """Dynamo cannot ask, so it assumes so."""
-    return torch.compiler.is_dynamo_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return torch.compiler.is_dynamo_compiling() or is_transform_wrapper(tensor)
 
 
 def mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:

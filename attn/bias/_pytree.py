@@ -7,10 +7,10 @@ travels along, but takes no part in comparing structures: one program serves all
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from attn.bias._base import AttentionBias
 from attn.bias._seqinfo import _SeqLenInfo
+from attn.core.torch_private import GetAttrKey, register_pytree_node
 
 # Every attribute of a seqinfo but its tensors is of this kind too.
 _HOST_ATTRIBUTES = ("_batch_sizes", "max_seqlen_q", "max_seqlen_k", "causal_diagonal")
@@ -55,7 +55,7 @@ def _flatten(node: Any) -> tuple[list[Any], _Structure]:
 
 def _flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], _Structure]:
     children, structure = _flatten(node)
-    return list(zip(map(pytree.GetAttrKey, structure.children), children, strict=True)), structure
+    return list(zip(map(GetAttrKey, structure.children), children, strict=True)), structure
 
 
 def register(cls: type) -> None:
@@ -68,7 +68,7 @@ def register(cls: type) -> None:
             setattr(node, name, value)
         return node
 
-    pytree.register_pytree_node(
+    register_pytree_node(
         cls,
         _flatten,
         unflatten,

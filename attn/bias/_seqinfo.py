@@ -14,7 +14,7 @@ from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
 from attn.bias._moving import Destination, Device, moved
 from attn.core.mask import MAX_LENGTH
-from attn.core.torch_private import is_exporting
+from attn.core.torch_private import assert_async, dispatch_mode_count, is_exporting, is_transform_wrapper, version_of
 
 _Info = TypeVar("_Info", bound="_SeqLenInfo")
 
@@ -127,7 +127,7 @@ class _SeqLenInfo:
         same = (tables == copies.to(tables.device, non_blocking=True)).all()
         if x.is_floating_point() and not same.is_cpu and same.device == x.device:
             return x.where(same, torch.nan)
-        torch._assert_async(same, "compiled code cannot split by lengths written to a tensor: use from_seqlens_inplace")
+        assert_async(same, "compiled code cannot split by lengths written to a tensor: use from_seqlens_inplace")
         return x
 
     def _values(self, name: str) -> list[int]:
@@ -151,7 +151,7 @@ class _SeqLenInfo:
         if is_compiling():
             self._stamps = [(table, 0, None) for table in tables] if current else None
         elif current and not any(table.is_inference() for table in tables):
-            self._stamps = [(table, table._version, _storage_of(table)) for table in tables]
+            self._stamps = [(table, version_of(table), _storage_of(table)) for table in tables]
 
     def _is_current(self, only: str | None = None) -> bool:
         """Whether no caller has replaced or written any table, or `only` that one."""
@@ -163,9 +163,9 @@ class _SeqLenInfo:
 
     def _is_unwritten(self, name: str, table: Tensor, version: int, storage: Any) -> bool:
         """`.data` and NumPy write without counting, which only a CPU can afford to find out."""
-        if table._version != version or (storage is not None and _storage_of(table) is not storage):
+        if version_of(table) != version or (storage is not None and _storage_of(table) is not storage):
             return False
-        if _storage_of(table) is None or not table.is_cpu or torch._C._len_torch_dispatch_stack():
+        if _storage_of(table) is None or not table.is_cpu or dispatch_mode_count():
             return True
         return table.tolist() == list(getattr(self, f"{name}_py"))
 
@@ -256,7 +256,7 @@ class _GappySeqInfo(_SpacedSeqInfo):
 
 
 def _storage_of(table: Tensor) -> Any:
-    plain = type(table) is Tensor and not torch._C._functorch.is_functorch_wrapped_tensor(table)
+    plain = type(table) is Tensor and not is_transform_wrapper(table)
     return table.untyped_storage() if plain else None
 
 

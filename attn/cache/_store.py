@@ -10,6 +10,7 @@ from torch import Tensor
 from attn.cache import _checks as checks
 from attn.core.checks import check_dense
 from attn.core.quantized import EMPTY_SCALE, Format, Granularity, QuantizedKV, encoding_of
+from attn.core.torch_private import foreach_copy_
 
 E4M3_NAN = 0x7F
 
@@ -141,7 +142,7 @@ def set_calibrations(calibrations: Mapping[Store, Tensor]) -> None:
 def _set_calibrations(calibrations: Mapping[Store, Tensor]) -> None:
     missing = [{layer for layer, scale in enumerate(new) if not scale.all()} for new in calibrations.values()]
     scales = [scale for store in calibrations for scale in store.scales]
-    torch._foreach_copy_(scales, [scale for new in calibrations.values() for scale in new])
+    foreach_copy_(scales, [scale for new in calibrations.values() for scale in new])
     for (store, new), layers in zip(calibrations.items(), missing, strict=True):
         store.calibration, store.uncalibrated = new, layers
 

@@ -19,6 +19,7 @@ from attn.cache._pages import Pages
 from attn.cache._step import Step
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
+from attn.core.torch_private import foreach_copy_
 
 ENDED = MAX_LENGTH + 1  # as a slot it is past any cache, and as a length past any table
 GIVEN_BACK = -1  # attention refuses this page id, except behind every query's window
@@ -154,7 +155,7 @@ class Tables:
         facts = StepFacts(ended=False, q_starts=q_starts, most_rows=most_rows)
         attach(facts, lists.q_starts, lists.slots, table)
         self._facts, self.current = facts, lists
-        torch._foreach_copy_(list(lists), parts)
+        foreach_copy_(list(lists), parts)
         if entries:
             table.index_put_((rows, columns), pages)
         page_table.rows.update(changed)

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from attn.bias._steps import check_not_ended
 from attn.cache import _checks as checks
-from attn.cache._job import Destinations, Job, Rotation, Transfer, run
+from attn.cache._job import Destinations, Job, Rotation, Transfer
 from attn.cache._rope import Rope
+from attn.cache._run import run
 from attn.core.checks import check_dense, check_device, check_float_dtype, check_float_tensor
 from attn.core.quantized import QuantizedKV
 

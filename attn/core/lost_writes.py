@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from attn.core.torch_private import storage_at
+
 
 class Cause(enum.IntEnum):
     """Its byte of the word. Byte 0 takes the notes that say nothing."""
@@ -72,5 +74,5 @@ def report(cause: Cause, lost: Tensor) -> None:
 
 def _note(cause: Cause, lost: Tensor) -> None:
     """A GPU reaches pinned memory at the host's own address. A copy would not do: it would erase earlier notes."""
-    storage = torch._C._construct_storage_from_data_pointer(notes().data_ptr(), lost.device, 8)
+    storage = storage_at(notes().data_ptr(), lost.device, 8)
     lost.new_empty(0, dtype=torch.uint8).set_(storage).index_fill_(0, lost.any().view(1) * int(cause), 1)

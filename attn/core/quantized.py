@@ -10,6 +10,7 @@ from torch import Tensor
 from attn.core import lost_writes
 from attn.core.arithmetic import broadcasts_to
 from attn.core.lost_writes import Cause
+from attn.core.torch_private import GetAttrKey, register_pytree_node
 
 Format = Literal["int8", "fp8_e4m3", "int4"]
 Granularity = Literal["layer", "head", "token"]
@@ -183,13 +184,13 @@ class QuantizedKV:
             )
 
 
-torch.utils._pytree.register_pytree_node(
+register_pytree_node(
     QuantizedKV,
     lambda kv: ([kv.codes, kv.scale, kv.shift], kv.format),
     lambda leaves, format: _unchecked(format, *leaves),
     serialized_type_name="attn.QuantizedKV",
     flatten_with_keys_fn=lambda kv: (
-        [(torch.utils._pytree.GetAttrKey(name), getattr(kv, name)) for name in ("codes", "scale", "shift")],
+        [(GetAttrKey(name), getattr(kv, name)) for name in ("codes", "scale", "shift")],
         kv.format,
     ),
 )

@@ -1,13 +1,29 @@
-"""Every private name of torch that attn relies on. Each has a test."""
+"""Every private name of torch that attn relies on. Each has a test, and no other module may use one."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
 
 are_transforms_active = torch._C._are_functorch_transforms_active
+assert_async = torch._assert_async
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+foreach_copy_ = torch._foreach_copy_
+foreach_zero_ = torch._foreach_zero_
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_contiguous_or_false = torch._prims_common.is_contiguous_or_false
 is_deterministic = torch._C._get_deterministic_algorithms
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 is_zero_tensor = Tensor._is_zerotensor
+storage_at = torch._C._construct_storage_from_data_pointer
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+GetAttrKey = _pytree.GetAttrKey
+register_pytree_node = _pytree.register_pytree_node
 
 # A build without a GPU lacks these two.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -18,13 +34,37 @@ def is_watched() -> bool:
     """Whether a compiler, mode or transform needs to see a pass as an op."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or dispatch_mode_count() > 0
+        or are_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._is_tracing()
     )
 
 
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def is_exporting() -> bool:
     # Under torch 2.11's compiler the public function is always true; the flag behind it is right.
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def recomputes_to_save_memory() -> bool:
+    """Whether the compiler is set to. It must have been imported."""
+    config = torch._functorch.config
+    return config.activation_memory_budget < 1 or config.aggressive_recomputation
+
+
+def version_of(tensor: Tensor) -> int:
+    """It rises with each write that autograd hears of."""
+    return tensor._version
+
+
+def ragged_dim(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def known_length_bounds(jagged: Any) -> dict[str, Any]:
+    """As `nested_tensor_from_jagged` takes them. Unlike the public way, this never reads the device."""
+    return {"min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen}

@@ -9,6 +9,7 @@ from attn import dispatch
 from attn.api.arguments import Bias, Op, make_call, mask_of
 from attn.bias._terms import with_one_bias
 from attn.core.mask import UNBOUNDED, MaskSpec
+from attn.core.torch_private import are_transforms_active
 from attn.distributed import _ulysses
 from attn.distributed._agreement import Claims, agree, gather_numbers
 from attn.distributed._checksum import values_of
@@ -70,7 +71,7 @@ def context_parallel_attention(
             check=check, spare_sms=spare_sms, op=op, output_dtype=output_dtype, softcap=softcap, sinks=sinks,
             return_lse=return_lse,
         )  # fmt: skip
-    if torch._C._are_functorch_transforms_active():
+    if are_transforms_active():
         raise NotImplementedError("context-parallel attention cannot run under torch.func or vmap: use autograd")
     link, given_layout, layout = Link(group), layout, DEFAULT if layout is None else layout
     device = link.device_for(query)

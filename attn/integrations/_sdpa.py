@@ -13,7 +13,7 @@ from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTr
 from attn.bias._checks import is_causal_bias
 from attn.core.arithmetic import broadcasts_to
 from attn.core.checks import check_dense, check_device, check_float_dtype
-from attn.core.torch_private import is_exporting
+from attn.core.torch_private import is_contiguous_or_false, is_exporting, known_length_bounds, ragged_dim
 from attn.integrations._context_parallel import refuse_context_parallel
 
 
@@ -90,7 +90,7 @@ def _check_flag(name: str, flag: Any) -> None:
 
 def _is_contiguous(tensor: Tensor) -> bool:
     """`Tensor.is_contiguous` also asks whether it is empty, which an exported program may not know."""
-    return torch._prims_common.is_contiguous_or_false(tensor) if is_exporting() else tensor.is_contiguous()
+    return is_contiguous_or_false(tensor) if is_exporting() else tensor.is_contiguous()
 
 
 def _would_be_copied(mask: Tensor, batch: tuple[int, ...]) -> bool:
@@ -220,7 +220,7 @@ def _jagged_attention(
         raise ValueError("attn_mask must be None when query is nested")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         jagged = isinstance(tensor, Tensor) and tensor.layout is torch.jagged
-        if not jagged or tensor.ndim != 4 or tensor._ragged_idx != 2 or tensor.lengths() is not None:  # type: ignore[attr-defined]
+        if not jagged or tensor.ndim != 4 or ragged_dim(tensor) != 2 or tensor.lengths() is not None:  # type: ignore[attr-defined]
             raise ValueError(f"query is nested, so {name} must be a jagged [B, H, j, E] with no gaps between sequences")
     if key.shape[2] != value.shape[2]:
         raise ValueError("key and value must be jagged by the same offsets tensor")
@@ -234,5 +234,4 @@ def _jagged_attention(
         out = memory_efficient_attention(q, k, v, bias, p, scale)
     except ValueError as error:
         raise _in_torchs_terms(error, query, key, value, None, p, ()) from None
-    bounds = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}
-    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets(), **bounds).transpose(1, 2)
+    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets(), **known_length_bounds(query)).transpose(1, 2)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from attn.core.torch_private import dispatch_modes
 from attn.ops.call import FLAT_FIELDS, unflatten
 
 
@@ -36,7 +36,7 @@ def register() -> None:
     module = sys.modules.get("torch.utils.flop_counter")
     if module is None:
         return
-    counters = [getattr(mode, "counter", None) for mode in _get_current_dispatch_mode_stack()]
+    counters = [getattr(mode, "counter", None) for mode in dispatch_modes()]
     for owner in (module, *(counter for counter in counters if isinstance(counter, module.FlopCounterMode))):
         for name, formula in _FORMULAS.items():
             owner.flop_registry.setdefault(getattr(torch.ops.attn, name), formula)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from attn.core.kinds import PLAIN_TYPES
 from attn.core.problem import Outputs
+from attn.core.torch_private import is_in_forward_mode
 from attn.ops import flops, passes
 from attn.ops.call import FLAT_SCHEMA, AttentionGradients, Call, unflatten
 from attn.ops.preparing import empty_outputs, keeps_residual
@@ -40,7 +40,7 @@ def gradients_from(call: Call, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor
 
 def refuse_forward_mode() -> None:
     """Left to itself, an op would silently give a tangent of zero."""
-    if forward_ad._current_level >= 0:
+    if is_in_forward_mode():
         raise NotImplementedError("attn has no forward-mode derivative (jvp, jacfwd); use reverse mode")
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attn.core.kinds import PLAIN_TYPES, any_lazy
 from attn.core.problem import Outputs
-from attn.core.torch_private import is_watched
+from attn.core.torch_private import are_transforms_active, is_legacy_batched, is_transform_wrapper, is_watched
 from attn.ops import flops, library, passes
 from attn.ops.call import (
     DIFFERENTIABLE_POSITIONS,
@@ -28,6 +28,7 @@ from attn.ops.call import (
     unflatten,
 )
 from attn.ops.checks import check_call
+from attn.ops.opaque import opaque_to_dynamo
 from attn.ops.preparing import Prepared, describe_forward
 
 if TYPE_CHECKING:
@@ -87,10 +88,9 @@ def _share_of(call: Call) -> "Share | None":
 
 def _only_look_plain(out: Tensor, dout: Tensor, dlse: Tensor | None) -> bool:
     """Neither has memory: what a finished `torch.func.vjp` saved, nor the batches of `is_grads_batched=True`."""
-    if torch._C._functorch.is_functorch_wrapped_tensor(out):
+    if is_transform_wrapper(out):
         return True
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
-    return is_batched(dout) or (dlse is not None and is_batched(dlse))
+    return is_legacy_batched(dout) or (dlse is not None and is_legacy_batched(dlse))
 
 
 def _prepare_for_op() -> None:
@@ -107,10 +107,12 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
         lse = library.forward_into_op(out, *flatten(call))
         return Outputs(out, lse if call.needs_lse else None)
     run: Callable[..., Any]
-    if not torch._C._are_functorch_transforms_active():
+    if not are_transforms_active():
         run = library.forward_op
     elif torch.compiler.is_dynamo_compiling():
-        from attn.ops.dynamo import transformed_attention as run
+        import attn.ops.dynamo  # noqa: F401 (see `attn.ops.opaque`)
+
+        run = _transformed_attention
     else:
         run = TransformedAttention.apply
     return library.outputs_from(call, *run(*flatten(call)))
@@ -198,6 +200,12 @@ class TransformedAttention(torch.autograd.Function):
         for position, gradient in zip(DIFFERENTIABLE_POSITIONS, found, strict=True):
             gradients[position] = gradient
         return tuple(gradients)
+
+
+@opaque_to_dynamo
+def _transformed_attention(*flat: Any) -> tuple[Tensor, ...]:
+    """Dynamo cannot see that a transform needs gradients, and would keep only the forward."""
+    return TransformedAttention.apply(*flat)
 
 
 class _FinalBackward(torch.autograd.Function):

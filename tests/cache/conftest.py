@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from attn.cache import _job
+from attn.cache import _run
 from attn.core.lost_writes import raise_pending
 from tests.cache.plain import synchronize
 from tests.harness.case import DEVICE, GPU
@@ -20,7 +20,7 @@ def device(request):
 
     with contextlib.ExitStack() as patches:
         if not GPU:
-            patches.enter_context(mock.patch.object(_job, "has_kernel", lambda device: True))
+            patches.enter_context(mock.patch.object(_run, "has_kernel", lambda device: True))
         launch = patches.enter_context(mock.patch.object(_kernel, "launch", wraps=_kernel.launch))
         yield DEVICE
     assert launch.called, "the kernel never ran"

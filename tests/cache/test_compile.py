@@ -5,14 +5,14 @@ import torch
 
 from attn import QuantizedKV
 from attn.bias import BlockDiagonalCausalWithOffsetPaddedKeysMask
-from attn.cache import Rope, _job, rope_padded, write_kv
+from attn.cache import Rope, _run, rope_padded, write_kv
 from tests.backends.triton_compile import compile_for
 
 pytest.importorskip("triton")
 
 
 def writes(target):
-    _job.has_kernel = lambda device: True  # this process only compiles
+    _run.has_kernel = lambda device: True  # this process only compiles
     plain, rope = torch.zeros(4, 16, 8, 128, dtype=torch.bfloat16), Rope.from_theta(128)
 
     def write(tokens, keys, values):

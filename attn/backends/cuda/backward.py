@@ -11,6 +11,7 @@ from attn.backends.cuda.variants import GROUP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, run, smallest, switch
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
+from attn.core.torch_private import foreach_zero_
 
 _ROW_THREADS = 128
 _WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that costs under 5%
@@ -56,7 +57,7 @@ def _with_sums(
         run(Tensor.copy_, gradients.dv, dv)
         return
     if problem.mask.ragged_keys:  # no tile visits the rows outside every sequence
-        run(torch._foreach_zero_, (gradients.dk, gradients.dv))
+        run(foreach_zero_, (gradients.dk, gradients.dv))
     _launch(problem, saved, output_gradients, gradients, head_step, shared_keys=False)
 
 

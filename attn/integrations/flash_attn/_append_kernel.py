@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.integrations.flash_attn._cache import Cache, Rotary
+from attn.integrations.flash_attn._cache_records import Cache, Rotary
 
 
 def append(

@@ -1,35 +1,16 @@
 """What `flash_attn_with_kvcache` does before attention: find each sequence, turn new tokens and store them."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import attn
+from attn.integrations.flash_attn._cache_records import Cache, Rotary
 from attn.integrations.flash_attn._checks import can_read, check_rank, check_table, describe
 from attn.integrations.flash_attn._masks import locate_rows
 from attn.integrations.flash_attn._rotary import check_tables, turn_at
-
-
-class Cache(NamedTuple):
-    k: Tensor
-    v: Tensor
-    pages: Tensor | None  # None if sequence b is row b
-    lengths: Tensor | None  # None if it is full
-    sequences: int
-
-    @property
-    def capacity(self) -> int:
-        return self.k.shape[1] * (1 if self.pages is None else self.pages.shape[1])
-
-
-class Rotary(NamedTuple):
-    cos: Tensor
-    sin: Tensor
-    interleaved: bool
-    advances: bool  # whether each query has its own position, or all have the first's
-    starts: Tensor | None = None  # the first new position, if it is not the cache's length
 
 
 def cache_of(

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_fake_tensor
 
+from attn.core.torch_private import without_subclass_functions
 from attn.integrations.transformers._pattern import Pattern
 from attn.integrations.transformers._rules import MaskFunction, rule_of
 
@@ -46,7 +47,7 @@ class LazyMask(Tensor):
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         if name in _METADATA and (torch.compiler.is_dynamo_compiling() or func not in _VALUE_PROPERTIES):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return func(*args, **kwargs)
         mask = args[0] if args else None
         if isinstance(mask, LazyMask) and (mask.dense is None or not mask.dense.requires_grad):

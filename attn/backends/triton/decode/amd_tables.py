@@ -1,7 +1,7 @@
 """Launch settings for AMD GPUs. With one stage, other programs are what hides a load: so, many small ones."""
 
 from attn.backends.triton.common.amd import Family, family_of, mfma_options
-from attn.backends.triton.decode.tables import KB, Table, Tuning
+from attn.backends.triton.decode.tuning import KB, Table, Tuning
 from attn.core.target import Target
 
 # Each warp computes all the scores of a 16-row tile, so such a tile gets few warps.

@@ -14,7 +14,14 @@ from attn.backends.triton.common.rows import Rows, address, load_tile, rows_at, 
 from attn.backends.triton.common.sequence import head_count, locate_head
 from attn.backends.triton.common.softmax import OnlineSoftmax, advance_softmax, finish_softmax, start_softmax
 from attn.backends.triton.decode.plan import DecodePlan
-from attn.backends.triton.decode.schedule import SHORT_CHAIN, Grid, Schedule, chain_count, chain_header, partial_rows
+from attn.backends.triton.decode.schedule import (
+    SHORT_CHAIN,
+    Grid,
+    SplitSchedule,
+    chain_count,
+    chain_header,
+    partial_rows,
+)
 from attn.core.problem import Problem
 
 
@@ -45,7 +52,7 @@ def combine_splits(
     out: View,
     lse: Tensor | None,
     lse_residual: Tensor | None,
-    schedule: Schedule,
+    schedule: SplitSchedule,
     plan: DecodePlan,
     grid: Grid,
     problem: Problem,
@@ -73,7 +80,7 @@ def combine_kernel(
     out: View,
     lse: tl.tensor,
     lse_residual: tl.tensor,
-    schedule: Schedule,
+    schedule: SplitSchedule,
     row_programs: tl.tensor,
     heads: tl.constexpr,
     block_v: tl.constexpr,

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton.common.launch import Tiles, dot_precision, launch_target, padded
-from attn.backends.triton.decode.tables import Kind, table_for
+from attn.backends.triton.decode.tables import table_for
+from attn.backends.triton.decode.tuning import Kind
 from attn.core.bound import multiple_of
 from attn.core.bound_tensor import broadcast_strides, row_alignment
 from attn.core.problem import Coefficients, Problem

@@ -36,7 +36,7 @@ CHAIN_FIELDS = tl.constexpr(5)  # splits, batch, the sequence's first query row,
 STATISTICS = tl.constexpr(4)  # floats after each row's results: its row max and row sum, and padding to 16 bytes
 
 
-class Schedule(NamedTuple):
+class SplitSchedule(NamedTuple):
     """All integers are hidden."""
 
     # float32 [lane, row, slot, block_v + STATISTICS], and then int32 [chain, CHAIN_FIELDS]
@@ -107,7 +107,7 @@ def chain_count(problem: Problem, grid: Grid) -> int:
     return problem.sequences if problem.batch_invariant else 1 if grid.one_chain else grid.workers
 
 
-def schedule_for(problem: Problem, plan: DecodePlan, grid: Grid) -> Schedule:
+def schedule_for(problem: Problem, plan: DecodePlan, grid: Grid) -> SplitSchedule:
     lanes, workers = grid[:2]
     if problem.batch_invariant:
         least_grain, most_steps = ceil_div(FEW_KEYS, plan.block_n.value), INVARIANT_SPLITS
@@ -124,11 +124,11 @@ def schedule_for(problem: Problem, plan: DecodePlan, grid: Grid) -> Schedule:
         tl.constexpr(not problem.batch_invariant),
         tl.constexpr(_are_alike(problem.mask)),
     )
-    return Schedule(workspace, *fields)
+    return SplitSchedule(workspace, *fields)
 
 
 @triton.jit
-def work_of(sequence: Sequence, schedule: Schedule, plan: DecodePlan) -> Work:
+def work_of(sequence: Sequence, schedule: SplitSchedule, plan: DecodePlan) -> Work:
     """The fields of `sequence` may be vectors."""
     span = key_span(sequence, 0, sequence.queries, plan.block_n)
     tiles = span.end_tile - span.first_tile
@@ -145,7 +145,7 @@ def work_of(sequence: Sequence, schedule: Schedule, plan: DecodePlan) -> Work:
 
 
 @triton.jit
-def stream_k_range(call: CallParams, schedule: Schedule, worker: tl.tensor, plan: DecodePlan) -> StreamKRange:
+def stream_k_range(call: CallParams, schedule: SplitSchedule, worker: tl.tensor, plan: DecodePlan) -> StreamKRange:
     count, workers = reveal(call.sizes.sequences), reveal(schedule.workers)
     if schedule.alike:
         each = _steps_of(call, schedule, 0, plan)
@@ -173,7 +173,7 @@ def stream_k_range(call: CallParams, schedule: Schedule, worker: tl.tensor, plan
 
 @triton.jit
 def partial_rows(
-    schedule: Schedule, chain: tl.tensor, split: tl.tensor, lane: tl.tensor, row: tl.tensor, width: tl.constexpr
+    schedule: SplitSchedule, chain: tl.tensor, split: tl.tensor, lane: tl.tensor, row: tl.tensor, width: tl.constexpr
 ) -> tl.tensor:
     """Where rows start in the workspace.
 
@@ -187,13 +187,15 @@ def partial_rows(
 
 
 @triton.jit
-def chain_header(schedule: Schedule, chain: tl.tensor, width: tl.constexpr) -> tl.tensor:
+def chain_header(schedule: SplitSchedule, chain: tl.tensor, width: tl.constexpr) -> tl.tensor:
     rows = reveal(schedule.slots).to(tl.int64) * reveal(schedule.lanes) * reveal(schedule.slot_rows)
     return (schedule.workspace + rows * (width + STATISTICS)).to(tl.pointer_type(tl.int32)) + chain * CHAIN_FIELDS
 
 
 @triton.jit
-def clear_chains(call: CallParams, schedule: Schedule, worker: tl.tensor, opened: tl.tensor, plan: DecodePlan) -> None:
+def clear_chains(
+    call: CallParams, schedule: SplitSchedule, worker: tl.tensor, opened: tl.tensor, plan: DecodePlan
+) -> None:
     """Marks as empty each chain that no worker records."""
     if schedule.stream_k:
         tl.store(chain_header(schedule, worker, plan.block_v), 0, opened == 0)
@@ -207,12 +209,12 @@ def clear_chains(call: CallParams, schedule: Schedule, worker: tl.tensor, opened
 
 
 @triton.jit
-def _steps_of(call: CallParams, schedule: Schedule, number: tl.tensor, plan: DecodePlan) -> tl.tensor:
+def _steps_of(call: CallParams, schedule: SplitSchedule, number: tl.tensor, plan: DecodePlan) -> tl.tensor:
     work = work_of(locate_sequence(call, number), schedule, plan)
     return work.units.to(tl.int64) * work.steps
 
 
 @triton.jit
-def _scan(call: CallParams, schedule: Schedule, first: tl.tensor, end: tl.tensor, plan: DecodePlan) -> tl.tensor:
+def _scan(call: CallParams, schedule: SplitSchedule, first: tl.tensor, end: tl.tensor, plan: DecodePlan) -> tl.tensor:
     numbers = first + tl.arange(0, plan.scan)
     return tl.where(numbers < end, _steps_of(call, schedule, numbers, plan), 0)

@@ -28,7 +28,7 @@ from attn.backends.triton.decode.plan import DecodePlan, plan_for
 from attn.backends.triton.decode.schedule import (
     CHAIN_FIELDS,
     Grid,
-    Schedule,
+    SplitSchedule,
     chain_header,
     clear_chains,
     grid_for,
@@ -60,7 +60,7 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
 
 @entry_point
 def split_kernel(
-    call: CallParams, out: View, lse: tl.tensor, lse_residual: tl.tensor, schedule: Schedule, plan: DecodePlan
+    call: CallParams, out: View, lse: tl.tensor, lse_residual: tl.tensor, schedule: SplitSchedule, plan: DecodePlan
 ) -> None:
     if not schedule.alike:  # Otherwise there is no table to read, and the wait comes later.
         _await_earlier_kernels(plan)
@@ -180,7 +180,7 @@ def _finish(
 @triton.jit
 def _leave(
     call: CallParams,
-    schedule: Schedule,
+    schedule: SplitSchedule,
     sequence: Sequence,
     lane: tl.tensor,
     first_row: tl.tensor,

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.core.torch_private import are_transforms_active
+
 
 def get_stack_strides(tensors: Sequence[Tensor], dim: int) -> tuple[int, ...] | None:
     """The strides of a view equal to `torch.stack(tensors, dim)`, or None if there is no such view."""
@@ -29,7 +31,7 @@ def stack_or_none(tensors: Sequence[Tensor], dim: int) -> Tensor | None:
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
     """`torch.unbind`, whose backward pass makes no copy if the gradients are already stacked."""
     # Compilers and transforms have no storage to compare.
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or not x.requires_grad:
+    if torch.compiler.is_compiling() or are_transforms_active() or not x.requires_grad:
         return x.unbind(dim)
     return _Unbind.apply(x, dim)
 

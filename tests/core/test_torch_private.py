@@ -1,0 +1,170 @@
+"""Each private name of torch still means what attn takes it to."""
+
+import ast
+import contextlib
+import inspect
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import FlopCounterMode
+
+from attn.core import torch_private as private
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def seen_under_vmap(question):
+    answers = []
+    torch.vmap(lambda x: answers.append(question(x)) or x)(torch.ones(2))
+    return answers[0]
+
+
+def jagged(**bounds):
+    return torch.nested.nested_tensor_from_jagged(torch.ones(5, 2, 4), torch.tensor([0, 2, 5]), **bounds)
+
+
+def test_every_name_has_a_test():
+    statements = ast.parse(inspect.getsource(private)).body
+    names = {each.name for each in statements if isinstance(each, ast.FunctionDef)}
+    names |= {each.targets[0].id for each in statements if isinstance(each, ast.Assign)}
+    tests = inspect.getsource(inspect.getmodule(jagged))
+    assert len(names) > 20
+    assert {name for name in names if f"private.{name}(" not in tests} == set()
+
+
+def test_transforms():
+    assert not private.are_transforms_active()
+    assert not private.is_transform_wrapper(torch.ones(2))
+    assert seen_under_vmap(lambda x: private.are_transforms_active() and private.is_transform_wrapper(x))
+    assert seen_under_vmap(lambda x: private.is_watched())
+
+
+def test_batched_gradients():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda gradient: seen.append(private.is_legacy_batched(gradient)))
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [False, True]
+
+
+def test_dispatch_modes():
+    assert (private.dispatch_mode_count(), private.dispatch_modes(), private.is_watched()) == (0, [], False)
+    with FlopCounterMode(display=False) as counter:
+        assert (private.dispatch_mode_count(), private.is_watched()) == (1, True)
+        assert [mode.counter for mode in private.dispatch_modes()] == [counter]
+
+
+def test_forward_mode():
+    assert not private.is_in_forward_mode()
+    with forward_ad.dual_level():
+        assert private.is_in_forward_mode() and private.is_watched()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_the_jit_tracer_watches():
+    assert (
+        torch.jit.trace(lambda x: x + int(private.is_watched()), torch.zeros(1), check_trace=False)(torch.zeros(1)) == 1
+    )
+
+
+def test_compiling_is_not_exporting():
+    class Asks(torch.nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting() + 2 * private.is_watched() + 4 * private.are_transforms_active()
+
+    x = torch.zeros(1)
+    compiled, exported = torch.compile(Asks(), backend="eager", fullgraph=True), torch.export.export(Asks(), (x,))
+    assert [int(run(x)) for run in (Asks(), compiled, exported.module())] == [0, 2, 3]
+
+
+@pytest.mark.parametrize("setting", [{"activation_memory_budget": 0.5}, {"aggressive_recomputation": True}])
+def test_recomputation(setting):
+    from torch._functorch import config
+
+    assert not private.recomputes_to_save_memory()
+    with config.patch(setting):
+        assert private.recomputes_to_save_memory()
+
+
+def test_autocast():
+    assert not private.is_any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert private.is_any_autocast_enabled()
+
+
+def test_determinism():
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        for wanted in (True, False):
+            torch.use_deterministic_algorithms(wanted)
+            assert private.is_deterministic() is wanted
+
+
+def test_asserting_a_tensor():
+    private.assert_async(torch.tensor(True), "holds")
+    with pytest.raises(RuntimeError, match="does not hold"):
+        private.assert_async(torch.tensor(False), "does not hold")
+
+
+def test_writing_several_tensors():
+    tensors = [torch.ones(1), torch.ones(2)]
+    private.foreach_copy_(tensors, [torch.tensor([2.0]), torch.tensor([3.0, 4.0])])
+    assert torch.cat(tensors).tolist() == [2, 3, 4]
+    private.foreach_zero_(tuple(tensors))
+    assert torch.cat(tensors).tolist() == [0, 0, 0]
+
+
+def test_facts_of_a_tensor():
+    x = torch.zeros(2, 3)
+    assert private.is_contiguous_or_false(x) and not private.is_contiguous_or_false(x.T)
+    assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
+    before = private.version_of(x)
+    x[0].add_(1)
+    assert private.version_of(x) > before
+
+
+def test_a_storage_at_an_address():
+    x = torch.arange(4, dtype=torch.uint8)
+    assert private.storage_at(x.data_ptr() + 1, x.device, 2).tolist() == [1, 2]
+
+
+def test_subclass_functions():
+    class Marked(torch.Tensor):
+        pass
+
+    x = torch.ones(1).as_subclass(Marked)
+    with private.without_subclass_functions():
+        assert type(x + 1) is torch.Tensor
+    assert type(x + 1) is Marked
+
+
+def test_pytrees():
+    class Box:
+        content = 3
+
+    private.register_pytree_node(
+        Box,
+        lambda box: ([box.content], None),
+        lambda children, _: Box(),
+        flatten_with_keys_fn=lambda box: ([(private.GetAttrKey("content"), box.content)], None),
+    )
+    [(path, leaf)], _ = pytree.tree_flatten_with_path(Box())
+    assert (pytree.keystr(path), leaf) == (".content", 3)
+
+
+def test_jagged_tensors():
+    assert (private.ragged_dim(jagged()), private.ragged_dim(jagged().transpose(1, 2))) == (1, 2)
+    bounds = {"min_seqlen": 2, "max_seqlen": 3}
+    assert private.known_length_bounds(jagged(**bounds)) == bounds
+    assert private.known_length_bounds(jagged()) == dict.fromkeys(bounds)
+
+
+@needs_gpu
+def test_the_current_device_and_stream():
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        assert private.current_device() == torch.cuda.current_device()
+        assert private.current_stream(private.current_device()) == stream.cuda_stream
