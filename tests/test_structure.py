@@ -22,15 +22,8 @@ from attn.ops.call import Call
 from attn.ops.preparing import BackwardArguments, ForwardArguments
 
 ROOT = Path(__file__).parents[1]
-LAYERS = [
-    "core",
-    "jit",
-    "backends",
-    "dispatch",
-    "ops",
-    "bias",
-    "api",
-]  # from the bottom; all else is built on top of them
+# From the bottom. All else is built on top of them.
+LAYERS = ["scores", "core", "jit", "backends", "dispatch", "ops", "bias", "api"]
 HEAVY = ("triton", "cupy", "cupy_backends")
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
