@@ -1,5 +1,8 @@
 """Memory-efficient attention for PyTorch."""
 
+# First, since under `python -m attn run --sdpa` it imports modules of ours, which must not be half imported then.
+import torch as _torch  # noqa: F401
+
 from attn import bias, cache, distributed
 from attn.api.attention import (
     attention_backward,
@@ -9,12 +12,14 @@ from attn.api.attention import (
     memory_efficient_attention_forward_requires_grad,
     memory_efficient_attention_partial,
 )
+from attn.api.counting import count_backends
 from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
 from attn.api.operands import QuantizedOperands
 from attn.core import storage as _storage
 from attn.core.quantized import QuantizedKV
 from attn.integrations._sdpa import scaled_dot_product_attention
+from attn.integrations._switch import sdpa_switch
 from attn.ops import AttentionGradients
 
 __version__ = "0.1.0"
@@ -27,6 +32,7 @@ __all__ = [
     "attention_backward",
     "bias",
     "cache",
+    "count_backends",
     "distributed",
     "explain",
     "memory_efficient_attention",
@@ -36,6 +42,7 @@ __all__ = [
     "memory_efficient_attention_partial",
     "merge_attentions",
     "scaled_dot_product_attention",
+    "sdpa_switch",
 ]
 
 _storage.publish(__name__, AttentionGradients, Explanation, QuantizedKV)

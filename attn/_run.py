@@ -20,6 +20,7 @@ def run(argv: list[str]) -> NoReturn:
         description="Run an unchanged program with attn in the place of xformers and FlashAttention.",
         allow_abbrev=False,
     )
+    parser.add_argument("--sdpa", action="store_true", help="also run torch's scaled_dot_product_attention on attn")
     parser.add_argument("--no-flash-attn", action="store_true", help="do not stand in for FlashAttention, 2 or 3")
     parser.add_argument("--no-flash-attn-3", action="store_true", help="do not stand in for FlashAttention-3")
     parser.add_argument("-m", action="store_true", help="the program is a module, as with python -m")
@@ -31,8 +32,11 @@ def run(argv: list[str]) -> NoReturn:
         parser.error(f"there is no script {options.program!r}")
     if sys.flags.ignore_environment:
         parser.error("python's -E and -I ignore PYTHONPATH, which carries the alias: leave them out, or call install()")
+    if options.sdpa and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        parser.error("--sdpa is a plugin of torch's, and TORCH_DEVICE_BACKEND_AUTOLOAD turns those off: unset it")
 
     offered = {
+        site_of("sdpa"): options.sdpa,
         site_of("xformers"): True,
         site_of("flash_attn"): not options.no_flash_attn,
         site_of("flash_attn_3"): not (options.no_flash_attn or options.no_flash_attn_3),

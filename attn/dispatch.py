@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from attn.backends import cuda, decoding, reference
 from attn.backends.base import Direction, Implementation, Refusal, Spec
@@ -151,9 +152,9 @@ recordings: list[list[Launch]] = []
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Launch]]:
+def recording(into: Any = None) -> Iterator[list[Launch]]:
     """Lists each launch in the block, from any thread: autograd runs its own."""
-    launches: list[Launch] = []
+    launches: list[Launch] = [] if into is None else into
     recordings.append(launches)
     try:
         yield launches

@@ -20,8 +20,8 @@ from attn.ops.routes import needs_op
 class RepeatedAttention:
     """Takes [B, H, M, K], and gives [B, M, H, K].
 
-    A call that differs from the last only in the addresses of Q, K and V goes straight to its launch. So this is for
-    one forward pass, in which neither the mask nor torch's settings change.
+    A call that differs from the last only in the addresses of Q, K and V goes straight to its launch. So the mask must
+    not change while this is in use.
     """
 
     def __init__(self, mask: Bias) -> None:
@@ -33,7 +33,8 @@ class RepeatedAttention:
         likeness = None
         if plain and not (torch.is_grad_enabled() or is_watched() or is_any_autocast_enabled()):
             shared = key.data_ptr() == value.data_ptr()
-            likeness = _layout(query), _layout(key), _layout(value), shared, scale, softcap
+            precision = query.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
+            likeness = _layout(query), _layout(key), _layout(value), shared, precision, scale, softcap
             if (last := self._last) is not None and last[0] == likeness:
                 return last[2].run((query, key, value, *last[1]), None).out
 

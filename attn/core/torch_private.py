@@ -68,3 +68,13 @@ def ragged_dim(jagged: Any) -> int:
 def known_length_bounds(jagged: Any) -> dict[str, Any]:
     """As `nested_tensor_from_jagged` takes them. Unlike the public way, this never reads the device."""
     return {"min_seqlen": jagged._maybe_min_seqlen, "max_seqlen": jagged._maybe_max_seqlen}
+
+
+def nested_lengths(nested: Tensor) -> list[int]:
+    """Of a strided nested tensor."""
+    return nested._nested_tensor_size()[:, 0].tolist()
+
+
+def nested_like(nested: Tensor, values: Tensor) -> Tensor:
+    layout = nested._nested_tensor_size(), nested._nested_tensor_strides(), nested._nested_tensor_storage_offsets()
+    return torch._nested_view_from_buffer(values.flatten(), *layout)

@@ -16,6 +16,8 @@ from attn.core.checks import check_dense, check_device, check_float_dtype
 from attn.core.torch_private import is_contiguous_or_false, is_exporting, known_length_bounds, ragged_dim
 from attn.integrations._context_parallel import refuse_context_parallel
 
+_CAUSAL = LowerTriangularMask()
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -49,6 +51,10 @@ def scaled_dot_product_attention(
     _check_flag("enable_gqa", enable_gqa)
     if isinstance(query, Tensor) and query.is_nested:
         return _jagged_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if attn_mask is None and type(dropout_p) is float and 0 <= dropout_p <= 1 and is_usual(query, key, value):
+        query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        causal = _CAUSAL if is_causal else None
+        return memory_efficient_attention(query, key, value, causal, dropout_p, scale).transpose(1, 2)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_dense(name, tensor)
         if tensor.ndim < 2:
@@ -80,6 +86,16 @@ def scaled_dot_product_attention(
     except ValueError as error:
         raise _in_torchs_terms(error, *given, attn_mask, dropout_p, (*shape[:-1], given[1].shape[-2])) from None
     return out.contiguous() if contiguous else out
+
+
+def is_usual(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether they are [B, H, L, E] as a model's projections leave them, so that three views make them ours."""
+    if torch.compiler.is_compiling() or not type(query) is type(key) is type(value) is Tensor or key.is_nested:
+        return False
+    mine, theirs = query.shape, key.shape
+    if len(mine) != 4 or len(theirs) != 4 or value.is_nested or theirs != value.shape:
+        return False
+    return mine[0] == theirs[0] and mine[1] == theirs[1] and mine[3] == theirs[3] > 0 and not query.is_contiguous()
 
 
 def _check_flag(name: str, flag: Any) -> None:
