@@ -8,7 +8,7 @@ from typing import Any
 
 from attn.backends import cuda, decoding, reference
 from attn.backends.base import Direction, Implementation, Refusal, Spec
-from attn.backends.triton import decode, rocm_qr, tiled
+from attn.backends.triton import decode, rocm_qr, tiled, topk
 
 DECODERS = (cuda.DECODE, decode.DECODE)
 
@@ -44,9 +44,11 @@ PRIORITY: list[Implementation] = [
     cuda.TILED,
     _beside_decoding(rocm_qr.QR_PREFETCH),
     rocm_qr.QR_PREFETCH,
+    topk.TOPK,
     _beside_decoding(tiled.TILED),
     tiled.TILED,
     reference.FP8,
+    reference.TOPK,
     reference.REFERENCE,
 ]
 
@@ -58,9 +60,14 @@ def backend_names() -> list[str]:
 
 
 def candidates(spec: Spec) -> list[Implementation]:
-    """Each backend's implementations at this precision. The last of a backend is its most general."""
+    """Each backend's implementations at this precision, and its gathering ones under a `TopKMask`.
+
+    The last of a backend is its most general.
+    """
     with_fp8 = {each.backend for each in PRIORITY if each.fp8 is not None and spec.precision is not None}
-    return [each for each in PRIORITY if (each.fp8 is not None) == (each.backend in with_fp8)]
+    fitting = [each for each in PRIORITY if (each.fp8 is not None) == (each.backend in with_fp8)]
+    gathering = {each.backend for each in fitting if each.gathers and spec.problem.mask.indices is not None}
+    return [each for each in fitting if each.gathers == (each.backend in gathering)]
 
 
 def refusals(implementation: Implementation, spec: Spec) -> list[Refusal]:
@@ -87,6 +94,8 @@ def _refusals(implementation: Implementation, spec: Spec) -> list[Refusal]:
         found.append(Refusal(f"has no kernel for precision={spec.precision!r}"))
     if not backward and spec.problem.batch_invariant and not implementation.batch_invariant:
         found.append(Refusal("does not promise batch invariance"))
+    if (spec.problem.mask.indices is not None) != implementation.gathers:
+        found.append(Refusal("is for a TopKMask" if implementation.gathers else "does not take a TopKMask"))
     if spec.problem.mask.by_blocks and not implementation.block_masks:
         found.append(Refusal("does not take a FunctionMask or a BlockSparseMask"))
     if (score_mod := spec.problem.score_mod) is not None:

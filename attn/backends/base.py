@@ -71,5 +71,6 @@ class Implementation:
     batch_invariant: bool = False  # whether it honours `Problem.batch_invariant`
     block_masks: bool = False  # whether it honours the masks of `MaskSpec.by_blocks`
     score_mod: bool = False  # and `Problem.score_mod`
+    gathers: bool = False  # whether it serves `MaskSpec.indices`, and then nothing else
     fp8: Fp8Kernels | None = None  # if it serves `precision=`, and then nothing else
     parts: "Callable[[Spec], list[Implementation]] | None" = None  # if it is made of other entries

@@ -25,6 +25,7 @@ from attn.bias._paged import (
 from attn.bias._plot import plot
 from attn.bias._seqinfo import _GappySeqInfo, _PaddedSeqLenInfo, _SeqLenInfo
 from attn.bias._sequence_mask import SequenceMask
+from attn.bias._topk import TopKMask
 from attn.bias._triangular import (
     LocalAttentionFromBottomRightMask,
     LowerTriangularFromBottomRightLocalAttentionMask,
@@ -59,6 +60,7 @@ __all__ = [
     "PagedBlockDiagonalGappyKeysMask",
     "PagedBlockDiagonalPaddedKeysMask",
     "SequenceMask",
+    "TopKMask",
     "plot",
 ]
 

@@ -31,6 +31,9 @@ def render(spec: MaskSpec, shape: tuple[int, ...], dtype: torch.dtype, device: t
             scores = scores + _fitted(bias, columns, spec.paged)
     if spec.slopes is not None:
         scores = scores - _slopes(spec, spec.slopes.to(scores.dtype), sequence, shape) * (diagonal - j).abs()
+    if spec.indices is not None:
+        counts = _times_listed(spec.indices, start, columns)
+        scores, visible = scores + counts.clamp(min=1).to(scores.dtype).log(), visible & (counts > 0)
     scores = torch.where(visible, scores, -math.inf)
     if spec.block_tables is not None:
         scores = _onto_cache_rows(scores, spec.block_tables, spec.page_size, sequence, shape[-1])
@@ -69,6 +72,27 @@ def _fitted(dense: Tensor, shape: tuple[int, ...], paged: bool) -> Tensor:
     if not broadcasts_to(dense.shape, shape):
         raise MaskError(f"the tensor bias of shape {list(dense.shape)} does not broadcast to {list(shape)}")
     return dense
+
+
+def _times_listed(indices: Tensor, start: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """How often each row lists each column, where `start` is the column of its first key."""
+    lists = (indices if indices.ndim == 4 else indices[:, :, None]).transpose(1, 2)
+    batch, heads, capacity = shape[0] if len(shape) > 2 else 1, shape[1:-2], shape[-1]
+    if (
+        lists.shape[0] != batch
+        or lists.shape[2] != shape[-2]
+        or not lists.shape[1]
+        or math.prod(heads) % lists.shape[1]
+    ):
+        raise MaskError(f"TopKMask indices of shape {list(indices.shape)} do not fit the shape {list(shape)}")
+    if lists.shape[1] == 1:
+        heads = (1,) * len(heads)
+    lists = lists.repeat_interleave(math.prod(heads) // lists.shape[1], 1)
+    lists = lists.reshape(*shape[:-2][:1], *heads, *lists.shape[2:]).long()
+    # One more column takes the entries that are no key.
+    columns = torch.where((lists >= 0) & (lists < capacity - start), lists + start, capacity)
+    counts = columns.new_zeros(*columns.shape[:-1], capacity + 1)
+    return counts.scatter_add(-1, columns, torch.ones_like(columns))[..., :capacity]
 
 
 def _slopes(spec: MaskSpec, slopes: Tensor, sequence: Tensor, shape: tuple[int, ...]) -> Tensor:

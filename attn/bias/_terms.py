@@ -27,6 +27,10 @@ def overlay(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
         slopes = spec.slopes if slopes is None else slopes
     else:
         slopes = _joined(torch.add, spec.slopes, slopes)
+    if layer.indices is not None:
+        if spec.indices is not None:
+            raise MaskError("cannot combine two TopKMasks: give one the keys that both list")
+        spec = spec._replace(indices=layer.indices)
     bias, second_bias = _at_most_two(biases)
     return spec._replace(bias=bias, second_bias=second_bias, keep=keep, slopes=slopes)
 

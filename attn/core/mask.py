@@ -48,6 +48,11 @@ def _blocks_class(blocks: Tensor, query: Tensor, q_starts: Tensor | None) -> Has
     return kinds.tensor_class(blocks, blocks.ndim, (blocks.shape[0] == sequences, blocks.shape[1:-2], heads))
 
 
+def _indices_class(indices: Tensor, query: Tensor) -> Hashable:
+    lists = indices.shape[2] if indices.ndim == 4 else 1
+    return kinds.tensor_class(indices, indices.ndim, (indices.shape[:2] == query.shape[:2], lists))
+
+
 _Side = Annotated[int, kinds.Kind(_side_class, _restore_side)]
 _Table = Annotated[Tensor | None, ANY_TENSOR]
 _Dense = Annotated[Tensor | None, kinds.tensor(_dense_class, "query", "key", "block_tables", "page_size")]
@@ -120,6 +125,10 @@ class MaskSpec(NamedTuple):
     # The lengths that these two describe. A longer sequence is a bad table.
     covered_queries: Annotated[int, BOUND] = MAX_LENGTH
     covered_keys: Annotated[int, BOUND] = MAX_LENGTH
+
+    # The `j` that each query row lists: it sees no other, and one twice if it is listed twice. int32 or int64, any
+    # strides. In a Problem [batch, query row, 1, lists, k], where equal runs of the query heads share a list.
+    indices: Annotated[Tensor | None, kinds.tensor(_indices_class, "query")] = None
 
     @property
     def by_blocks(self) -> bool:

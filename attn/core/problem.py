@@ -1,5 +1,6 @@
 """One validated attention call, in the layout that backends see, and the tensors that they fill."""
 
+import math
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -78,6 +79,12 @@ class Problem(NamedTuple):
     def sharing(self) -> int:
         """The query heads for each KV head."""
         return self.query.shape[3] // self.key.shape[3]
+
+    @property
+    def sharing_a_list(self) -> int:
+        """The neighbouring query heads that share both a KV head and a list of `mask.indices`."""
+        assert self.mask.indices is not None
+        return math.gcd(self.sharing, self.query.shape[2] * self.query.shape[3] // self.mask.indices.shape[3])
 
     @property
     def quantized(self) -> bool:

@@ -132,6 +132,8 @@ def whole_mask(attn_bias: Bias, call: Call, queries: int, keys: int) -> tuple[Ma
         raise type(error)(f"{error} ({whole})") from None
     if mask.paged:
         raise NotImplementedError("a paged cache cannot be sharded by position, but attn_bias has block tables")
+    if mask.indices is not None:
+        raise NotImplementedError("context parallelism does not take a TopKMask, whose keys may lie on any rank")
     for term in (mask.bias, mask.keep, mask.slopes):
         _check_plain({"attn_bias": term})
     return mask, geometry_of(attn_bias, mask, query.shape[0], queries, keys)

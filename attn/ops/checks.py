@@ -59,6 +59,8 @@ def check_mask(mask: MaskSpec, query: Tensor, key: Tensor) -> None:
     elif query.shape[0] != key.shape[0]:
         raise ValueError(f"query and key must have one batch size: query is {list(query.shape)}, key {list(key.shape)}")
     _check_score_terms(mask, query, key)
+    if mask.indices is not None:
+        _check_indices(mask.indices, query)
 
 
 def _shape_fault(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...]) -> str | None:
@@ -106,6 +108,17 @@ def _check_score_terms(mask: MaskSpec, query: Tensor, key: Tensor) -> None:
     if mask.slopes is not None:
         _check_slopes(mask.slopes, batch if mask.q_starts is None else mask.q_starts.shape[0] - 1, math.prod(heads))
         check_device("attn_bias's ALiBi slopes tensor", mask.slopes, query.device)
+
+
+def _check_indices(indices: Tensor, query: Tensor) -> None:
+    check_dense("attn_bias's TopKMask indices", indices)
+    check_device("attn_bias's TopKMask indices tensor", indices, query.device)
+    lists, heads = indices.shape[2] if indices.ndim == 4 else 1, math.prod(query.shape[2:-1])
+    if indices.shape[0] != query.shape[0] or indices.shape[1] != query.shape[1] or heads % max(lists, 1) or not lists:
+        raise ValueError(
+            "TopKMask indices must be [B, Mq, k] or [B, Mq, Hk, k], where Hk divides the query heads, "
+            f"but they are {list(indices.shape)} and query is {list(query.shape)}"
+        )
 
 
 def _check_slopes(slopes: Tensor, sequences: int, heads: int) -> None:

@@ -18,7 +18,7 @@ def _formula(key_products: int, value_products: int) -> Callable[..., int]:
         call = unflatten(arguments[-len(FLAT_FIELDS) :])
         mask = call.mask
         capacity = call.key.shape[1] if mask.block_tables is None else mask.block_tables.shape[1] * mask.page_size
-        keys = min(mask.max_k or capacity, capacity)
+        keys = min(mask.max_k or capacity, capacity) if mask.indices is None else mask.indices.shape[-1]
         features = key_products * call.query.shape[-1] + value_products * call.out_shape[-1]
         return 2 * math.prod(call.query.shape[:-1]) * keys * features
 

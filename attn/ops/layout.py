@@ -51,6 +51,8 @@ def has_no_scores(call: Call) -> bool:
     mask = call.mask
     if 0 in call.query.shape or 0 in call.key.shape or (mask.block_tables is not None and 0 in mask.block_tables.shape):
         return True
+    if mask.indices is not None and 0 in mask.indices.shape:
+        return True
     return mask.q_starts is not None and most(mask.q_starts.shape[0]) < 2
 
 
@@ -98,6 +100,8 @@ def _with_dense_views(problem: Problem, rank: int) -> MaskSpec:
     views = {
         name: as_bghmn(getattr(mask, name), rank) for name in ("bias", "second_bias", "keep") if getattr(mask, name)
     }
+    if mask.indices:
+        views["indices"] = as_bmghk(mask.indices).narrow(3, 0, mask.indices.relations[1])
     return mask._replace(**views)
 
 

@@ -96,9 +96,19 @@ class Share:
         for name in ("bias", "second_bias", "keep"):
             if (dense := getattr(mask, name)) is not None:
                 changes[name] = self._broadcast("attn_bias", dense, self._like_lse)
+        if mask.indices is not None:
+            changes["indices"] = self._lists(mask.indices)
         if mask.slopes is not None:
             changes["slopes"] = self._by_head("ALiBi slopes", mask.slopes, by_sequence if mask.slopes.ndim == 2 else {})
         return mask._replace(**changes)
+
+    def _lists(self, indices: Tensor) -> Tensor:
+        """A TopKMask's, which run over the KV heads of all groups."""
+        if indices.ndim == 3 or indices.shape[2] == 1 or not self._head_dims:
+            return self._local("attn_bias", indices, {0: 0})
+        if len(self._head_dims) == 2:
+            indices = indices.unflatten(2, (self._query.shape[2], -1))
+        return self._local("attn_bias", indices, self._like_query).flatten(2, -2)
 
     def _broadcast(self, name: str, tensor: Tensor, dims: _Dims) -> Tensor:
         """`tensor` may lack leading dimensions."""

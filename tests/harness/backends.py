@@ -103,7 +103,7 @@ def watching():
             results = prepared.allocate(*arguments)
             with torch.no_grad():
                 for tensor in results:
-                    if tensor is not None and tensor.is_floating_point():
+                    if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                         tensor.fill_(torch.nan)
             return results
 

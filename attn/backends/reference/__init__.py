@@ -8,15 +8,16 @@ from collections.abc import Iterator
 
 from attn.backends.base import Implementation, Refusal, Spec
 from attn.backends.fp8 import quantizing_first
-from attn.backends.reference import fp8, passes
+from attn.backends.reference import fp8, passes, topk
 from attn.core.bound import run
 
 
 def _prepare(spec: Spec) -> None:
+    steps = passes if spec.problem.mask.indices is None else topk
     if spec.direction == "forward":
-        run(passes.forward, spec.problem, spec.outputs)
+        run(steps.forward, spec.problem, spec.outputs)
     else:
-        run(passes.backward, spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
+        run(steps.backward, spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
 
 
 def _fp8_refusals(spec: Spec) -> Iterator[Refusal]:
@@ -27,4 +28,5 @@ def _fp8_refusals(spec: Spec) -> Iterator[Refusal]:
 
 
 REFERENCE = Implementation(backend="reference", name="reference", prepare=_prepare, batch_invariant=True)
+TOPK = Implementation(backend="reference", name="reference_topk", prepare=_prepare, batch_invariant=True, gathers=True)
 FP8 = quantizing_first(REFERENCE, "reference_fp8", fp8, _fp8_refusals)

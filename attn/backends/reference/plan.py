@@ -91,16 +91,19 @@ def places_by_band(problem: Problem) -> dict[Band, Places]:
         offset = (capacity - rows) * mask.bottom_right + mask.offset
         return {_band(mask, rows, capacity, offset): Places(range(count), [0] * count, [0] * count)}
 
+    refuse_capture(problem)
+    found = defaultdict(list)
+    for sequence, ((first_row, queries), (first_column, keys), offset) in enumerate(problem.read_tables()):
+        found[_band(mask, queries, keys, offset)].append((sequence, first_row, first_column))
+    return {band: Places(*zip(*places, strict=True)) for band, places in found.items()}
+
+
+def refuse_capture(problem: Problem) -> None:
     if problem.query.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "the reference backend reads a mask's sequence lengths on the host, so a CUDA graph cannot capture "
             "this call; attn.explain says why no GPU kernel took it"
         )
-
-    found = defaultdict(list)
-    for sequence, ((first_row, queries), (first_column, keys), offset) in enumerate(problem.read_tables()):
-        found[_band(mask, queries, keys, offset)].append((sequence, first_row, first_column))
-    return {band: Places(*zip(*places, strict=True)) for band, places in found.items()}
 
 
 def _band(mask: MaskSpec, queries: int, keys: int, offset: int) -> Band:

@@ -52,19 +52,21 @@ class DropoutTiles:
         heads = math.prod(bundle.problem.query.shape[2:4])
         batch = bundle.numbers(bundle.batch).view(-1, 1, 1, 1, 1)
         stream = batch * heads + bundle.read_heads(bundle.numbers(slice(0, heads)))
-        seed = dropout.seed.reshape(())
-        self._bundle = bundle
-        self._row_seed = _mix((seed & _WORD) + stream)
-        self._column_seed = _mix((seed >> 32) + stream)
-        self._signed_threshold = (dropout.threshold << 16) + _SIGN_BIT
+        self._bundle, self._dropout, self._stream = bundle, dropout, stream
 
     def kept(self, rows: range, keys: range) -> Tensor:
         bundle = self._bundle
         row = bundle.numbers(bundle.row_index(rows)).view(-1, 1, 1, len(rows), 1)
         column = bundle.numbers(bundle.column_index(keys)).view(-1, 1, 1, 1, len(keys))
-        product = (_mix(self._row_seed ^ row) | 1).int() * (_mix(self._column_seed + column) | 1).int()
-        # Flipping the sign bit turns the unsigned comparison into a signed one.
-        return product.bitwise_xor_(_SIGN_BIT) >= self._signed_threshold
+        return dropout_keeps(self._dropout, self._stream, row, column)
+
+
+def dropout_keeps(dropout: Dropout, stream: Tensor, row: Tensor, column: Tensor) -> Tensor:
+    seed = dropout.seed.reshape(())
+    row_seed, column_seed = _mix((seed & _WORD) + stream), _mix((seed >> 32) + stream)
+    product = (_mix(row_seed ^ row) | 1).int() * (_mix(column_seed + column) | 1).int()
+    # Flipping the sign bit turns the unsigned comparison into a signed one.
+    return product.bitwise_xor_(_SIGN_BIT) >= (dropout.threshold << 16) + _SIGN_BIT
 
 
 def _mix(x: Tensor) -> Tensor:

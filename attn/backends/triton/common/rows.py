@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton.common.arguments import CallParams, View, reveal
-from attn.backends.triton.common.numerics import dot_rows, narrow
+from attn.backends.triton.common.numerics import dot_rows, narrow, widen
 from attn.backends.triton.common.sequence import Head, Sequence, stream_of
 
 
@@ -94,3 +94,13 @@ def row_products(a: Operand, b: Operand, block_sum: tl.constexpr, precision: tl.
             dims = first + tl.arange(0, block_sum)
             products = dot_rows(load_tile(a.rows, dims), load_tile(b.rows, dims), products, precision)
     return products
+
+
+@triton.jit
+def paired_products(a: Rows, b: Rows, block: tl.constexpr) -> tl.tensor:
+    """The dot product of each row of `a` with the same row of `b`."""
+    total = tl.zeros(a.present.shape, tl.float32)
+    for first in range(0, a.width, block):
+        dims = first + tl.arange(0, block)
+        total += tl.sum(widen(load_tile(a, dims)) * widen(load_tile(b, dims)), 1)
+    return total

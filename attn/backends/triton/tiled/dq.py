@@ -1,18 +1,16 @@
 """dQ and delta: each program carries a tile of queries across the keys that they see."""
 
-import triton
 import triton.language as tl
 
 from attn.backends.triton.common.arguments import CallParams, View, view_of
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.launch import launch
-from attn.backends.triton.common.numerics import add_product, widen
+from attn.backends.triton.common.numerics import add_product
 from attn.backends.triton.common.rows import (
-    Rows,
     load_operand,
-    load_tile,
     lse_offsets,
+    paired_products,
     query_rows,
     row_products,
     store_tile,
@@ -62,7 +60,7 @@ def dq_kernel(
     q = load_operand(query_rows(call.query, sequence, head, queries, owned), qk_dims)
     dout = load_operand(query_rows(backward.dout, sequence, head, queries, owned), v_dims)
     offsets = lse_offsets(call, sequence, head, queries)
-    delta = _paired_products(dout.rows, query_rows(out, sequence, head, queries, owned), plan.block_v)
+    delta = paired_products(dout.rows, query_rows(out, sequence, head, queries, owned), plan.block_v)
     if dlse is not None:
         delta -= tl.load(dlse + offsets, owned, 0.0)
     terms = RowTerms(subtractable(tl.load(lse + offsets, owned, 0.0)), load_residual(backward, offsets, owned), delta)
@@ -86,13 +84,3 @@ def dq_kernel(
             total = add_product(total, through_softcap(call, products, dscores), k.tile, plan.precision, plan.long_sums)
 
     store_tile(query_rows(dq, sequence, head, queries, owned), qk_dims, total * call.scale)
-
-
-@triton.jit
-def _paired_products(a: Rows, b: Rows, block: tl.constexpr) -> tl.tensor:
-    """The dot product of each row of `a` with the same row of `b`."""
-    total = tl.zeros(a.present.shape, tl.float32)
-    for first in range(0, a.width, block):
-        dims = first + tl.arange(0, block)
-        total += tl.sum(widen(load_tile(a, dims)) * widen(load_tile(b, dims)), 1)
-    return total
