@@ -57,7 +57,7 @@ def has_no_scores(call: Call) -> bool:
 
 
 def is_in_pages(call: Any) -> bool:
-    return call.key.relations
+    return call.key.relations[0]
 
 
 def problem_of(call: Any, spare_sms: int, for_gradients: bool = False) -> Problem:
