@@ -1,10 +1,9 @@
 """A decoding step's tensors, and the call that each implementation makes on them."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -14,8 +13,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attn
 from attn import QuantizedKV, dispatch
-from attn.core.memo import Memo
+from attn.backends import cuda
+from attn.backends.triton import decode
 from benchmarks.candidate import Refused
+from benchmarks.patched import Patched
 from benchmarks.peers import installed
 from benchmarks.records import AUTO
 
@@ -99,22 +100,15 @@ def _with_head_major_coefficients(kv: QuantizedKV) -> QuantizedKV:
     return QuantizedKV(kv.codes, kv.format, scale, shift)
 
 
-@contextlib.contextmanager
-def triton_only() -> Iterator[None]:
-    """Has `split_k` run its Triton kernels on Hopper too. Recording rules out replays of the CUDA kernel."""
-    with mock.patch("attn.backends.triton.decode.has_cuda_kernel", lambda device: False), dispatch.recording():
-        yield
+def triton_only(*patches: Any) -> Patched:
+    """Has `split_k` run its Triton kernels on Hopper too."""
+    others = [each for each in dispatch.PRIORITY if each is not cuda.DECODE]
+    return Patched(mock.patch.multiple(dispatch, PRIORITY=others, DECODERS=(decode.DECODE,)), *patches)
 
 
-@contextlib.contextmanager
-def software_fp8() -> Iterator[None]:
+def software_fp8() -> Patched:
     """Has `split_k` run as it must on sm_80 and sm_86: in Triton, and with FP8 decoded in software."""
-    with (
-        triton_only(),
-        mock.patch("attn.backends.triton.decode.plan.converts_fp8", lambda target: False),
-        mock.patch("attn.backends.triton.decode.replay._recordings", Memo()),
-    ):
-        yield
+    return triton_only(mock.patch("attn.backends.triton.decode.plan.converts_fp8", lambda target: False))
 
 
 def ours(backend: str, caches: Caches) -> Decoder:

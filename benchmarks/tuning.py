@@ -8,27 +8,23 @@ Each line of the plan names benchmark lines, a pass and a backend, and then chan
 
 import argparse
 import ast
-import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from attn.core.memo import Memo
 
-from attn import dispatch
-from attn.backends.cuda import backward as backward_pass
 from attn.backends.cuda import backward_tiles, forward_tiles
-from attn.backends.cuda import forward as forward_pass
 from benchmarks import lines
 from benchmarks.__main__ import positive
 from benchmarks.candidate import ours, recorded_in
 from benchmarks.check import Oracle
 from benchmarks.meters import DeviceClock, median_seconds
+from benchmarks.patched import Patched
 from benchmarks.peers import PEERS
 from benchmarks.records import Figure
 from benchmarks.speed import OUR_SLACK
@@ -64,8 +60,8 @@ def _trials_in(row: str) -> Iterator[Trial]:
         if word not in known:
             raise ValueError(f"{word!r} is not one of {', '.join(known)}")
     settings = {"shipped": {}} | {text: dict(map(_change, text.split())) for text in texts}
-    if pass_name == "forward" and any("paired" in changes for changes in settings.values()):
-        raise ValueError("the head dim alone decides whether the forward pass is paired")
+    if pass_name == "forward" and any("clustered" in changes for changes in settings.values()):
+        raise ValueError("the head dim alone decides whether the forward pass is clustered")
     for _, line in lines.select(patterns.split(",")):
         if not isinstance(getattr(line, "workload", None), Workload):
             raise ValueError(f"{line.name} is not a line of one forward or backward pass")
@@ -90,28 +86,17 @@ def changed_variant(variant: Any, changes: Changes) -> Any:
     return dataclasses.replace(variant, **changes)
 
 
-def patches_for(trial: Trial, changes: Changes) -> list[Any]:
+def patched_for(trial: Trial, changes: Changes) -> Patched:
     if trial.backend == "triton_tiled":
         from attn.backends.triton.tiled import plan, tables
 
         def tiles_for(kernel: Any, *arguments: Any) -> Any:
             return tables.Tiles(*changes[kernel]) if kernel in changes else tables.tiles_for(kernel, *arguments)
 
-        return [mock.patch.object(plan, "tiles_for", tiles_for)]
-    forward = trial.pass_name == "forward"
-    rules, launcher = (forward_tiles, forward_pass) if forward else (backward_tiles, backward_pass)
+        return Patched(mock.patch.object(plan, "tiles_for", tiles_for))
+    rules = forward_tiles if trial.pass_name == "forward" else backward_tiles
     choose = rules.choose
-    return [
-        mock.patch.object(rules, "choose", lambda *arguments: changed_variant(choose(*arguments), changes)),
-        mock.patch.object(launcher, "_launches", Memo()),
-    ]
-
-
-def under(patches: Sequence[Any], call: Callable[[], Any]) -> Any:
-    with contextlib.ExitStack() as stack, dispatch.recording():  # which rules out replays of other settings
-        for patch in patches:
-            stack.enter_context(patch)
-        return call()
+    return Patched(mock.patch.object(rules, "choose", lambda *arguments: changed_variant(choose(*arguments), changes)))
 
 
 def run(trial: Trial, seconds: float) -> None:
@@ -120,7 +105,7 @@ def run(trial: Trial, seconds: float) -> None:
     step, clocks, figures = candidate.step(inputs, trial.pass_name), {}, {}
     for name, changes in trial.settings.items():
         with recorded_in(figures.setdefault(name, Figure())):
-            changed_step = partial(under, patches_for(trial, changes), step)
+            changed_step = patched_for(trial, changes)(step)
             results = candidate.results(changed_step)
             clocks[name] = DeviceClock(changed_step)
             if not trial.workload.dropout:

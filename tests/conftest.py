@@ -80,6 +80,18 @@ def nvrtc():
 
 
 @pytest.fixture(autouse=True)
+def own_cache_when_patching(request):
+    """A prepared launch would hide a patch from its test, or carry it into the next."""
+    if "monkeypatch" not in request.fixturenames:
+        yield
+        return
+    from attn.core.prepared import CACHE
+
+    with mock.patch.dict(CACHE, clear=True):
+        yield
+
+
+@pytest.fixture(autouse=True)
 def shared_gpu_memory():
     """Workers share one GPU, so none may keep the peak of its largest test."""
     yield

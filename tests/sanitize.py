@@ -11,15 +11,14 @@ import dataclasses
 import sys
 import time
 import traceback
-from unittest import mock
 
 import torch
 
 import attn
 from attn import QuantizedKV, dispatch
-from attn.backends.cuda import decode as decode_pass
 from attn.cache import PagedKVCache, Rope, _run, rope_padded
 from attn.core.dropout import SEED_OFFSET
+from benchmarks.decode_calls import triton_only
 from tests.harness import DEVICE, GPU, Case, arguments, assert_accurate, make_inputs, oracle
 from tests.harness.catalogue import CACHED, CAUSAL, GROUPED, PACKED, PAGED, SMALL
 
@@ -127,7 +126,7 @@ def padded_writes():
 
 
 def in_triton(function, *given):
-    with mock.patch("attn.backends.triton.decode.has_cuda_kernel", lambda device: False):
+    with triton_only():
         function(*given)
 
 
@@ -215,10 +214,7 @@ for name in sys.argv[2:] or FAMILIES[family]:
         except Exception:
             traceback.print_exc(limit=-3)
             failed.append(name)
-    ran |= set(launches)
-    if any(decode_pass._launches.values()):
-        ran.add(("forward", "split_k's CUDA kernel"))
-    decode_pass._launches.clear()
+    ran |= {(launch[0], launch.implementation) for launch in launches}
     backends |= {backend for _, backend in ran}
     print(
         f"{family} {name}: {'FAILED' if name in failed else 'ok'} {sorted(ran)} {time.time() - start:.1f} s", flush=True

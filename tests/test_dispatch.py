@@ -8,38 +8,40 @@ import torch
 
 import attn
 from attn import dispatch, ops
-from attn.backends import reference
-from attn.backends.base import Refusal
-from attn.core.facts import Facts
-from attn.core.target import Target
+from attn.backends.base import Implementation, Refusal
+from attn.backends.reference import REFERENCE
+from attn.core.bound import most, run
+from attn.core.bound_tensor import VECTOR_BYTES, row_alignment
 
 
 class StandIn:
     """Has the given objections, keeps what it is shown, and leaves the work to the reference."""
 
     def __init__(self, name, machine=(), forward=(), backward=(), reservations=()):
-        self.NAME, self.facts, self.problems = name, [], []
-        self.machine_refusals = lambda target: machine
-        self.forward_refusals = lambda facts: self.facts.append(facts) or forward
-        self.backward_refusals = lambda facts: self.facts.append(facts) or backward
-        self.reservations = lambda facts: reservations
-        self.backward = reference.backward
+        self.specs, self.problems = [], []
+        self.entry = Implementation(
+            backend=name,
+            name=name,
+            prepare=self.prepare,
+            machine_refusals=lambda target: machine,
+            refusals=lambda spec: forward if spec.direction == "forward" else backward,
+            reservations=lambda spec: reservations,
+        )
 
-    def forward(self, problem, outputs):
-        self.problems.append((problem, outputs))
-        reference.forward(problem, outputs)
+    def prepare(self, spec):
+        self.specs.append(spec)
+        run(self.problems.append, (spec.problem, spec.outputs))
+        REFERENCE.prepare(spec)
 
 
 @pytest.fixture
 def install(monkeypatch):
     def install(*backends):
-        monkeypatch.setattr(dispatch, "PRIORITY", list(backends))
+        monkeypatch.setattr(dispatch, "PRIORITY", [getattr(each, "entry", each) for each in backends])
         monkeypatch.setattr(dispatch, "_warned", set())
-        dispatch.choose.cache_clear()
         return backends[0]
 
-    yield install
-    dispatch.choose.cache_clear()
+    return install
 
 
 def trained_on(head_dim=8, **options):
@@ -53,7 +55,7 @@ NO = [Refusal("no kernel")]
 
 
 def test_each_pass_takes_the_first_backend_with_nothing_against_it(install):
-    install(StandIn("off", machine=NO), StandIn("shy", reservations=NO), StandIn("fast", backward=NO), reference)
+    install(StandIn("off", machine=NO), StandIn("shy", reservations=NO), StandIn("fast", backward=NO), REFERENCE)
     assert trained_on() == ["fast", "reference"]
     explanation = attn.explain(*[torch.ones(1, 3, 2, 8)] * 3)
     assert str(explanation).splitlines() == [
@@ -69,7 +71,7 @@ def test_each_pass_takes_the_first_backend_with_nothing_against_it(install):
 
 
 def test_op_overrules_reservations_but_not_refusals(install):
-    fast = install(StandIn("fast", backward=NO), StandIn("shy", reservations=NO), reference)
+    fast = install(StandIn("fast", backward=NO), StandIn("shy", reservations=NO), REFERENCE)
     with pytest.raises(ValueError, match="op='fast' cannot run this backward pass: no kernel"):
         trained_on(op="fast")
     assert fast.problems == []
@@ -89,7 +91,7 @@ def test_every_refusal_is_listed_when_nothing_fits(install):
 
 def test_a_mendable_refusal_warns_once_and_only_if_mending_would_help(install):
     missing = [Refusal("a package is missing", "install it")]
-    install(StandIn("unfit", machine=missing, forward=NO, backward=NO), StandIn("fast", machine=missing), reference)
+    install(StandIn("unfit", machine=missing, forward=NO, backward=NO), StandIn("fast", machine=missing), REFERENCE)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         attn.explain(*[torch.ones(1, 3, 2, 8)] * 3)
@@ -104,10 +106,34 @@ def test_choices_are_cached_by_lengths_rounded_up(install):
     spy = install(StandIn("spy"))
     for length in range(1, 20):
         attn.memory_efficient_attention(*[torch.ones(1, length, 1, 4)] * 3)
-    assert [facts.queries for facts in spy.facts] == [1, 2, 4, 8, 16, 32]
+    assert [most(spec.problem.query.shape[1]) for spec in spy.specs] == [*range(1, 17), 32]
 
 
-PLAIN_FACTS = Facts(Target("cpu"), torch.float32, torch.float32, 8, 4, 8, 3, aligned=True)
+def facts_of(spec):
+    problem, mask = spec.problem, spec.problem.mask
+    facts = {
+        "aligned": all(row_alignment(each) == VECTOR_BYTES for each in (*problem[:3], spec.outputs.out)),
+        "heads_per_kv_head": problem.sharing,
+        "queries": problem.longest_queries,
+        "out_dtype": spec.outputs.out.dtype,
+        "bias_dtype": mask.bias and mask.bias.dtype,
+        "needs_gradient": spec.needs_gradient,
+    }
+    facts |= {
+        name: getattr(mask, name) for name in ("banded", "packed", "ragged_keys", "cached", "page_size", "keys_overlap")
+    }
+    terms = {
+        "keep": mask.keep,
+        "alibi": mask.slopes,
+        "softcap": problem.softcap,
+        "sinks": problem.sinks,
+        "dropout": problem.dropout,
+    }
+    facts |= {name: term is not None for name, term in terms.items()}
+    return {name: value for name, value in facts.items() if value or name == "aligned"}
+
+
+PLAIN_FACTS = {"aligned": True, "heads_per_kv_head": 3, "queries": 5, "out_dtype": torch.float32}
 TABLES = torch.zeros(2, 1, dtype=torch.int32)
 
 
@@ -128,7 +154,7 @@ TABLES = torch.zeros(2, 1, dtype=torch.int32)
         ({"attn_bias": attn.bias.LowerTriangularMask()}, {"banded": True}),
         (
             {"attn_bias": attn.bias.BlockDiagonalMask.from_seqlens([2, 2, 1], [4, 2, 2], device="cpu")},
-            {"packed": True, "ragged_keys": True, "key_starts": True, "queries": 2},
+            {"packed": True, "ragged_keys": True, "queries": 2},
         ),
         (
             {"attn_bias": attn.bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([4, 1], [2, 2], TABLES, 4)},
@@ -143,7 +169,7 @@ TABLES = torch.zeros(2, 1, dtype=torch.int32)
         ({"value": torch.ones(1, 8, 2, 4, requires_grad=True)}, {"needs_gradient": True}),
         (
             {"attn_bias": torch.ones(8, requires_grad=True)},
-            {"bias_dtype": torch.float32, "needs_gradient": True, "needs_bias_gradient": True},
+            {"bias_dtype": torch.float32, "needs_gradient": True},
         ),
     ],
 )
@@ -151,11 +177,11 @@ def test_what_a_backend_is_told_and_asked_for(install, arguments, changes):
     spy = install(StandIn("spy"))
     tensors = {"query": torch.ones(1, 5, 6, 8), "key": torch.ones(1, 8, 2, 8), "value": torch.ones(1, 8, 2, 4)}
     attn.memory_efficient_attention(**tensors | arguments)
-    assert spy.facts == [PLAIN_FACTS._replace(**changes)]
+    assert list(map(facts_of, spy.specs)) == [PLAIN_FACTS | changes]
     [(problem, outputs)] = spy.problems
     assert problem.key.data_ptr() == (tensors | arguments)["key"].data_ptr()
     assert (outputs.lse is not None) == ("needs_gradient" in changes)
-    assert (outputs.lse_residual is not None) == ("needs_bias_gradient" in changes)
+    assert (outputs.lse_residual is not None) == ({"needs_gradient", "bias_dtype"} <= changes.keys())
 
 
 def test_settings_around_a_call_reach_the_backend(install):
@@ -169,7 +195,7 @@ def test_settings_around_a_call_reach_the_backend(install):
     finally:
         torch.use_deterministic_algorithms(False)
     attn.memory_efficient_attention(*tensors)
-    assert [facts.deterministic for facts in spy.facts] == [False, True]
+    assert [spec.deterministic for spec in spy.specs] == [False, True]
     assert [problem.spare_sms for problem, _ in spy.problems] == [0, 8, 0]
 
 
@@ -199,7 +225,7 @@ def test_table(target, options, backend):
     with dispatch.recording() as launches:
         explanation = explained(target, **options)
     assert (explanation.forward, explanation.backward) == (backend, backend)
-    assert {backend, *explanation.forward_reasons} == {each.NAME for each in dispatch.PRIORITY}
+    assert {backend, *explanation.forward_reasons} == set(dispatch.backend_names())
     assert launches == []
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -17,7 +17,7 @@ def test_report_names_versions_and_every_backend_with_its_mend(capsys, monkeypat
     assert f"torch {torch.__version__}" in report
     assert "triton_tiled off: it is missing (install it)" in report
     assert "reference ready" in report
-    assert all(backend.NAME in report for backend in dispatch.PRIORITY)
+    assert all(name in report for name in dispatch.backend_names())
 
 
 def test_report_on_another_machine(capsys):

@@ -23,7 +23,7 @@ from attn.ops.preparing import BackwardArguments, ForwardArguments
 
 ROOT = Path(__file__).parents[1]
 # From the bottom. All else is built on top of them.
-LAYERS = ["scores", "core", "jit", "backends", "dispatch", "ops", "bias", "api"]
+LAYERS = ["core", "scores", "jit", "backends", "dispatch", "ops", "bias", "api"]
 HEAVY = ("triton", "cupy", "cupy_backends")
 
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -33,6 +33,8 @@ OPTIONAL = ("transformers", "diffusers")
 
 
 def height(module):
+    if module.startswith("attn.scores.expression"):  # a record, which those of core hold
+        return 0
     part = module.removeprefix("attn.").partition(".")[0]
     return LAYERS.index(part) if part in LAYERS else len(LAYERS)
 

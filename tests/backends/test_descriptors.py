@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from attn.backends.triton import tiled as triton_tiled
+from attn.backends.triton.tiled import TILED
 from tests.backends.descriptors import garbled_products
 from tests.backends.triton.tiled.launches import Variant, passes
-from tests.backends.triton_compile import compile_for, has_tuned_compiler
+from tests.backends.triton_compile import compile_for, has_tuned_compiler, run_on
 from tests.harness import Case, check
 from tests.harness.recipes import by, check_recipe
 
@@ -22,7 +22,7 @@ NARROW_VALUES = Variant(64, features="unaligned", value_dim=16)
 def forward_passes(target, variants, mended):
     for variant in variants:
         with mock.patch.object(hopper, "with_plain_descriptors", hopper.with_plain_descriptors if mended else str):
-            yield str(variant), lambda variant=variant: triton_tiled.forward(*passes(variant)[:2])
+            yield str(variant), lambda variant=variant: run_on(TILED, *passes(variant)[:2])
 
 
 def test_no_descriptor_is_garbled():

@@ -46,7 +46,7 @@ def test_triton_compiles_without_a_home(tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 def test_nvrtc_loads_without_a_home(tmp_path):
-    run_without_a_home("from attn.jit.nvrtc import nvrtc; nvrtc()", tmp_path)
+    run_without_a_home("from attn.jit import nvrtc; nvrtc.load()", tmp_path)
 
 
 @pytest.mark.gpu

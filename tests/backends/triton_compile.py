@@ -1,7 +1,7 @@
 """Compiles Triton kernels for a GPU that is not here, by running a backend's real launch code on CPU tensors.
 
     def launches(target):  # in an importable module; yields (label, function that launches)
-        yield "causal", lambda: backend.forward(problem, outputs)
+        yield "causal", lambda: run_on(TILED, problem, outputs)
 
     for kernel in compile_for("gfx942", launches): ...
 
@@ -21,8 +21,9 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from attn.backends.base import Spec
 from attn.backends.triton.common.availability import installed_version
-from attn.core.target import target_named
+from attn.core.target import target_named, target_of
 
 ROOT = Path(__file__).parents[2]
 KB = 1024
@@ -67,6 +68,11 @@ def has_tuned_compiler():
     return installed_version()[:2] == (3, 6)
 
 
+def run_on(implementation, problem, *results):
+    """Runs its host code on real tensors, past dispatch. `results` are the outputs, and both kinds of gradient."""
+    implementation.prepare(Spec(target_of(problem.query.device), problem, *results))
+
+
 def compile_for(target, launches, *arguments):
     """Every kernel launched by `launches(target, *arguments)`, which must be a function at the top of a module."""
     return _parent().submit(_in_a_fork, pickle.dumps((target, launches, arguments))).result()
@@ -79,6 +85,8 @@ def pretending(target):
     from triton.backends.compiler import GPUTarget
 
     from attn.backends.triton.common import launch
+    from attn.ops import preparing
+    from benchmarks.decode_calls import triton_only
 
     if target.startswith("sm_"):
         gpu = GPUTarget("cuda", int(target.removeprefix("sm_")), 32)
@@ -94,6 +102,8 @@ def pretending(target):
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(launch, "target_of", lambda device: target_named(target)),
+        mock.patch.object(preparing, "target_of", lambda device: target_named(target)),
+        triton_only(),
     ):
         yield kernels
 

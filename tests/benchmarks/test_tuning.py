@@ -22,7 +22,7 @@ def test_a_plan_gives_a_trial_for_each_line():
         ("d129 forward cuda_tiled", "no line or group matches 'd129'"),
         ("decode forward cuda_tiled", "is not a line of one"),
         ("d128-1k forward cuda_tiled | stages", "'stages' must be a name"),
-        ("d256-1k forward cuda_tiled | paired=True", "the head dim alone decides"),
+        ("d256-1k forward cuda_tiled | clustered=True", "the head dim alone decides"),
     ],
 )
 def test_faults_are_named(tmp_path, capsys, monkeypatch, plan, words):

@@ -74,7 +74,7 @@ def test_materialize_names_the_cause(name):
 
 
 def as_on_a_gpu():
-    return mock.patch("attn.ops.passes.check_tables_on_a_cpu")
+    return mock.patch("attn.core.problem.Problem.read_tables")
 
 
 def assert_nan_in(rows, results, expected):

@@ -14,7 +14,7 @@ from tests.harness import BACKENDS, Case, arguments, assert_accurate, held
 from tests.harness.case import Inputs
 
 BASE = Case(heads=4, kv_heads=2, right=0)  # one dtype, head dim and band, so that few kernels are compiled
-LAYERS = 4  # calls of each shape: the first plans it, and the others reuse the plan
+LAYERS = 4  # calls of each shape: the first may prepare it
 CAPACITY = 8
 MOST_NEW_ENTRIES = 20  # of any cache: above its capacity and the number of kernels, and far below that of shapes
 MOST_SEQUENCES = 6
@@ -148,7 +148,7 @@ def test_soak(device, calls, longest, monkeypatch):
         return held.live_tensors(), *on_gpu
 
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        with dispatch.recording() as launches:  # only at first, since it keeps calls from their shortest way
+        with dispatch.recording() as launches:
             tensors, allocated, reserved = memory_after(calls // 10)  # loads the backends, which have limits too
         held.shrink_caches(monkeypatch, CAPACITY)
         before = held.cache_sizes()

@@ -1,5 +1,7 @@
 """Both strategies on real processes."""
 
+import dataclasses
+import functools
 from functools import partial
 from itertools import product
 from unittest import mock
@@ -15,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import attn
 from attn.bias import LowerTriangularMask
 from attn.distributed import context_parallel_attention, gather_sequence, shard_positions, shard_sequence
-from attn.ops import passes
+from attn.ops.preparing import Prepared
 from tests.distributed.cases import BASE, CASES, ON_EVERY_SIZE, check_on_ranks
 from tests.harness import watching
 
@@ -139,14 +141,17 @@ class Footprint(TorchDispatchMode):
 def _memory(group, strategy):
     """The bytes kept for the backward pass and the peak of everything, each in units of one whole [1, L, H, K]."""
     length, heads, width = 48, 12, 64
-    rows, kept, launch = len(shard_positions(length, group=group)), {}, passes.launch
+    rows, kept, run = len(shard_positions(length, group=group)), {}, Prepared.run
 
     def note(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    # The reference backend's workspace is left out: its bound is a constant, far above shards as small as these.
-    with Footprint() as footprint, mock.patch.object(passes, "launch", lambda *args: _unwatched(launch, *args)):
+    def without_workspace(prepared, *arguments):
+        """The reference backend's bound is a constant, far above shards as small as these."""
+        return run(dataclasses.replace(prepared, launch=functools.partial(_unwatched, prepared.launch)), *arguments)
+
+    with Footprint() as footprint, mock.patch.object(Prepared, "run", without_workspace):
         shards = [torch.randn(1, rows, heads, width, requires_grad=True) for _ in range(3)]
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             out = context_parallel_attention(*shards, CAUSAL, group=group, strategy=strategy)

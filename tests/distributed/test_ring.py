@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from attn.bias import BlockDiagonalCausalMask, LowerTriangularFromBottomRightLocalAttentionMask, LowerTriangularMask
 from attn.distributed import _ring, _softmax, context_parallel_attention, shard_sequence
-from attn.ops import passes
+from attn.ops.preparing import Prepared
 from benchmarks.ring import SimulatedRing, settled, shard
 from tests.distributed.cases import BASE
 from tests.harness import DEVICE, Case, arguments, assert_accurate, make_inputs
@@ -129,7 +129,7 @@ def _timeline(group):
     shards = [shard_sequence(x, group=group) for x in torch.randn(3, 1, 32, 2, 8, requires_grad=True)]
     with (
         mock.patch.object(dist, "batch_isend_irecv", watched_post),
-        mock.patch.object(passes, "launch", noting("C", passes.launch)),
+        mock.patch.object(Prepared, "run", noting("C", Prepared.run)),
     ):
         out = context_parallel_attention(*shards, LowerTriangularMask(), group=group)
         events.append("|")

@@ -6,11 +6,9 @@ from unittest import mock
 
 import torch
 
+import attn
 from attn import QuantizedKV
-from attn.api.arguments import make_call
-from attn.backends.triton import decode as split_k
 from attn.bias import SequenceMask
-from attn.ops import layout, passes
 from benchmarks.decode_calls import software_fp8
 from tests.backends import triton_compile
 
@@ -39,8 +37,7 @@ def launch(variant):
     if variant.formats:
         how = {"per": "token", "groups": variant.groups} if variant.groups else {"per": "layer"}
         key, value = (QuantizedKV.quantize(*pair, **how) for pair in zip((key, value), variant.formats, strict=True))
-    call = make_call(query, key, value, SequenceMask(causal=True, **where), 0.0, None, None, None, None, None, False)
-    split_k.forward(layout.forward_problem(call), layout.as_outputs(passes.empty_outputs(call)))
+    attn.memory_efficient_attention(query, key, value, SequenceMask(causal=True, **where), op="split_k")
 
 
 def forward_passes(target, variants):

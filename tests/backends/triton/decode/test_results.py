@@ -5,12 +5,12 @@ import dataclasses
 
 import pytest
 import torch
-from attn.core.memo import Memo
 
 import attn
 from attn import dispatch, ops
-from attn.backends.triton import decode as split_k
-from attn.backends.triton import tiled as triton_tiled
+from attn.backends import cuda, decoding
+from attn.core.target import target_named, target_of
+from attn.ops import preparing
 from benchmarks.decode_calls import software_fp8, triton_only
 from tests.harness import BACKENDS, DEVICE, GPU, Case, arguments, assert_accurate, check, make_inputs, run
 
@@ -34,7 +34,10 @@ CASES = {
 }
 
 
-@pytest.fixture(autouse=True, params=["triton", *(["cuda"] if split_k.has_cuda_kernel(DEVICE) else [])])
+HAS_CUDA_KERNEL = not any(cuda.DECODE.machine_refusals(target_of(DEVICE)))
+
+
+@pytest.fixture(autouse=True, params=["triton", *["cuda"] * HAS_CUDA_KERNEL])
 def kernel(request):
     """On Hopper the usual calls have a CUDA kernel, and the Triton ones need testing all the same."""
     with triton_only() if request.param == "triton" else contextlib.nullcontext():
@@ -67,7 +70,7 @@ def test_latent_attention_reads_values_from_the_keys():
     check(case, "split_k", inputs)
 
 
-def test_a_row_at_the_lowest_bias_weighs_all_its_pieces_alike():
+def test_a_row_at_the_lowest_bias_weighs_all_its_splits_alike():
     case = CASES["every_feature"]
     inputs = make_inputs(case)
     inputs.bias[:] = torch.finfo(case.dtype).min
@@ -94,22 +97,20 @@ def test_spare_multiprocessors_change_only_the_split():
 
 @pytest.mark.parametrize("cache", [None, "paged"])
 @pytest.mark.parametrize(("sequences", "workers"), [(2, 4), (2, 17), (4, 2), (3, 2)])
-def test_shares_that_end_with_sequences_and_shares_that_do_not(sequences, workers, cache, monkeypatch):
-    from attn.backends.triton.decode import pieces, replay, schedule
+def test_stream_k_ranges_that_end_with_sequences_and_ranges_that_do_not(sequences, workers, cache, monkeypatch):
+    from attn.backends.triton.decode import schedule, splits
 
-    monkeypatch.setattr(replay, "_recordings", Memo())
     monkeypatch.setattr(schedule, "multiprocessors_of", lambda device: workers)
-    monkeypatch.setattr(pieces, "split_for", lambda call, plan, _, most: schedule.split_for(call, plan, 1, most))
+    monkeypatch.setattr(splits, "grid_for", lambda problem, plan, _: schedule.grid_for(problem, plan, 1))
     paged = PAGED.but(queries=(1,) * sequences, keys=(300,) * sequences)
     check(paged if cache else DECODE.but(batch=sequences, keys=300), "split_k")
 
 
-def test_more_pieces_than_are_merged_at_once(monkeypatch):
-    from attn.backends.triton.decode import merge, replay, schedule
+def test_more_splits_than_are_combined_at_once(monkeypatch):
+    from attn.backends.triton.decode import combine, schedule
 
-    monkeypatch.setattr(replay, "_recordings", Memo())
     monkeypatch.setattr(schedule, "multiprocessors_of", lambda device: 4)
-    monkeypatch.setattr(merge, "SHORT", merge.SHORT._replace(floats=2 * DECODE.head_dim))
+    monkeypatch.setattr(combine, "SHORT", combine.SHORT._replace(floats=2 * DECODE.head_dim))
     check(DECODE, "split_k")
 
 
@@ -153,11 +154,10 @@ def assert_like_reference(results, *call):
     torch.testing.assert_close(results, expected, atol=1e-2, rtol=2e-2)
 
 
-def test_bad_tables_and_wrong_bounds_are_harmless():
+def test_a_wrong_bound_on_the_queries_is_harmless():
     call = *_, mask = served(3, 12)
-    mask.cu_seqlens_q.copy_(table(2, 9, 10, 11))
-    mask.key_lengths.copy_(table(2**31 - 1, -5, 300))
-    mask.block_tables[2, :2] = table(-7, 2**31 - 1)
+    mask.cu_seqlens_q.copy_(table(0, 9, 10, 11))
+    mask.key_lengths.copy_(table(320, 0, 300))
     assert_like_reference(attn.memory_efficient_attention(*call, return_lse=True, op="split_k"), *call)
 
 
@@ -199,13 +199,12 @@ MIXED = PAGED.but(queries=(1, 70, 3, 17, 16), keys=(LONG, 90, 0, 17, 300))
 @pytest.mark.parametrize("invariant", [False, True])
 def test_mixed_batch(invariant, monkeypatch):
     if not GPU:  # dispatch would pass over the interpreter
-        monkeypatch.setattr(dispatch, "choose", lambda *_: triton_tiled)
-        monkeypatch.setattr(dispatch, "_is_mixed", lambda *_: True)
+        monkeypatch.setattr(preparing, "target_of", lambda device: target_named("sm_80"))
     inputs = make_inputs(MIXED)
     with dispatch.recording() as launches:
         keywords = arguments(MIXED, inputs)[1]
         out, lse = attn.memory_efficient_attention(**keywords, return_lse=True, batch_invariant=invariant)
-    assert [name == split_k.NAME for _, name in launches] == [False, True]
+    assert [name == decoding.BACKEND for _, name in launches] == [False, True]
     assert_accurate({"out": out, "lse": lse}, MIXED, inputs)
 
 

@@ -6,12 +6,13 @@ from unittest import mock
 
 import torch
 
-from attn.backends.triton import decode as split_k
-from attn.backends.triton import rocm_qr
-from attn.backends.triton import tiled as triton_tiled
+from attn.backends.triton.decode import DECODE
+from attn.backends.triton.rocm_qr import QR_PREFETCH
+from attn.backends.triton.tiled import TILED
 from attn.core.problem import Coefficients
 from attn.core.quantized import ENCODINGS
 from tests.backends.triton.tiled.launches import Variant, passes
+from tests.backends.triton_compile import run_on
 
 
 class Launch(NamedTuple):
@@ -45,15 +46,15 @@ def _run(launch):
     if launch.backend == "split_k":
         queries = 16 if "tree" in features else 1
         problem = problem._replace(query=problem.query[:, :queries], mask=problem.mask._replace(max_q=queries))
-        split_k.forward(problem, outputs)
+        run_on(DECODE, problem, outputs)
     elif launch.backend == "triton_tiled":
-        triton_tiled.forward(problem, outputs)
+        run_on(TILED, problem, outputs)
         if problem.key_coefficients is None:
-            triton_tiled.backward(problem, outputs, output_gradients, gradients)
+            run_on(TILED, problem, outputs, output_gradients, gradients)
     elif "no_prefetch" in features:
         _forward_without_prefetch(problem, outputs)
     else:
-        rocm_qr.forward(problem, outputs)
+        run_on(QR_PREFETCH, problem, outputs)
 
 
 def _quantized(problem, name):
@@ -71,4 +72,4 @@ def _forward_without_prefetch(problem, outputs):
 
     plan, tiles = kernel.plan_for(problem)
     with mock.patch.object(kernel, "plan_for", return_value=(plan._replace(prefetch=tl.constexpr(False)), tiles)):
-        rocm_qr.forward(problem, outputs)
+        run_on(QR_PREFETCH, problem, outputs)

@@ -10,7 +10,7 @@ import re
 import pytest
 import torch
 
-from attn.backends.triton import tiled as triton_tiled
+from attn.backends.triton.tiled import TILED
 from attn.core.target import Target, target_named
 from tests.backends.triton.rocm_qr.assembly import flights
 from tests.backends.triton.rocm_qr.launches import Launch, launches
@@ -57,7 +57,7 @@ COMPILE_ALL = os.environ.get("ATTN_COMPILE_ALL") == "1"
 
 @functools.cache
 def compiled(target, *wanted):
-    for refusal in triton_tiled.machine_refusals(Target("rocm", target)):
+    for refusal in TILED.machine_refusals(Target("rocm", target)):
         pytest.skip(refusal.reason)
     return compile_for(target, launches, wanted)
 

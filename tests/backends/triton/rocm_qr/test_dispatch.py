@@ -8,9 +8,10 @@ import torch
 
 import attn
 from attn import dispatch
+from attn.api.arguments import make_call
 from attn.backends.triton.common import availability
-from attn.core.facts import Facts
 from attn.core.target import Target
+from attn.ops.passes import specs_of
 from tests.backends.triton_compile import ROOT
 
 TARGETS = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "gfx1250")
@@ -86,14 +87,16 @@ def test_a_gpu_without_matrix_cores_gets_the_reference(target):
     assert "matrix cores" in explanation.forward_reasons["rocm_qr"][0]
 
 
-def facts_here(arch):
-    return Facts(Target("rocm", arch), torch.bfloat16, torch.bfloat16, 128, 128, 1024, 1, aligned=True)
+def specs_here(arch):
+    query = torch.empty(1, 1024, 1, 128, dtype=torch.bfloat16)
+    call = make_call(query, query, query, None, 0.0, None, None, None, None, None, False)
+    return specs_of(call, target=Target("rocm", arch))
 
 
 def test_gfx1250_warns_of_a_triton_that_cannot_serve_it(monkeypatch):
     def chosen(arch, version):
         monkeypatch.setattr(availability, "installed_version", lambda: version)
-        return dispatch.choose.__wrapped__("forward", facts_here(arch), None).NAME
+        return dispatch.choose(specs_here(arch)[0]).backend
 
     monkeypatch.setenv("CC", "cc")
     monkeypatch.setattr(dispatch, "_warned", set())
@@ -105,10 +108,10 @@ def test_gfx1250_warns_of_a_triton_that_cannot_serve_it(monkeypatch):
 def test_a_rocm_machine_never_imports_cupy():
     program = f"""
 import sys
-from {__name__} import dispatch, facts_here
-for direction in ("forward", "backward"):
-    for backend in dispatch.PRIORITY:
-        dispatch.refusals(backend, direction, facts_here("gfx942"))
+from {__name__} import dispatch, specs_here
+for spec in specs_here("gfx942"):
+    for implementation in dispatch.PRIORITY:
+        dispatch.refusals(implementation, spec)
 print([name for name in sys.modules if name.startswith("cupy")])
 """
     finished = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)

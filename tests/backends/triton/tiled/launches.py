@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from attn.backends.triton import tiled as triton_tiled
+from attn.backends.triton.tiled import TILED
 from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
+from tests.backends.triton_compile import run_on
 
 
 class Variant(NamedTuple):
@@ -74,5 +75,5 @@ def passes(variant, device="cpu"):
 def both_passes(target, variants):
     for variant in variants:
         arguments = passes(variant)
-        yield str(variant), lambda arguments=arguments: triton_tiled.forward(*arguments[:2])
-        yield str(variant), lambda arguments=arguments: triton_tiled.backward(*arguments)
+        yield str(variant), lambda arguments=arguments: run_on(TILED, *arguments[:2])
+        yield str(variant), lambda arguments=arguments: run_on(TILED, *arguments)

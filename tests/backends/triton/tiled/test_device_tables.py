@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from attn.backends import reference
-from attn.backends.triton import tiled as triton_tiled
+from attn.backends.reference import REFERENCE
+from attn.backends.triton.tiled import TILED
 from attn.core.mask import MaskSpec
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
+from tests.backends.triton_compile import run_on
 from tests.harness import DEVICE
 
 pytest.importorskip("triton")
@@ -38,8 +39,8 @@ def both_passes(backend, problem, dout):
     per_row = dout[..., 0].permute(0, 2, 3, 1).contiguous()
     outputs = Outputs(unwritten(dout), unwritten(per_row))
     gradients = Gradients(*map(unwritten, (*problem[:3], per_row)))
-    backend.forward(problem, outputs)
-    backend.backward(problem, outputs, OutputGradients(dout), gradients)
+    run_on(backend, problem, outputs)
+    run_on(backend, problem, outputs, OutputGradients(dout), gradients)
     return outputs._asdict() | gradients._asdict()
 
 
@@ -52,5 +53,5 @@ def test_every_element_is_written_and_right(name):
     key, value = torch.randn(2, *slots, 1, 1, 16, generator=generator, device=DEVICE)
     problem = Problem(query, key, value, mask, scale=0.25)
 
-    results, expected = (both_passes(backend, problem, dout) for backend in (triton_tiled, reference))
+    results, expected = (both_passes(backend, problem, dout) for backend in (TILED, REFERENCE))
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=2e-5)

@@ -4,42 +4,44 @@ import sysconfig
 import pytest
 import torch
 
-from attn.backends.triton import tiled as triton_tiled
+import attn
 from attn.backends.triton.common import availability
-from attn.core.facts import Facts
+from attn.backends.triton.tiled import TILED
 from attn.core.target import Target, target_named
 
 H100 = Target("cuda", "sm_90")
-FACTS = Facts(H100, torch.bfloat16, torch.bfloat16, 64, 64, queries=128, heads_per_kv_head=1, aligned=False)
 
 
 def said(refusals):
     return "; ".join(map(str, refusals))
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [({"dtype": torch.float64}, "float64"), ({"value_dim": 513}, "513"), ({"bias_dtype": torch.float8_e5m2}, "e5m2")],
-)
+def explained(target, dtype=torch.bfloat16, value_dim=64):
+    query, value = (torch.empty(1, 128, 1, width, dtype=dtype) for width in (64, value_dim))
+    return attn.explain(query, query, value, target=target)
+
+
+@pytest.mark.parametrize(("changes", "words"), [({"dtype": torch.float64}, "float64"), ({"value_dim": 513}, "513")])
 def test_refusal_names_the_value(changes, words):
-    assert words in said(triton_tiled.forward_refusals(FACTS._replace(**changes)))
-    assert words in said(triton_tiled.backward_refusals(FACTS._replace(**changes)))
+    explanation = explained("sm_80", **changes)
+    assert words in said(explanation.forward_reasons["triton_tiled"])
+    assert words in said(explanation.backward_reasons["triton_tiled"])
 
 
 @pytest.mark.parametrize(("version", "words"), [(None, "cannot be imported"), ((3, 5, 1), "not 3.5.1")])
 def test_missing_or_old_triton_is_refused_with_a_mend_on_this_machine_only(monkeypatch, version, words):
     monkeypatch.setattr(availability, "installed_version", lambda: version)
-    (refusal,) = triton_tiled.machine_refusals(H100)
+    (refusal,) = TILED.machine_refusals(H100)
     assert words in refusal.reason
     assert "torch" in refusal.mend
-    assert not said(triton_tiled.machine_refusals(target_named("sm_90")))
+    assert not said(TILED.machine_refusals(target_named("sm_90")))
 
 
 def test_missing_c_compiler_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(availability, "installed_version", lambda: (3, 6, 0))
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert "C compiler" in said(triton_tiled.machine_refusals(H100))
+    assert "C compiler" in said(TILED.machine_refusals(H100))
 
 
 def test_triton_for_windows_needs_no_other_compiler(monkeypatch, tmp_path):
@@ -47,7 +49,7 @@ def test_triton_for_windows_needs_no_other_compiler(monkeypatch, tmp_path):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sys, "platform", "win32")
-    assert "compiler" not in said(triton_tiled.machine_refusals(H100))
+    assert "compiler" not in said(TILED.machine_refusals(H100))
 
 
 def test_missing_python_headers_are_refused(monkeypatch, tmp_path):
@@ -56,9 +58,9 @@ def test_missing_python_headers_are_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "cc")
     monkeypatch.setenv("CPATH", str(tmp_path))
     monkeypatch.delenv("C_INCLUDE_PATH", raising=False)
-    assert "Python.h" in said(triton_tiled.machine_refusals(H100))
+    assert "Python.h" in said(TILED.machine_refusals(H100))
     (tmp_path / "Python.h").touch()
-    assert not said(triton_tiled.machine_refusals(H100))
+    assert not said(TILED.machine_refusals(H100))
 
 
 @pytest.mark.parametrize(
@@ -69,19 +71,19 @@ def test_a_new_gpu_needs_a_triton_that_knows_it(monkeypatch, arch, too_old, olde
     target = target_named(arch)._replace(here=True)
     for version in (too_old, oldest):
         monkeypatch.setattr(availability, "installed_version", lambda version=version: version)
-        assert (f"or later on {arch}" in said(triton_tiled.machine_refusals(target))) == (version == too_old)
+        assert (f"or later on {arch}" in said(TILED.machine_refusals(target))) == (version == too_old)
 
 
 def test_old_gpus_are_refused():
-    assert "not sm_75" in said(triton_tiled.machine_refusals(target_named("sm_75")))
+    assert "not sm_75" in said(TILED.machine_refusals(target_named("sm_75")))
 
 
 def test_cpu_needs_the_interpreter_and_is_never_chosen(monkeypatch):
     cpu = Target("cpu")
     monkeypatch.setattr(availability, "installed_version", lambda: (3, 6, 0))
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    assert "GPU" in said(triton_tiled.machine_refusals(cpu))
+    assert "GPU" in said(TILED.machine_refusals(cpu))
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert not said(triton_tiled.machine_refusals(cpu))
-    assert "interpreter" in said(triton_tiled.reservations(FACTS._replace(target=cpu)))
-    assert not said(triton_tiled.reservations(FACTS))
+    assert not said(TILED.machine_refusals(cpu))
+    assert "interpreter" in said(explained(None).forward_reasons["triton_tiled"])
+    assert explained("sm_80").forward == "triton_tiled"

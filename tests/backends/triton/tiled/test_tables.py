@@ -13,7 +13,7 @@ def test_every_head_dim_has_tiles_that_see_whole_rows(table):
     assert {(2, MAX_HEAD_DIM), (4, MAX_HEAD_DIM)} <= table.keys()
     for (_, width), entry in table.items():
         for kernel, tiles in entry._asdict().items():
-            planned = plan._plan(kernel, tiles, width, width, "ieee")
+            planned = plan._plan(kernel, tiles, width, width, "ieee", False)
             assert planned.block_sum.value or planned.block_qk.value >= width
 
 
@@ -21,7 +21,7 @@ def test_every_head_dim_has_tiles_that_see_whole_rows(table):
 @pytest.mark.parametrize(("head_dim", "value_dim"), [(512, 64), (64, 257)])
 def test_tiles_that_would_score_a_slice_of_a_row_are_refused(kernel, head_dim, value_dim):
     with pytest.raises(ValueError, match="block_sum"):
-        plan._plan(kernel, tables.Tiles(32, 64, 8, 2, 256), head_dim, value_dim, "ieee")
+        plan._plan(kernel, tables.Tiles(32, 64, 8, 2, 256), head_dim, value_dim, "ieee", False)
 
 
 def test_a_target_without_a_table_falls_back_on_its_platform_and_then_on_small_tiles():
