@@ -16,6 +16,7 @@ from attn.api.counting import count_backends
 from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
 from attn.api.operands import QuantizedOperands
+from attn.api.weights import attention_weights
 from attn.core import storage as _storage
 from attn.core.quantized import QuantizedKV
 from attn.integrations._sdpa import scaled_dot_product_attention
@@ -30,6 +31,7 @@ __all__ = [
     "QuantizedKV",
     "QuantizedOperands",
     "attention_backward",
+    "attention_weights",
     "bias",
     "cache",
     "count_backends",

@@ -45,8 +45,11 @@ PRIORITY: list[Implementation] = [
     _beside_decoding(rocm_qr.QR_PREFETCH),
     rocm_qr.QR_PREFETCH,
     topk.TOPK,
+    tiled.TANGENT,
     _beside_decoding(tiled.TILED),
     tiled.TILED,
+    reference.TOPK_TANGENT,
+    reference.TANGENT,
     reference.FP8,
     reference.TOPK,
     reference.REFERENCE,
@@ -60,12 +63,13 @@ def backend_names() -> list[str]:
 
 
 def candidates(spec: Spec) -> list[Implementation]:
-    """Each backend's implementations at this precision, and its gathering ones under a `TopKMask`.
+    """Each backend's implementations of this pass at this precision, and its gathering ones under a `TopKMask`.
 
     The last of a backend is its most general.
     """
     with_fp8 = {each.backend for each in PRIORITY if each.fp8 is not None and spec.precision is not None}
-    fitting = [each for each in PRIORITY if (each.fp8 is not None) == (each.backend in with_fp8)]
+    of_pass = [each for each in PRIORITY if each.forward_mode == (spec.direction == "tangent")]
+    fitting = [each for each in of_pass if (each.fp8 is not None) == (each.backend in with_fp8)]
     gathering = {each.backend for each in fitting if each.gathers and spec.problem.mask.indices is not None}
     return [each for each in fitting if each.gathers == (each.backend in gathering)]
 

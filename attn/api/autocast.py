@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attn.core.mask import MaskSpec
 from attn.core.quantized import QuantizedKV
-from attn.core.torch_private import are_transforms_active
+from attn.core.torch_private import are_transforms_active, is_in_forward_mode
 
 _KV = TypeVar("_KV", bound=Tensor | QuantizedKV)
 _CACHE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -59,7 +59,7 @@ def cast_kv(kv: _KV, dtype: torch.dtype) -> _KV | Tensor:
     if not isinstance(kv, Tensor) or kv.dtype is dtype or not is_eligible(kv):
         return kv
     # A DTensor's strides are not its shard's, and a transform hides whether a tensor needs its gradient.
-    if not _expanded_dims(kv) or hasattr(kv, "to_local") or are_transforms_active():
+    if not _expanded_dims(kv) or hasattr(kv, "to_local") or are_transforms_active() or is_in_forward_mode():
         return kv.to(dtype)
     if kv.requires_grad and torch.is_grad_enabled():
         return _ExpandedCast.apply(kv, dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attn.api import huge_fill
 from attn.core import checks
+from attn.core.torch_private import is_in_forward_mode
 from attn.ops.checks import check_sinks
 from attn.ops.residual import huge_from, residual_of, with_residual
 
@@ -65,7 +66,7 @@ def merge_attentions(
         logits, origin = _rebased(logits, by_row(residuals, None if sinks is None else torch.zeros_like(sinks)))
 
     # A compiler derives and fuses its own backward, and Dynamo 2.11 loses this Function's first gradient.
-    own_backward = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    own_backward = torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_in_forward_mode()
     out, lse = (_Merge.apply if own_backward else _Merge.forward)(outs, logits, huge)
     out = out.to(output_dtype or outs.dtype)
     if not write_lse:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from attn.core.blockscaled import KeyBlocks, QueryRows
 from attn.core.mask import MaskSpec
-from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
+from attn.core.problem import Gradients, OutputGradients, Outputs, Problem, Tangents
 from attn.core.target import Target
 
-Direction = Literal["forward", "backward"]
+Direction = Literal["forward", "backward", "tangent"]
 
 
 class Spec(NamedTuple):
@@ -26,9 +26,14 @@ class Spec(NamedTuple):
     needs_gradient: bool = False
     deterministic: bool = False
     precision: str | None = None  # asks for 8-bit products
+    # In forward mode, a tangent pass follows the forward pass. It reads `outputs`, and fills their tangents.
+    tangents: Tangents | None = None
+    output_tangents: Outputs | None = None
 
     @property
     def direction(self) -> Direction:
+        if self.tangents is not None:
+            return "tangent"
         return "forward" if self.gradients is None else "backward"
 
 
@@ -73,4 +78,5 @@ class Implementation:
     score_mod: bool = False  # and `Problem.score_mod`
     gathers: bool = False  # whether it serves `MaskSpec.indices`, and then nothing else
     fp8: Fp8Kernels | None = None  # if it serves `precision=`, and then nothing else
+    forward_mode: bool = False  # whether it serves the tangent pass, and then nothing else
     parts: "Callable[[Spec], list[Implementation]] | None" = None  # if it is made of other entries

@@ -160,3 +160,14 @@ class Gradients(NamedTuple):
     dbias: Tensor | None = None  # summed over the dimensions in which `mask.bias` is broadcast
     # For each of `score_mod.tensors`, None or a contiguous tensor like it in the LSE's dtype, to zero and sum into.
     dcaptured: tuple[Tensor | None, ...] = ()
+
+
+class Tangents(NamedTuple):
+    """What a tangent pass pushes forward. Each is shaped like its tensor in the Problem, or None for zero."""
+
+    query: Tensor | None  # these three in the query's dtype, with any strides
+    key: Tensor | None
+    value: Tensor | None
+    bias: Tensor | None
+    sinks: Tensor | None
+    second_bias: Tensor | None

@@ -45,6 +45,27 @@ def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def sees_tangents() -> bool:
+    """In forward mode, and not inside an `autograd.Function`, which answers for the tangents itself."""
+    return is_in_forward_mode() and torch._C._is_fwd_grad_enabled()
+
+
+def legacy_samples(batched: Tensor) -> Tensor:
+    """A tensor that `is_legacy_batched`, with its samples along a first dimension."""
+    samples = torch._remove_batch_dim(batched, 1, 0, 0)
+    if is_legacy_batched(samples):
+        raise NotImplementedError("attn cannot nest vectorize=True or is_grads_batched=True: use torch.func")
+    return samples
+
+
+def legacy_batch(samples: Tensor) -> Tensor:
+    return torch._add_batch_dim(samples, 0, 1)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def is_exporting() -> bool:
     # Under torch 2.11's compiler the public function is always true; the flag behind it is right.
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)

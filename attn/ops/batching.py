@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.ops.blockwise import blockwise_op
 from attn.ops.call import FLAT_FIELDS, TENSOR_POSITIONS
 from attn.ops.library import LIBRARY, backward_op, forward_op
+from attn.ops.tangent import tangent_op
 
 _Results = tuple[Tensor, ...]
 
@@ -26,6 +28,17 @@ def _rule(op: Callable[..., _Results]) -> Callable[..., tuple[_Results, tuple[in
         return _one_by_one(op, samples, info.batch_size)
 
     return rule
+
+
+def _blockwise_rule(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+    def sample(argument: Any, dim: Any, index: int) -> Any:
+        if isinstance(dim, list | tuple):
+            return [sample(*pair, index) for pair in zip(argument, dim, strict=True)]
+        return argument if dim is None else argument.select(dim, index)
+
+    runs = [blockwise_op(*sample(arguments, in_dims, index)) for index in range(info.batch_size)]
+    results = [torch.stack(parts) for parts in zip(*runs, strict=True)]
+    return results, [0] * len(results)
 
 
 def _samples_first(tensor: Tensor, dim: int | None, count: int) -> Tensor:
@@ -49,5 +62,6 @@ def _one_by_one(op: Callable[..., _Results], samples: list[Any], count: int) -> 
     return results, (0,) * len(results)
 
 
-for _op in (forward_op, backward_op):
+for _op in (forward_op, backward_op, tangent_op):
     torch.library.register_vmap(_op, _rule(_op), lib=LIBRARY)
+torch.library.register_vmap(blockwise_op, _blockwise_rule, lib=LIBRARY)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attn.core.kinds import PLAIN_TYPES
 from attn.core.problem import Outputs
-from attn.core.torch_private import is_in_forward_mode
+from attn.core.torch_private import sees_tangents
 from attn.ops import flops, passes
 from attn.ops.call import FLAT_SCHEMA, AttentionGradients, Call, unflatten
 from attn.ops.preparing import empty_outputs, keeps_residual
@@ -38,38 +38,38 @@ def gradients_from(call: Call, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor
     )
 
 
-def refuse_forward_mode() -> None:
+def refuse_forward_mode(what: str) -> None:
     """Left to itself, an op would silently give a tangent of zero."""
-    if is_in_forward_mode():
-        raise NotImplementedError("attn has no forward-mode derivative (jvp, jacfwd); use reverse mode")
+    if sees_tangents():
+        raise NotImplementedError(f"{what} has no forward-mode derivative (jvp, jacfwd, dual tensors)")
 
 
 def _with_placeholders(call: Call, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
     return tuple(call.query.new_empty(0) if result is None else result for result in results)
 
 
-def _plain(arguments: Iterable[Any]) -> list[Any]:
+def plain(arguments: Iterable[Any]) -> list[Any]:
     """A subclass that leaves ops to torch arrives as it is."""
     return [x.as_subclass(Tensor) if type(x) not in PLAIN_TYPES and isinstance(x, Tensor) else x for x in arguments]
 
 
 def _forward(*flat: Any) -> tuple[Tensor, ...]:
-    refuse_forward_mode()  # an exported program calls the op directly
+    refuse_forward_mode("an exported or traced attention")  # which calls the op directly
     with torch.no_grad():
-        call = unflatten(_plain(flat))
+        call = unflatten(plain(flat))
         return _with_placeholders(call, passes.run_forward(call))
 
 
 def _forward_into(*arguments: Any) -> Tensor:
     with torch.no_grad():
-        out, *flat = _plain(arguments)
+        out, *flat = plain(arguments)
         call = unflatten(flat)
         return _with_placeholders(call, passes.run_forward(call, out))[1]
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     with torch.no_grad():
-        dout, dlse, out, lse, residual, *flat = _plain(arguments)
+        dout, dlse, out, lse, residual, *flat = plain(arguments)
         call = unflatten(flat)
         return _with_placeholders(call, passes.run_backward(call, Outputs(out, lse, residual), dout, dlse))
 

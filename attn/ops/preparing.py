@@ -136,7 +136,7 @@ def prepare_forward(key: Key, heads_first: bool = False) -> Prepared:
     if layout.has_no_scores(call):
         return traced(ForwardArguments._fields, results, call, lambda: _attend_to_nothing(key, call, passed(results)))
     spec = forward_spec(key, call, passed(results), target_of(call.query.device))
-    prepared = _chosen(ForwardArguments._fields, results, call, spec)
+    prepared = chosen(ForwardArguments._fields, results, call, spec)
     if call.needs_gradient and call.backward_op is not None:
         dispatch.choose(specs_of(key)[1])  # an unfit choice should fail now, not after the rest of the model has run
     return prepared
@@ -152,7 +152,7 @@ def prepare_backward(key: Key) -> Prepared:
         OutputGradients(dout, dlse),
         target_of(call.query.device),
     )
-    return _chosen(
+    return chosen(
         BackwardArguments._fields,
         results,
         call,
@@ -171,7 +171,7 @@ def passed(record: Any, parameter: str = "results") -> Any:
     return type(record)(*found_at(Bound(parameter), tuple(record)))
 
 
-def _chosen(parameters: Sequence[str], results: Any, call: Call, spec: Spec) -> Prepared:
+def chosen(parameters: Sequence[str], results: Any, call: Call, spec: Spec) -> Prepared:
     implementation = dispatch.choose(spec)
 
     def launch() -> None:

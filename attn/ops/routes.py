@@ -3,7 +3,7 @@
 plain tensors, no gradient    straight to the pass
 plain tensors, gradient       `EagerAttention` around the pass
 something is watching         the torch op, which has its own autograd rule
-torch.func                    `TransformedAttention` around the op, since transforms reject that rule
+torch.func, forward mode      `TransformedAttention` around the op, since transforms reject that rule
 DTensors                      one of those, with this rank's share
 """
 
@@ -13,10 +13,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
+from attn.core.formula import Formula
 from attn.core.kinds import PLAIN_TYPES, any_lazy
 from attn.core.problem import Outputs
-from attn.core.torch_private import are_transforms_active, is_legacy_batched, is_transform_wrapper, is_watched
-from attn.ops import flops, library, passes
+from attn.core.torch_private import (
+    are_transforms_active,
+    is_in_forward_mode,
+    is_legacy_batched,
+    is_transform_wrapper,
+    is_watched,
+)
+from attn.ops import derivatives, flops, library, passes
 from attn.ops.call import (
     DIFFERENTIABLE_POSITIONS,
     FLAT_FIELDS,
@@ -58,16 +65,32 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
     return passes.run_forward(call, out, prepared)
 
 
-def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
+def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_hand: bool = True) -> AttentionGradients:
+    """`by_hand`, `saved` may be of more keys than the call has. Otherwise the gradients can be differentiated."""
     if not (torch.is_grad_enabled() or needs_op(call, *saved, dout, dlse) or _only_look_plain(saved.out, dout, dlse)):
         return passes.run_backward(call, saved, dout, dlse)
     if share := _share_of(call):
         saved = Outputs(share.local_out("output", saved.out), *(share.local_lse("lse", each) for each in saved[1:]))
         dout, dlse = share.local_out("grad", dout), share.local_lse("grad_lse", dlse)
-        return share.gradients(backward(share.call(), saved, dout, dlse))
+        return share.gradients(backward(share.call(), saved, dout, dlse, by_hand))
     _prepare_for_op()
-    run = _FinalBackward.apply if torch.is_grad_enabled() else library.backward_op
-    return library.gradients_from(call, *run(dout, dlse, *saved, *flatten(call)))
+    if by_hand and is_in_forward_mode():
+        raise NotImplementedError("a backward pass run by hand has no forward-mode derivative: use autograd's")
+    if not by_hand and (torch.is_grad_enabled() or is_in_forward_mode() or are_transforms_active()):
+        return derivatives.gradients(call, saved, dout, dlse)
+    return library.gradients_from(call, *library.backward_op(dout, dlse, *saved, *flatten(call)))
+
+
+def evaluate(function: str, call: Call, rows: Tensor) -> Tensor:
+    """A checked call's weights."""
+    if torch.compiler.is_dynamo_compiling():
+        import attn.ops.dynamo  # noqa: F401 (see `attn.ops.opaque`)
+    return _evaluate(function, rows, *flatten(call))
+
+
+@opaque_to_dynamo
+def _evaluate(function: Any, rows: Tensor, *flat: Any) -> Tensor:
+    return derivatives.Evaluation(Formula(function), unflatten(flat), rows=rows).run()[0]
 
 
 def needs_op(call: Call, *others: Tensor | None) -> bool:
@@ -94,7 +117,6 @@ def _only_look_plain(out: Tensor, dout: Tensor, dlse: Tensor | None) -> bool:
 
 
 def _prepare_for_op() -> None:
-    library.refuse_forward_mode()
     if not torch.compiler.is_compiling():
         flops.register()
 
@@ -102,12 +124,16 @@ def _prepare_for_op() -> None:
 def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     _prepare_for_op()
     if out is not None:
+        if is_in_forward_mode():
+            raise NotImplementedError("out has no forward-mode derivative (jvp, jacfwd, dual tensors): leave it out")
         if not torch.compiler.is_compiling() and any_lazy((out,)):
             raise ValueError("out must hold its own values, but torch has marked it as negated or as zero")
         lse = library.forward_into_op(out, *flatten(call))
         return Outputs(out, lse if call.needs_lse else None)
     run: Callable[..., Any]
-    if not are_transforms_active():
+    if is_in_forward_mode():
+        call = call._replace(needs_lse=True)
+    if not (are_transforms_active() or is_in_forward_mode()):
         run = library.forward_op
     elif torch.compiler.is_dynamo_compiling():
         import attn.ops.dynamo  # noqa: F401 (see `attn.ops.opaque`)
@@ -149,12 +175,12 @@ def _differentiate(
             saved = forward(call)
     if dout is None:
         dout = saved.out.new_zeros(()).expand(saved.out.shape)
-    gradients = backward(call, saved, dout, dlse)
+    gradients = backward(call, saved, dout, dlse, False)
     if not of_second_bias:
         return *gradients, None
     # A pass gives one bias its gradient. Two that both learn are rare enough to take a pass each.
     swapped = call.mask._replace(bias=call.mask.second_bias, second_bias=bias)
-    return *gradients, backward(call._replace(mask=swapped, needs_bias_gradient=True), saved, dout, dlse).dbias
+    return *gradients, backward(call._replace(mask=swapped, needs_bias_gradient=True), saved, dout, dlse, False).dbias
 
 
 class EagerAttention(torch.autograd.Function):
@@ -186,15 +212,21 @@ class TransformedAttention(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.mark_non_differentiable(output[2])
         call = unflatten(inputs)
-        save_call(ctx, call, library.outputs_from(call, *output))
+        outputs = library.outputs_from(call, *output)
+        save_call(ctx, call, outputs)
+        ctx.save_for_forward(*outputs, *tensors_of(inputs))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, saved = saved_call(ctx)
+        # Under vmap a tangent may not be None, even that of a result which is marked as having none.
+        residual = call.query.new_empty(0) if saved.lse_residual is None else saved.lse_residual
+        return *derivatives.tangents(call, saved, tangents), torch.zeros_like(residual)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        # Under vmap, or in an exported program, the call's own check could not see this.
-        if ctx.needs_input_grad[FLAT_FIELDS.index("slopes")]:
-            raise NotImplementedError("ALiBi slopes have requires_grad=True, but get no gradient: detach them")
+        derivatives.refuse_slopes(ctx.needs_input_grad[FLAT_FIELDS.index("slopes")])
         gradients: list[Tensor | None] = [None] * len(ctx.options)
         found = _differentiate(ctx, dout, dlse, ctx.needs_input_grad[DIFFERENTIABLE_POSITIONS[-1]])
         for position, gradient in zip(DIFFERENTIABLE_POSITIONS, found, strict=True):
@@ -208,26 +240,19 @@ def _transformed_attention(*flat: Any) -> tuple[Tensor, ...]:
     return TransformedAttention.apply(*flat)
 
 
-class _FinalBackward(torch.autograd.Function):
-    """A backward pass that raises when differentiated.
-
-    `once_differentiable` would not do: it drops the second derivative silently unless `dout` requires grad.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return library.backward_op(*arguments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise NotImplementedError("attn has no second derivative: its backward pass cannot be differentiated")
+def _refuse_derivative(ctx: Any, *_: Any) -> NoReturn:
+    """Left to itself, an op would silently drop it."""
+    raise NotImplementedError(
+        "this graph was exported or traced with attention's weights or derivatives in it, and cannot be "
+        "differentiated: differentiate the original function"
+    )
 
 
-for _op, _rule in ((library.forward_op, TransformedAttention), (library.backward_op, _FinalBackward)):
-    torch.library.register_autograd(_op, _rule.backward, setup_context=_rule.setup_context, lib=library.LIBRARY)
+torch.library.register_autograd(
+    library.forward_op,
+    TransformedAttention.backward,
+    setup_context=TransformedAttention.setup_context,
+    lib=library.LIBRARY,
+)
+for _op in (library.backward_op, derivatives.tangent_op, derivatives.blockwise_op):
+    torch.library.register_autograd(_op, _refuse_derivative, lib=library.LIBRARY)

@@ -50,6 +50,13 @@ def test_batched_gradients():
     assert seen == [False, True]
 
 
+def test_the_samples_of_batched_gradients():
+    x = torch.ones(2, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda gradient: private.legacy_batch(private.legacy_samples(gradient).flip(0)))
+    assert torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)[0].tolist() == [[0, 2], [2, 0]]
+
+
 def test_dispatch_modes():
     assert (private.dispatch_mode_count(), private.dispatch_modes(), private.is_watched()) == (0, [], False)
     with FlopCounterMode(display=False) as counter:
@@ -61,6 +68,23 @@ def test_forward_mode():
     assert not private.is_in_forward_mode()
     with forward_ad.dual_level():
         assert private.is_in_forward_mode() and private.is_watched()
+
+
+def test_a_function_hides_tangents():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return torch.tensor(private.sees_tangents())
+
+    assert not private.sees_tangents()
+    with forward_ad.dual_level():
+        assert private.sees_tangents() and not Asks.apply()
+
+
+def test_saved_tensor_hooks():
+    assert not private.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert private.has_saved_tensor_hooks()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")

@@ -138,7 +138,7 @@ class _Part:
         self.dropout = 1
         if case.p > 0:
             batch = np.arange(self.sequence.batch.start, self.sequence.batch.stop)
-            streams = batch[:, None] * case.heads + self.heads.cpu().numpy()
+            streams = batch[:, None] * case.heads + np.array(self.heads.tolist())
             keeps = dropout_keeps(dropout_seed, case.p, streams, self.sequence.rows, self.sequence.columns)
             self.dropout = keeps.to(device, scores.dtype) * (65536 / max(1, 65536 - _dropped_of_65536(case.p)))
         self.out = (self.weights[..., :-1] * self.dropout).to(dtype) @ self.value

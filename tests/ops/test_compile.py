@@ -114,12 +114,6 @@ def test_per_sample_gradients_inside_a_compiled_function():
     assert_close(compiled(function, dynamic=False)(*inputs), function(*inputs))
 
 
-def test_forward_mode_raises_when_compiled():
-    query, key, value = qkv()
-    with pytest.raises(Exception, match="forward-mode"):
-        compiled(lambda: torch.func.jvp(lambda query: attention(query, key, value), (query,), (key,)))()
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_checkpointed_dropout_is_the_same_in_both_passes(device, backend):

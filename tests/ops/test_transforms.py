@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -111,26 +110,6 @@ def test_vjp_pulls_back_with_grad_mode_off(shape):
     expected = pull_back(out)
     with torch.no_grad():
         assert_close(pull_back(out), expected)
-
-
-def test_forward_mode_raises():
-    query, key, value = qkv()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda query: attention(query, key, value), (query,), (key,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attention(forward_ad.make_dual(query, key), key, value)
-
-
-def test_second_derivative_raises_even_when_the_loss_is_linear():
-    query, key, value = qkv(grad=True)
-    (gradient,) = torch.autograd.grad(attention(query, key, value).sum(), query, create_graph=True)
-    assert_close(gradient, torch.autograd.grad(plain_attention(query, key, value)[0].sum(), query)[0])
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (gradient.square().sum() + query.sum()).backward()
-
-    first = torch.func.grad(lambda query: attention(query, key, value).sum())
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.func.grad(lambda query: first(query).square().sum())(query)
 
 
 @pytest.mark.parametrize("device", DEVICES)

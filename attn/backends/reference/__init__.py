@@ -4,11 +4,12 @@ It is the one backend that reads a mask's tables on the host, so a call with tab
 is prepared: each pass is one step, on real tensors.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 from attn.backends.base import Implementation, Refusal, Spec
 from attn.backends.fp8 import quantizing_first
-from attn.backends.reference import fp8, passes, topk
+from attn.backends.reference import formulas, fp8, passes, topk
 from attn.core.bound import run
 
 
@@ -18,6 +19,10 @@ def _prepare(spec: Spec) -> None:
         run(steps.forward, spec.problem, spec.outputs)
     else:
         run(steps.backward, spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
+
+
+def _prepare_tangent(spec: Spec) -> None:
+    run(formulas.tangents, spec.problem, spec.tangents, spec.output_tangents)
 
 
 def _fp8_refusals(spec: Spec) -> Iterator[Refusal]:
@@ -30,3 +35,5 @@ def _fp8_refusals(spec: Spec) -> Iterator[Refusal]:
 REFERENCE = Implementation(backend="reference", name="reference", prepare=_prepare, batch_invariant=True)
 TOPK = Implementation(backend="reference", name="reference_topk", prepare=_prepare, batch_invariant=True, gathers=True)
 FP8 = quantizing_first(REFERENCE, "reference_fp8", fp8, _fp8_refusals)
+TANGENT = dataclasses.replace(REFERENCE, name="reference_tangent", prepare=_prepare_tangent, forward_mode=True)
+TOPK_TANGENT = dataclasses.replace(TANGENT, name="reference_topk_tangent", gathers=True)

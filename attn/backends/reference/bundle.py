@@ -85,8 +85,9 @@ class Bundle(NamedTuple):
     def read_keys(self, tensor: Tensor, keys: range) -> Tensor:
         return tensor[:, :, self.groups, self.kv_heads][self._key_index(keys)].movedim(1, 3)
 
-    def add_to_keys(self, tensor: Tensor, block: Tensor) -> None:
-        _accumulate(tensor[:, :, self.groups, self.kv_heads], self._key_index(self.keys), block.movedim(3, 1))
+    def add_to_keys(self, tensor: Tensor, block: Tensor, keys: range | None = None) -> None:
+        index = self._key_index(self.keys if keys is None else keys)
+        _accumulate(tensor[:, :, self.groups, self.kv_heads], index, block.movedim(3, 1))
 
     def read_tile(self, dense: Tensor, rows: range, keys: range) -> Tensor:
         """A tile of a bias, which stays broadcast where the bias is."""

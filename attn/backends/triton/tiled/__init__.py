@@ -1,5 +1,6 @@
 """Portable Triton kernels with every mask and feature, forward and backward."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -30,6 +31,13 @@ def _prepare(spec: Spec) -> None:
         compute_gradients(spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
 
 
+def _prepare_tangent(spec: Spec) -> None:
+    from attn.backends.triton.tiled.tangent import compute_tangents
+
+    assert spec.tangents is not None and spec.output_tangents is not None
+    compute_tangents(spec.problem, spec.outputs, spec.tangents, spec.output_tangents)
+
+
 TILED = Implementation(
     backend="triton_tiled",
     name="triton_tiled",
@@ -38,4 +46,7 @@ TILED = Implementation(
     refusals=refusals,
     reservations=availability.reservations,
     batch_invariant=True,
+)
+TANGENT = dataclasses.replace(
+    TILED, name="triton_tangent", prepare=_prepare_tangent, forward_mode=True, block_masks=False, score_mod=False
 )

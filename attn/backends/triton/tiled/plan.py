@@ -32,7 +32,7 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[TiledPlan, Tiles]:
     head_dim, value_dim = query.shape[-1], features_in(problem.value)
     target = launch_target(query.device)
     width = padded(max(head_dim, value_dim))
-    if target.platform == "rocm":
+    if target.platform == "rocm" and kernel != "tangent":
         tiles = amd_tiles_for(kernel, target, query.itemsize, width, is_plain(problem))
     else:
         dense_bytes = sum(dense.itemsize for dense in mask.dense_terms)
@@ -46,6 +46,8 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[TiledPlan, Tiles]:
 
 @functools.cache
 def _plan(kernel: Kernel, tiles: Tiles, head_dim: int, value_dim: int, precision: str, long_sums: bool) -> TiledPlan:
+    if kernel == "tangent":  # which shares out its result in the same way
+        kernel = "output"
     if kernel != "output" and not tiles.block_sum and tiles.block_out < max(head_dim, value_dim):
         raise ValueError(
             f"the {kernel} kernel would compute its scores from {tiles.block_out} of {max(head_dim, value_dim)} "

@@ -8,7 +8,7 @@ import torch
 from attn.backends.triton.common.launch import Tiles, dot_precision
 from attn.core.target import Target
 
-Kernel = Literal["output", "dq", "dkv", "dbias"]
+Kernel = Literal["output", "dq", "dkv", "dbias", "tangent"]
 
 
 class Entry(NamedTuple):
@@ -53,6 +53,20 @@ SMALL: Table = {
     (4, 64):  Entry(Tiles(64, 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 64, 4, 1)),
     (4, 512): Entry(Tiles(64, 32, 4, 1, 128, 64), Tiles(64, 32, 4, 1, 128, 64), Tiles(32, 64, 4, 1, 128, 64)),
 }
+
+# Forward mode holds two tiles of queries, and loads four at each step.
+HOPPER_TANGENT = {
+    (2, 64):  Tiles(128, 64, 8, 3),
+    (2, 128): Tiles(128, 64, 8, 2),
+    (2, 512): Tiles(128, 32, 8, 2, 256, 64),
+    (4, 512): Tiles(128, 32, 8, 2, 64, 32),
+}
+SMALL_TANGENT = {
+    (2, 64):  Tiles(64, 32, 4, 2),
+    (2, 128): Tiles(64, 32, 4, 1),
+    (2, 512): Tiles(64, 32, 4, 1, 128, 64),
+    (4, 512): Tiles(64, 32, 4, 1, 64, 32),
+}
 # fmt: on
 
 # By architecture, and failing that by platform.
@@ -64,8 +78,13 @@ def tiles_for(kernel: Kernel, target: Target, itemsize: int, width: int, dense_b
     """`width` is the larger head dimension, and `dense_bytes` what a bias and a boolean mask hold for one score."""
     if kernel == "dbias":
         return Tiles(64, 64, 4, 1, block_sum=0 if itemsize * width <= 256 else 128 // itemsize)
-    table = TABLES.get(target.arch) or TABLES.get(target.platform, SMALL)
-    tiles = getattr(table[min(key for key in table if key >= (itemsize, width))], kernel)
+    if kernel == "tangent":
+        column = HOPPER_TANGENT if target.arch == "sm_90" else SMALL_TANGENT
+        dense_bytes *= 2  # a bias may have a tangent
+    else:
+        table = TABLES.get(target.arch) or TABLES.get(target.platform, SMALL)
+        column = {key: getattr(entry, kernel) for key, entry in table.items()}
+    tiles = column[min(key for key in column if key >= (itemsize, width))]
     return _with_room_for_bias(tiles, kernel, dense_bytes) if dense_bytes and tiles.stages > 1 else tiles
 
 
