@@ -86,7 +86,7 @@ class _Frame:
 
     def __init__(self, evaluation: Evaluation) -> None:
         self._formula = evaluation.formula
-        self._items = [*flatten(evaluation.call), evaluation.rows, *evaluation.saved, *evaluation.extras]
+        self._items: list[Any] = [*flatten(evaluation.call), evaluation.rows, *evaluation.saved, *evaluation.extras]
         self._positions = [position for position, item in enumerate(self._items) if isinstance(item, Tensor)]
         operands = [*DIFFERENTIABLE_POSITIONS, *range(len(self._items) - len(evaluation.extras), len(self._items))]
         self._operands = {position: index for index, position in enumerate(operands)}

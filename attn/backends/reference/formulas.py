@@ -192,10 +192,9 @@ class _Tile:
         elif layout is Layout.KEYS:
             block = bundle.read_keys(tensor, self._keys)
             if coefficients := self._problem.key_coefficients:  # only for weights, which read no other keys
-                scale, shift = (
-                    each if each is None else bundle.read_keys(each, self._keys) for each in coefficients[:2]
-                )
-                block = decode(block, scale, shift, dtype)
+                scale, shift, _ = coefficients
+                shift = None if shift is None else bundle.read_keys(shift, self._keys)
+                block = decode(block, bundle.read_keys(scale, self._keys), shift, dtype)
         else:
             return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
         return block.to(dtype, memory_format=torch.contiguous_format, copy=True)
@@ -261,9 +260,9 @@ def _shared_product(block: Tensor, per_kv_head: Tensor) -> Tensor:
 
 
 def _differentiated(function: _Function, step: Step) -> _Function:
-    def derivative(*operands: Any) -> Sequence[Tensor]:
-        given = operands[-len(step.outputs or step.inputs) :]
-        operands = list(operands[: -len(given)])
+    def derivative(*arguments: Any) -> Sequence[Tensor]:
+        appended = len(step.outputs or step.inputs)
+        operands, given = list(arguments[:-appended]), arguments[-appended:]
         for index in step.inputs:  # an alias, so that this step does not see how an outer one's operands are related
             operands[index] = operands[index].view_as(operands[index]).requires_grad_()
         inputs, results = [operands[index] for index in step.inputs], function(*operands)
