@@ -19,8 +19,6 @@ LINUX := $(filter Linux,$(shell uname))
 TORCH ?= $(if $(NVIDIA_GPU)$(AMD_GPU),torch,torch==2.13.0)
 
 installed = $(BIN)/python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("$(1)"))'
-# The extra whose CuPy matches torch's CUDA, followed by a comma; nothing if torch has no CUDA.
-CUPY_EXTRA = $$($(BIN)/python -c 'import torch; v = torch.version.cuda; print(f"cuda{v[:2]}," if v else "")')
 
 # FILES holds names, which neither make nor the shell may read as code. `\ ` is a space within one.
 unexport FILES
@@ -55,7 +53,7 @@ $(VENV)/.base: pyproject.toml Makefile
 	@echo "Setting up $(VENV). The first time takes a few minutes."
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(call installed,torch) || $(INSTALL) $(TORCH)
-	$(INSTALL) --editable ".[$(if $(NVIDIA_GPU),$(CUPY_EXTRA))benchmarks,demo]"
+	$(INSTALL) --editable ".[benchmarks,demo]"
 ifneq ($(AMD_GPU),)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.version.hip)' || \
 		echo "This torch cannot use your AMD GPU. Remove $(VENV), and pass TORCH='torch --index-url <a ROCm index>'."
@@ -71,6 +69,9 @@ ifeq ($(NVIDIA_GPU)$(AMD_GPU),)
 # The tests compile the CUDA kernels, which takes no GPU. They would skip if the compiler did not load.
 	$(INSTALL) --editable ".[cuda13]" "nvidia-cuda-nvrtc==13.0.*"
 	$(BIN)/python -c 'from attn.jit import nvrtc; nvrtc.load()'
+# And through cuda-bindings alone, with the oldest and the newest NVRTC.
+	$(INSTALL) --upgrade --target $(VENV)/nvrtc/oldest "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.1.*"
+	$(INSTALL) --upgrade --target $(VENV)/nvrtc/newest "cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"
 endif
 endif
 	@touch $@

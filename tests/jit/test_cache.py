@@ -7,8 +7,9 @@ import pytest
 from attn.jit import compiler, disk_cache
 
 
-def source(value=1):
-    return compiler.Source("tiny.cu", {"tiny.cu": f'extern "C" __global__ void tiny(int* x) {{ *x = {value}; }}'})
+def source(value=1, header=""):
+    files = {"tiny.cu": f'extern "C" __global__ void tiny(int* x) {{ *x = {value}; }}', "other.cuh": header}
+    return compiler.Source("tiny.cu", files, "sm_90a")
 
 
 @pytest.fixture
@@ -31,11 +32,9 @@ def test_the_key_covers_source_options_and_compiler(compiles, monkeypatch, nvrtc
     compiler.cubin_of(source(2))
     monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, "-lineinfo"))
     compiler.cubin_of(source())
-    monkeypatch.setattr(nvrtc, "getVersion", lambda: (99, 0))
+    monkeypatch.setattr("attn.jit.nvrtc.load", lambda: nvrtc._replace(version=(99, 0)))
     compiler.cubin_of(source())
-    shipped = compiler._shipped_files()
-    monkeypatch.setitem(shipped, "ptx.cuh", shipped["ptx.cuh"] + "\n")
-    compiler.cubin_of(source())
+    compiler.cubin_of(source(header="// changed"))
     assert len(compiles) == 5
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from attn.backends.cuda.variants import Variant
 from attn.core.prepared import CACHE
 
-ACTIVITIES = ("wait", "load", "multiply", "softmax", "gradient", "store")  # as in kernels/timeline.cuh
+ACTIVITIES = ("wait", "load", "multiply", "softmax", "gradient", "store")  # as in csrc/sm90/timeline.cuh
 _WARPS, _MARKS_PER_WARP, _ACTIVITY_BITS = 16, 2048, 3
 
 AnyVariant = TypeVar("AnyVariant", bound=Variant)

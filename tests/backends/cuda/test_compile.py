@@ -11,6 +11,7 @@ import torch
 from attn.backends.cuda import backward_tiles, forward_tiles
 from attn.backends.cuda.variants import SHARED_LIMIT, Bias, Features
 from attn.jit import compiler
+from attn.jit.nvrtc import load
 from tests.backends.descriptors import garbled_products
 
 PACKED = {"packed": True, "ragged": True}
@@ -48,16 +49,18 @@ def features_of(widths, name):
     return Features(head_dim=widths[0], value_dim=widths[1], **FEATURES[name])
 
 
-def forward_variant(features, shape=LONG, out_type=None, sinks=False, page_size=0):
-    return forward_tiles.choose(features, shape, out_type or features.element, sinks, page_size)
+def forward_variant(features, shape=LONG, out_type=None, sinks=False, page_size=0, long_sums=False):
+    groups = forward_tiles.groups_for(features, shape)
+    return forward_tiles.choose(features, groups, out_type or features.element, sinks, page_size, long_sums)
 
 
 def assert_clean(variant):
     assert variant.shared_bytes <= SHARED_LIMIT
     # Beside a driver NVRTC has a cache of its own, whose hits come with no log.
-    uncached = ["--no-cache"] if compiler.nvrtc().getVersion() >= (12, 9) else []
+    uncached = ["--no-cache"] if load().version >= (12, 9) else []
     cubin, log = compiler.compile_source(variant.source(), *uncached)
-    spills = re.findall(r"(\d+) bytes (?:spill|stack)", log)
+    # Long sums are set aside on the stack.
+    spills = re.findall(r"(\d+) bytes spill" if vars(variant).get("long_sums") else r"(\d+) bytes (?:spill|stack)", log)
     assert spills, log
     assert set(spills) == {"0"}, log
     assert "C75" not in log, log  # ptxas's notes of serialised wgmma and of ignored register counts
@@ -87,11 +90,12 @@ def test_backward(nvrtc, widths, name):
     [
         forward_variant(Features(**PACKED), page_size=16, sinks=True),
         forward_variant(Features(), out_type=torch.float32),
+        forward_variant(Features(), long_sums=True),
         forward_variant(Features(head_dim=512, value_dim=512)),
         forward_variant(Features(head_dim=512, value_dim=512, left_bound=True, **PACKED), page_size=16),
         backward_tiles.choose(Features(), torch.float32, shared_keys=True),
     ],
-    ids=["paged_sinks", "float32_output", "head_dim_512", "head_dim_512_paged", "shared_keys"],
+    ids=["paged_sinks", "float32_output", "long_sums", "head_dim_512", "head_dim_512_paged", "shared_keys"],
 )
 def test_other_variants(nvrtc, variant):
     assert_clean(variant)
@@ -113,7 +117,7 @@ def test_the_timeline_is_absent_unless_asked_for(nvrtc):
     source = variant.source()
     empty = "#pragma once\nenum { WAIT, LOAD, MULTIPLY, SOFTMAX, GRADIENT, STORE };"
     empty += "struct Timeline { u32* marks; DEV void mark(int) {} };"
-    without = source._replace(generated={**source.generated, "timeline.cuh": empty})
+    without = source._replace(files={**source.files, "sm90/timeline.cuh": empty})
     plain = compiler.compile_source(source).cubin
     assert len(plain) == len(compiler.compile_source(without).cubin)
     assert len(plain) < len(compiler.compile_source(dataclasses.replace(variant, timeline=64).source()).cubin)

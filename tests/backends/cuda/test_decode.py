@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attn
-from attn import QuantizedKV, ops
+from attn import QuantizedKV, dispatch, ops
 from attn.backends.cuda import decode as decode_pass
 from attn.backends.cuda import decode_tiles
 from attn.backends.cuda.decode_tiles import Coding, Outline
@@ -66,8 +66,8 @@ def test_it_takes_only_coefficients_that_it_can_copy(scale, coding):
     query, codes = torch.zeros(3, 1, 1, 2, 64).bfloat16(), torch.zeros(3, 5, 1, 2, 64, dtype=torch.int8)
     value = query.expand(-1, 5, -1, -1, -1)
     problem = Problem(query, codes, value, MaskSpec(), 1.0, key_coefficients=Coefficients(scale, None))
-    chosen = decode_pass.variant_for(problem, query, 1)
-    assert (chosen and chosen.key) == coding
+    refused = any(decode_pass.refusals(problem, query))
+    assert (None if refused else decode_pass.variant_for(problem, query).key) == coding
 
 
 @pytest.mark.parametrize(("kv_heads", "blocks", "columns"), [(8, 132, 8), (40, 132, 10), (1, 132, 1), (8, 3, 1)])
@@ -76,12 +76,10 @@ def test_columns_leave_few_blocks_idle(kv_heads, blocks, columns):
 
 
 @pytest.fixture
-def on_the_cuda_kernel(monkeypatch):
-    taken, forward = [], decode_pass.forward
-    monkeypatch.setattr(decode_pass, "forward", lambda *arguments: taken.append(forward(*arguments)) or taken[-1])
-    yield
-    assert taken
-    assert all(taken)
+def on_the_cuda_kernel():
+    with dispatch.recording() as launches:
+        yield
+    assert {launch.implementation for launch in launches} - {"reference"} == {"cuda_decode"}
 
 
 DENSE = Case(queries=1, keys=3001, batch=3, heads=8, kv_heads=2, head_dim=128, gradients=())

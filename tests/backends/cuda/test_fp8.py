@@ -1,20 +1,15 @@
 """The parts of the 8-bit forward pass: the quantizer's operands, the kernel's argument, and what compiles."""
 
-import struct
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from attn.backends.cuda import fp8 as in_eight_bits
-from attn.backends.cuda import fp8_tiles as forward8_tiles
-from attn.backends.cuda import launch as launching
+from attn.backends.cuda import fp8, fp8_tiles
 from attn.backends.cuda.variants import SHARED_LIMIT, Features
 from attn.backends.reference import fp8 as emulation
 from attn.core import blockscaled
 from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs, Problem
-from attn.jit import driver
+from tests.backends.cuda import without_gpu
 from tests.backends.cuda.test_compile import PACKED, assert_clean
 from tests.backends.descriptors import garbled_products
 from tests.backends.triton_compile import compile_for
@@ -57,7 +52,7 @@ def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype,
     torch.manual_seed(0)
     inputs = [torch.randn(batch, 300, groups, heads, head_dim).add(1).to(DEVICE, dtype) for heads in (2, 1, 1)]
     inputs[2][:, 128:256] = 0
-    ours, theirs = (quantized(kernels, *inputs, mask(), precision) for kernels in (in_eight_bits, emulation))
+    ours, theirs = (quantized(kernels, *inputs, mask(), precision) for kernels in (fp8, emulation))
     for part, expected in zip((*ours[0], *ours[1]), (*theirs[0], *theirs[1]), strict=True):
         if part.itemsize == 1:  # a sum in another order moves the odd number across a rounding boundary
             assert (part.float() != expected.float()).float().mean() < 2e-3
@@ -79,26 +74,20 @@ def test_values_lie_in_the_order_in_which_a_thread_holds_probabilities():
 
 
 def test_the_kernel_is_told_where_everything_is(monkeypatch):
-    maps = []
-    card = SimpleNamespace(L2_cache_size=50 << 20)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    monkeypatch.setattr(driver, "enter_context", lambda _: None)
-    monkeypatch.setattr(
-        driver, "tensor_map", lambda _, sizes, strides, box: maps.append((*sizes[:2], strides[0], box[1])) or b""
-    )
-    monkeypatch.setattr(launching, "persistent_launch", lambda *arguments: arguments[-1])
+    started = without_gpu.pretend(monkeypatch.setattr)
     query, key, value = (torch.zeros(2, 300, 1, heads, 256 >> i) for i, heads in ((1, 4), (1, 2), (2, 2)))
     query, key, value = query.bfloat16(), key.bfloat16(), value.bfloat16()
     rows, blocks = quantized(emulation, query, key, value, MaskSpec(), "fp8")
     outputs = Outputs(query.new_empty(2, 300, 1, 4, 64), torch.empty(2, 1, 4, 300))
-    params = in_eight_bits._prepare(Problem(query, key, value, MaskSpec(), 0.1), rows, blocks, outputs, 0)
+    fp8.attend(Problem(query, key, value, MaskSpec(), 0.1), rows, blocks, outputs)
 
-    # Words in a row, rows, bytes between rows, and rows in a box: for Q, the output, K and V.
-    assert [maps[i] for i in (0, 2, 3)] == [(64, 300, 128, 128), (64, 3 * 128, 128, 128), (64, 3 * 64, 128, 64)]
-    assert struct.unpack_from("Q4q", params, 3 * 192 + 256) == (blocks.scales[1].data_ptr(), 24, 4, 0, 12)
-    assert struct.unpack_from("Q4q", params, 2 * 192 + 2 * 256) == (rows.terms.data_ptr(), 9600, 8, 0, 2400)
-    assert struct.unpack("Qi", params[-12:]) == (outputs.lse.data_ptr(), 0)
-    assert len(params) <= forward8_tiles.ForwardFp8.PARAMS_BYTES
+    def strided(*path):
+        return [started[0].field(*path, name) for name in ("data", "batch_stride", "row_stride", "head_stride")]
+
+    assert strided("k", "codes", "tensor") == [blocks.keys.data_ptr(), 2 * 384 * 128, 128, 384 * 128]
+    assert strided("v", "scales") == [blocks.scales[1].data_ptr(), 24, 4, 12]
+    assert strided("row_terms") == [rows.terms.data_ptr(), 9600, 8, 2400]
+    assert started[0].field("lse") == outputs.lse.data_ptr()
 
 
 @pytest.mark.parametrize(
@@ -111,19 +100,19 @@ def test_the_kernel_is_told_where_everything_is(monkeypatch):
     ids=["d128", "d64_softcap", "d256_packed_window"],
 )
 def test_the_kernel_compiles_cleanly(nvrtc, features, integer_scores, out_type):
-    assert_clean(forward8_tiles.choose(features, integer_scores, out_type, sinks=features.softcap))
+    assert_clean(fp8_tiles.choose(features, integer_scores, out_type, sinks=features.softcap))
 
 
 @pytest.mark.parametrize("head_dim", blockscaled.HEAD_DIMS)
 @pytest.mark.parametrize("value_dim", blockscaled.HEAD_DIMS)
 def test_every_choice_fits_shared_memory(head_dim, value_dim):
     features = Features(head_dim=head_dim, value_dim=value_dim)
-    assert forward8_tiles.choose(features, False, torch.bfloat16, False).shared_bytes <= SHARED_LIMIT
+    assert fp8_tiles.choose(features, False, torch.bfloat16, False).shared_bytes <= SHARED_LIMIT
 
 
 def quantizer_launches(target):
     x = torch.zeros(1, 300, 1, 2, 128, dtype=torch.bfloat16)
-    yield "packed", lambda: quantized(in_eight_bits, x, x, x, packed(0, 130, 300, device="cpu"), "fp8")
+    yield "packed", lambda: quantized(fp8, x, x, x, packed(0, 130, 300, device="cpu"), "fp8")
 
 
 def test_the_quantizer_compiles_cleanly():

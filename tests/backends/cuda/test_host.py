@@ -1,24 +1,21 @@
 """The host's side, as far as it goes without a GPU."""
 
-import struct
+from unittest import mock
 
 import pytest
 import torch
-from attn.core.memo import Memo
 
 import attn
-from attn.backends import cuda as cuda_tiled
-from attn.backends.cuda import backward as backward_pass
-from attn.backends.cuda import launch as launching
-from attn.backends.cuda import params as records
-from attn.backends.cuda import timeline
+from attn import dispatch
+from attn.backends import cuda
+from attn.backends.cuda import params, timeline
 from attn.backends.cuda.variants import Bias
-from attn.core.dropout import Dropout
 from attn.core.mask import MaskSpec
-from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
+from attn.core.prepared import CACHE
+from attn.core.problem import Problem
 from attn.core.target import Target
-from attn.jit import driver
-from attn.jit import nvrtc as installation
+from attn.jit import nvrtc
+from tests.backends.cuda import without_gpu
 
 QUERY = torch.zeros(2, 24, 1, 4, 64, dtype=torch.bfloat16)
 PROBLEM = Problem(QUERY, QUERY, QUERY, MaskSpec(), 0.125)
@@ -26,7 +23,7 @@ PROBLEM = Problem(QUERY, QUERY, QUERY, MaskSpec(), 0.125)
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 12, 16, 28, 1000, 70000, 2**31 - 1])
 def test_a_divisor_divides(value):
-    _, magic, shift = struct.unpack("3I", records.divisor(value))
+    _, magic, shift = params.divisor(value).values()
     for n in (0, 1, value - 1, value, 5 * value % 2**31, 123456789, 2**31 - 1):
         assert ((n * magic >> 32) + n) % 2**32 >> shift == n // value
 
@@ -43,28 +40,7 @@ def test_a_divisor_divides(value):
     ],
 )
 def test_tma_gets_only_a_bias_that_it_can_read(bias, kind):
-    assert records.features_of(PROBLEM._replace(mask=MaskSpec(bias=bias))).bias is kind
-
-
-def test_any_change_to_a_call_changes_its_signature():
-    seed, table = torch.zeros(1, dtype=torch.int64), torch.zeros(2, dtype=torch.int32)
-    changes = [
-        {},
-        {"query": QUERY.clone()},
-        {"key": QUERY[:, :8]},
-        {"value": QUERY.view(torch.float16)},
-        {"value": QUERY.as_strided(QUERY.shape, (0, 256, 0, 64, 1))},
-        {"scale": 0.5},
-        {"softcap": 30.0},
-        {"sinks": table},
-        {"spare_sms": 8},
-        {"spare_queries": 16},
-        {"dropout": Dropout(0.1, seed)},
-        {"dropout": Dropout(0.2, seed)},
-        *({"mask": MaskSpec(**{name: 5})} for name in ("left", "right", "offset")),
-        *({"mask": MaskSpec(**{name: table})} for name in ("k_starts", "k_ends", "k_lengths", "offsets")),
-    ]
-    assert len({launching.signature(PROBLEM._replace(**change)) for change in changes}) == len(changes)
+    assert params.features_of(PROBLEM._replace(mask=MaskSpec(bias=bias))).bias is kind
 
 
 def test_spans_survive_the_clock_wrapping():
@@ -111,37 +87,55 @@ def test_deterministic_mode_takes_another_backward():
     assert (explanation.forward, explanation.backward) == ("cuda_tiled", "triton_tiled")
 
 
-@pytest.mark.parametrize("error", [ImportError("no cupy"), RuntimeError("libnvrtc.so.12: cannot open")])
-def test_a_missing_compiler_is_a_refusal_with_a_mend(monkeypatch, error):
-    def fail():
-        raise error
-
-    monkeypatch.setattr(installation, "nvrtc_version", fail)
-    monkeypatch.setattr(cuda_tiled, "_compiler_refusals", cuda_tiled._compiler_refusals.__wrapped__)
-    (refusal,) = cuda_tiled.machine_refusals(Target("cuda", "sm_90"))
+def test_a_missing_compiler_is_a_refusal_with_a_mend(monkeypatch):
+    monkeypatch.setattr(nvrtc, "load", mock.Mock(side_effect=nvrtc.Unavailable("CuPy is not installed")))
+    monkeypatch.setattr(cuda, "_compiler_refusals", cuda._compiler_refusals.__wrapped__)
+    (refusal,) = cuda.machine_refusals(Target("cuda", "sm_90"))
+    assert "CuPy is not installed" in refusal.reason
     assert "pip install cupy-cuda" in refusal.mend
 
 
-def test_a_backward_pass_that_does_more_than_launch_offers_no_replay(monkeypatch):
-    monkeypatch.setattr(backward_pass, "_prepare", lambda *arguments: [])
-    monkeypatch.setattr(backward_pass, "_launches", Memo())
-    monkeypatch.setattr(launching, "multiprocessors_of", lambda _: 132)
-    monkeypatch.setattr(launching, "tile_counters", lambda problem, stream: (0, None))
-    monkeypatch.setattr(driver, "current_device", lambda: -1)
-    monkeypatch.setattr(driver, "current_stream", lambda _: 0)
-    rows = torch.zeros(2, 1, 4, 24)
-
-    def backward(key=QUERY, dout=QUERY, **mask):
-        problem = Problem(QUERY, key, key, MaskSpec(**mask), 0.125)
-        return backward_pass.backward(
-            problem, Outputs(QUERY, rows), OutputGradients(dout), Gradients(QUERY, key, key, rows)
-        )
-
-    assert backward() is not None
-    assert backward(dout=QUERY.new_ones(()).expand(QUERY.shape)) is None  # copied
-    assert backward(k_lengths=torch.ones(2, dtype=torch.int32)) is None  # dK and dV are zeroed
-    assert backward(key=QUERY[:, :, :, :1]) is None  # summed in float32, and copied back
+@pytest.fixture
+def started(monkeypatch):
+    with mock.patch.dict(CACHE, clear=True):
+        yield without_gpu.pretend(monkeypatch.setattr)
 
 
-def test_a_replay_needs_its_own_scratch():
-    assert not backward_pass._replay(lambda: True, 16, torch.device("cpu"), address=1)
+def rows(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(("queries", "name"), [(1, "cuda_decode"), (300, "cuda_tiled")])
+def test_one_prepared_launch_follows_a_growing_head_major_cache(started, queries, name):
+    for length in (600, 601, 777, 1024):
+        query, (key, value) = rows(2, queries, 8, 128), rows(2, 2, 2, length, 128).transpose(2, 3)
+        with dispatch.recording() as launches:
+            attn.memory_efficient_attention(query, key, value, scale=1 / length)
+        assert [launch.implementation for launch in launches] == [name]
+        stored = ("v", "rows", "tensor") if queries == 1 else ("ranks", 0, "v", "tensor")
+        assert started[-1].field(*stored, "data") == value.data_ptr()
+        assert started[-1].field(*stored, "head_stride") == 2 * value.stride(2)
+        assert started[-1].field("mask", "key_capacity") == length
+        assert started[-1].field("scoring", "scale") == pytest.approx(1 / length)
+    assert len(CACHE) == 1
+
+
+def test_a_backward_pass_is_three_kernels_that_agree(started):
+    for length in (301, 411):
+        query, key = rows(4, length, 32, 64).requires_grad_(), rows(4, length, 32, 64)
+        out = attn.memory_efficient_attention(query, key, key, attn.bias.LowerTriangularMask())
+        (dq,) = torch.autograd.grad(out, query, out)
+        start, main, finish = started[-3:]
+        assert [start.name, main.name, finish.name] == ["attn_backward_start", "attn_backward", "attn_backward_finish"]
+        assert start.field("sums", "data") == main.field("dq", "data") == finish.field("sums", "data")
+        assert (main.field("dq", "rows"), finish.field("dq", "data")) == (length, dq.data_ptr())
+        assert start.field("delta") == main.field("delta")
+    assert len(CACHE) == 2
+
+
+def test_a_mixed_batch_is_shared_by_two_kernels(started):
+    mask = attn.bias.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens([1, 200, 1], 512, [400, 200, 9])
+    with dispatch.recording() as launches:
+        attn.memory_efficient_attention(rows(1, 202, 8, 128), *rows(2, 1, 1536, 2, 128), mask)
+    assert [launch.implementation for launch in launches] == ["cuda_tiled", "cuda_decode"]
+    assert started[0].field("schedule", "spare_rows") == started[1].field("stream_k", "most_queries")

@@ -28,16 +28,16 @@ CLUSTERED = {
     "narrow_values": PACKED.but(head_dim=320, value_dim=8),
 }
 CASES = {
-    **{f"paired_{name}": case.but(gradients=(), lse_gradient=False) for name, case in CLUSTERED.items()},
+    **{f"clustered_{name}": case.but(gradients=(), lse_gradient=False) for name, case in CLUSTERED.items()},
     **{f"head_dim_{dim}": PACKED.but(head_dim=dim) for dim in (8, 40, 80, 96, 136, 160, 192, 200, 256)},
     **{f"everything_{dim}": CAUSAL.but(head_dim=dim, kv_heads=4, **EVERYTHING) for dim in (128, 192, 256)},
     **{f"pages_of_{size}": PAGED.but(page_size=size) for size in (16, 48, 256)},
     **{f"bias_{dims}": DENSE.but(bias=dims) for dims in ("hqk", "bk", "hq")},
     **{f"long_{dim}": Case(queries=2200, keys=4200, batch=2, heads=10, head_dim=dim) for dim in (64, 128, 256)},
     **{f"long_causal_{dim}": Case(queries=4200, heads=12, head_dim=dim, right=0) for dim in (64, 128, 256)},
-    "paired_backward_window_dropout": CAUSAL.but(head_dim=256, batch=1, kv_heads=1, left=200, p=0.1),
-    "paired_backward_gathered": PACKED.but(head_dim=256, kv_heads=4, bias="qk", keep="qk", alibi=True, softcap=4.0),
-    "one_block_of_a_pair_has_no_keys": DENSE.but(keys=60, head_dim=256),
+    "clustered_backward_window_dropout": CAUSAL.but(head_dim=256, batch=1, kv_heads=1, left=200, p=0.1),
+    "clustered_backward_gathered": PACKED.but(head_dim=256, kv_heads=4, bias="qk", keep="qk", alibi=True, softcap=4.0),
+    "one_block_of_a_cluster_has_no_keys": DENSE.but(keys=60, head_dim=256),
     "narrow_values": CAUSAL.but(head_dim=256, value_dim=24),
     "wide_values": CAUSAL.but(head_dim=32, value_dim=256),
     "widest_values": CAUSAL.but(head_dim=64, value_dim=504, gradients=()),
@@ -75,7 +75,7 @@ def test_a_maximum_that_keeps_rising(dtype, rise):
 @pytest.mark.parametrize("spare", [7, 131, 1000])
 def test_fewer_multiprocessors(spare):
     with ops.sparing_sms(spare):
-        for case in (DENSE, CAUSAL, PACKED, PACKED.but(head_dim=256), CASES["paired_packed"]):
+        for case in (DENSE, CAUSAL, PACKED, PACKED.but(head_dim=256), CASES["clustered_packed"]):
             check(case, "cuda_tiled")
 
 

@@ -1,29 +1,67 @@
-"""Takes CPU tensors through the host's side of a call on an H100, with a driver that does nothing."""
+"""Takes CPU tensors through the host's side of a call on an H100, with a driver that only takes notes."""
 
+import ctypes
+import struct
 import types
+from typing import NamedTuple
 
 import torch
 
 from attn.api import explanation
-from attn.backends.cuda import launch as launching
+from attn.backends.cuda import launch, params
+from attn.core import torch_private
 from attn.core.target import Target
 from attn.jit import driver
-from attn.ops import passes, plan
+from attn.ops import preparing
 
 
-class IdleDriver:
+class Started(NamedTuple):
+    name: str
+    blocks: int
+    layout: object
+    params: bytes
+
+    def field(self, *path):
+        offset, kind = 0, self.layout
+        for name in path:
+            own, kind = kind.members[name]
+            offset += own
+        return struct.unpack_from(kind.format, self.params, offset)[0]
+
+
+class NotingDriver:
+    def __init__(self, compiles):
+        self.compiles, self.started, self.kernels = compiles, [], []
+
     def __getattr__(self, function):
         return lambda *arguments: 0
 
+    def cuLaunchKernelEx(self, config, kernel, arguments, extra):
+        name, layout = self.kernels[kernel.value - 1]
+        packed = ctypes.string_at(arguments._obj, layout.size)
+        self.started.append(Started(name, struct.unpack_from("I", config)[0], layout, packed))
+        return 0
 
-def pretend():
-    """For the rest of the process."""
-    card = types.SimpleNamespace(multi_processor_count=132, L2_cache_size=50 << 20)
-    torch.cuda.get_device_properties = lambda device: card
-    torch.cuda.current_device = lambda: None
-    torch.cuda.is_current_stream_capturing = lambda: False
-    launching.multiprocessors_of = lambda device: card.multi_processor_count
-    driver._library = IdleDriver
-    driver.current_device, driver.current_stream = lambda: -1, lambda device: 0
-    for module in (explanation, passes, plan):
-        module.target_of = lambda device: Target("cuda", "sm_90")
+    def find(self, variant, name, *_):
+        if self.compiles:
+            launch._library_of(variant)
+        self.kernels.append((name, variant.struct("RowParams" if name.endswith(("_start", "_finish")) else "Params")))
+        return ctypes.c_void_p(len(self.kernels))
+
+
+def pretend(patch=setattr, compiles=False):
+    """Returns the list of kernels started. Pass `monkeypatch.setattr` unless it is for the rest of the process."""
+    card, noting = types.SimpleNamespace(multi_processor_count=132, L2_cache_size=50 << 20), NotingDriver(compiles)
+    patch(torch.cuda, "get_device_properties", lambda device: card)
+    patch(torch.cuda, "is_current_stream_capturing", lambda: False)
+    patch(torch_private, "current_device", lambda: 0)
+    patch(torch_private, "current_stream", lambda device: 0)
+    patch(launch, "multiprocessors_of", lambda device: card.multi_processor_count)
+    patch(launch, "_counters_of_streams", {})
+    patch(launch, "_kernel_of", noting.find)
+    patch(params, "_anchor", lambda device: 0)
+    patch(params, "_tensor_map", params._tensor_map.__wrapped__)
+    patch(driver, "_library", lambda: noting)
+    for module in (explanation, preparing):
+        patch(module, "target_of", lambda device: Target("cuda", "sm_90", here=compiles))
+    return noting.started

@@ -1,0 +1,60 @@
+"""Every kernel compiles through each supplier of NVRTC alone, and with the oldest and the newest NVRTC."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from attn.jit.nvrtc import OLDEST
+from tests.test_structure import run
+
+COMPILE = """
+import torch
+from attn.backends.cuda import backward_tiles, decode_tiles, forward_tiles, fp8_tiles
+from attn.backends.cuda.variants import Features
+from attn.jit import compiler, nvrtc
+
+features, dtype = Features(head_dim=64, value_dim=64, packed=True, ragged=True, left_bound=True), torch.bfloat16
+plain = decode_tiles.Coding(dtype)
+for variant in (
+    forward_tiles.choose(features, 2, dtype, sinks=True, page_size=16, long_sums=True),
+    backward_tiles.choose(features, dtype, shared_keys=True),
+    decode_tiles.choose(features, plain, plain, 4, decode_tiles.Outline(paged=True)),
+    fp8_tiles.choose(features, False, dtype, sinks=True),
+):
+    assert compiler.compile_source(variant.source()).cubin.startswith(b"\\x7fELF")
+"""
+
+
+@pytest.mark.parametrize("age", ["oldest", "newest"])
+def test_cuda_bindings_alone(age, tmp_path):
+    site = Path(sys.prefix, "nvrtc", age)
+    if not site.is_dir():
+        pytest.skip("`make test` installs other releases of NVRTC where there is no GPU")
+    (library,) = site.rglob("libnvrtc.so.1?")
+    # Loaded first, as torch's CUDA builds do, and without its builtins.
+    setup = f"""
+import ctypes, sys
+sys.path.insert(0, {str(site)!r})
+sys.modules["cupy_backends"] = None
+ctypes.CDLL({str(library)!r}, ctypes.RTLD_GLOBAL)
+"""
+    version = f"== {OLDEST}" if age == "oldest" else "> (13, 0)"
+    found = f"assert nvrtc.load().supplier == 'cuda-bindings' and nvrtc.load().version {version}, nvrtc.load()"
+    run(setup + COMPILE + found, tmp_path)
+
+
+def test_cupy_alone_with_a_home_that_cannot_be_written(nvrtc, monkeypatch, tmp_path):
+    if nvrtc.supplier != "CuPy":
+        pytest.skip("needs CuPy")
+    (tmp_path / "home").write_text("a file, where the folder should be")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    program = """
+import sys
+sys.modules["cuda.bindings"] = None
+from attn.jit import compiler, nvrtc
+assert compiler.cubin_of(compiler.Source("k.cu", {"k.cu": "__global__ void k() {}"}, "sm_90a"))
+assert nvrtc.load().supplier == "CuPy"
+"""
+    run(program, tmp_path)
