@@ -4,7 +4,7 @@
 `nested_compile_region` that is called twice.
 """
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from attn import ops
 from attn.api import huge_fill
 from attn.api.arguments import KV, Bias, Op, checked_probability, make_call, unchecked_call
+from attn.api.scored import run_scored, takes_score_mod
 from attn.api.seed import draw_seed
 from attn.bias._terms import with_one_bias
 from attn.core import checks
@@ -21,6 +22,7 @@ from attn.core.problem import Outputs
 from attn.ops import AttentionGradients, Call
 from attn.ops.checks import check_call
 from attn.ops.residual import with_residual
+from attn.scores.tracing import ScoreFunction
 
 
 @overload
@@ -40,6 +42,7 @@ def memory_efficient_attention(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     precision: Precision | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> Tensor: ...
 
 
@@ -60,6 +63,7 @@ def memory_efficient_attention(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     precision: Precision | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -79,6 +83,7 @@ def memory_efficient_attention(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     precision: Precision | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Computes dropout(softmax(scale * query @ key.T + bias)) @ value in memory linear in the lengths.
 
@@ -99,6 +104,8 @@ def memory_efficient_attention(
         out: A tensor to write the result into, when no gradient is needed.
         batch_invariant: Give each sequence the same bits alone or in any batch, at some cost in speed.
         precision: "fp8" or "int8_fp8" multiplies in 8 bits, for inference: faster on Hopper, and less accurate.
+        score_mod: `score_mod(score, b, h, i, j)` replaces each score, after the bias and before the mask. The
+            tensors that it captures get their gradients.
 
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
@@ -107,11 +114,21 @@ def memory_efficient_attention(
         query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out,
         batch_invariant, precision,
     )  # fmt: skip
-    if call.p > 0:
-        check_call(call, out)
-        call = call._replace(seed=draw_seed(query.device))
-    outputs = ops.forward(call, out)
+    if score_mod is not None:
+        outputs = Outputs(*run_scored(_attend, score_mod, call, out))
+    else:
+        outputs = ops.forward(call, out) if call.p == 0 else _attend(call, out)
     return _with_lse(outputs) if return_lse else outputs.out
+
+
+@takes_score_mod
+def _attend(call: Call, out: Tensor | None) -> Any:
+    if out is not None and call.needs_gradient:
+        raise ValueError("out cannot be used when score_mod captures a tensor that requires grad: use torch.no_grad()")
+    if call.p > 0 and call.seed is None:
+        check_call(call, out)
+        call = call._replace(seed=draw_seed(call.query.device))
+    return ops.forward(call, out)
 
 
 def memory_efficient_attention_forward(
@@ -129,6 +146,7 @@ def memory_efficient_attention_forward(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     precision: Precision | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> Tensor:
     """`memory_efficient_attention` for inference: the result never requires grad."""
     # Cheaper by half than entering torch.no_grad(), and decoding calls this once a layer.
@@ -147,6 +165,7 @@ def memory_efficient_attention_forward(
             out=out,
             batch_invariant=batch_invariant,
             precision=precision,
+            score_mod=score_mod,
         )
 
 
@@ -163,6 +182,7 @@ def memory_efficient_attention_forward_requires_grad(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     seed: Tensor | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the (output, lse) that a backward pass run by hand needs. Autograd records nothing.
 
@@ -170,7 +190,10 @@ def memory_efficient_attention_forward_requires_grad(
     """
     with torch.no_grad():
         call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, True)
-        return _with_lse(ops.forward(_with_seed(call, seed)))
+        call = _with_seed(call, seed)
+        return _with_lse(
+            ops.forward(call) if score_mod is None else Outputs(*run_scored(_attend, score_mod, call, None))
+        )
 
 
 def memory_efficient_attention_partial(
@@ -188,6 +211,7 @@ def memory_efficient_attention_partial(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     precision: Precision | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys: a differentiable (output, lse) for `merge_attentions`."""
     if sinks is not None:
@@ -208,6 +232,7 @@ def memory_efficient_attention_partial(
         out=out,
         batch_invariant=batch_invariant,
         precision=precision,
+        score_mod=score_mod,
     )
 
 
@@ -224,10 +249,11 @@ def memory_efficient_attention_backward(
     *,
     op: Op = None,
     softcap: float | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns (dq, dk, dv). `attention_backward` also gives the other gradients, and takes dropout."""
     dq, dk, dv, _, _ = attention_backward(
-        grad, output, lse, query, key, value, attn_bias, p, scale, op=op, softcap=softcap
+        grad, output, lse, query, key, value, attn_bias, p, scale, op=op, softcap=softcap, score_mod=score_mod
     )
     return dq, dk, dv
 
@@ -248,6 +274,7 @@ def attention_backward(
     sinks: Tensor | None = None,
     grad_lse: Tensor | None = None,
     seed: Tensor | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> AttentionGradients:
     """The backward pass, run by hand. Autograd records nothing.
 
@@ -275,11 +302,26 @@ def attention_backward(
     if call.mask.second_bias is not None and call.mask.second_bias.requires_grad:  # dbias is that of their sum
         call = call._replace(mask=with_one_bias(call.mask))
     call = _with_seed(call, seed)._replace(out_dtype=output.dtype, needs_gradient=True)
+    with torch.enable_grad():  # so that a captured tensor is seen to require grad
+        tensors = grad, output, lse, grad_lse
+        found = _backward(call, *tensors) if score_mod is None else run_scored(_backward, score_mod, call, *tensors)
+    return AttentionGradients(*found)
+
+
+@takes_score_mod
+def _backward(call: Call, grad: Tensor, output: Tensor, lse: Tensor, grad_lse: Tensor | None) -> Any:
+    if call.score_mod is not None:
+        if call.score_mod.learned:
+            raise NotImplementedError(
+                "score_mod captures a tensor that requires grad, but a backward pass run by hand has no place for its "
+                "gradient: detach it, or use autograd"
+            )
+        check_call(call)
     with torch.no_grad():
         dlse = None if grad_lse is None else grad_lse.to(call.lse_dtype)
         lse = lse.to(call.lse_dtype)
         residual, grad = huge_fill.residual_for_backward(call, output, lse, grad, dlse)
-        return ops.backward(call, Outputs(output, lse, residual), grad, dlse)
+        return ops.backward(call, Outputs(output, lse, residual), grad, dlse)[:5]
 
 
 def _with_seed(call: Call, seed: Tensor | None) -> Call:

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.api.arguments import KV, Bias, Op, make_call
+from attn.api.scored import traced, with_score_mod
 from attn.backends.base import Implementation, Spec
 from attn.core.blockscaled import Precision
 from attn.core.target import target_named, target_of
 from attn.ops import layout, passes
+from attn.ops.checks import check_call
+from attn.scores.tracing import ScoreFunction
 
 _Reasons = dict[str, tuple[str, ...]]
 
@@ -65,6 +68,7 @@ def explain(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     precision: Precision | None = None,
+    score_mod: ScoreFunction | None = None,
     target: str | None = None,
 ) -> Explanation:
     """Says where `memory_efficient_attention` would run with these arguments, and launches nothing.
@@ -76,6 +80,9 @@ def explain(
     call = make_call(
         query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), **options
     )
+    if score_mod is not None:
+        call = with_score_mod(call, traced(score_mod, call.query))
+        check_call(call, out)
     machine = target_of(query.device) if target is None else target_named(str(target))
     if layout.has_no_scores(call):
         reasons: _Reasons = dict.fromkeys(dispatch.backend_names(), ("there are no scores to compute",))

@@ -25,7 +25,7 @@ def residual_for_backward(
     call: ops.Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
 ) -> tuple[Tensor | None, Tensor]:
     """The residual of `lse`, and `dout` with NaN in the rows where that matters and cannot be known."""
-    if call.mask.bias is None:
+    if call.mask.bias is None and call.score_mod is None:
         return None, dout
     carried, complete = residual_of(lse)
     if complete:

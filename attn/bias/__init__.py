@@ -9,6 +9,7 @@ from attn.bias._block_diagonal import (
     BlockDiagonalCausalMask,
     BlockDiagonalMask,
 )
+from attn.bias._blocks import BlockSparseMask, FunctionMask
 from attn.bias._gappy import BlockDiagonalCausalWithOffsetGappyKeysMask, BlockDiagonalGappyKeysMask
 from attn.bias._padded import (
     BlockDiagonalCausalLocalAttentionPaddedKeysMask,
@@ -50,6 +51,8 @@ __all__ = [
     "BlockDiagonalLocalAttentionPaddedKeysMask",
     "BlockDiagonalMask",
     "BlockDiagonalPaddedKeysMask",
+    "BlockSparseMask",
+    "FunctionMask",
     "LocalAttentionFromBottomRightMask",
     "LowerTriangularFromBottomRightLocalAttentionMask",
     "LowerTriangularFromBottomRightMask",

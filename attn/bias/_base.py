@@ -34,6 +34,7 @@ class AttentionBias:
 
     # Whether the class decides which keys a query sees. A combined bias has at most one such part.
     _is_mask: ClassVar[bool] = True
+    _by_blocks: ClassVar[bool] = False  # whether it is laid over such a mask to hide more
     # torch.autograd.gradcheck asks these of any argument with a `__torch_function__`.
     requires_grad = False
     layout = torch.strided
@@ -77,10 +78,11 @@ class AttentionBias:
             raise MaskError(f"+ takes a float tensor, got {other.dtype}; use & for a bool tensor")
         return _combine(self, other) if isinstance(other, AttentionBias | Tensor) else NotImplemented
 
-    def __and__(self, other: Tensor) -> "AttentionBias":
+    def __and__(self, other: "AttentionBias | Tensor") -> "AttentionBias":
         if isinstance(other, Tensor) and other.dtype != torch.bool:
             raise MaskError(f"& takes a bool tensor, got {other.dtype}; use + for a float tensor")
-        return _combine(self, other) if isinstance(other, Tensor) else NotImplemented
+        by_blocks = isinstance(other, AttentionBias) and any(map(_has_blocks, (self, other)))
+        return _combine(self, other) if by_blocks or isinstance(other, Tensor) else NotImplemented
 
     __radd__ = __add__
     __rand__ = __and__
@@ -107,6 +109,10 @@ class AttentionBias:
     def _dense_spec(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[MaskSpec, Shape]:
         """What `materialize` draws, and the shape of its result."""
         return self._spec(1, shape[-2], shape[-1], None), shape
+
+    def _merged_with(self, other: Any) -> "AttentionBias | None":
+        """One term that means both, if that is better made once than at each call."""
+        return None
 
     def _dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return dtype
@@ -187,6 +193,18 @@ def term_columns(spec: MaskSpec, k_len: int) -> int:
     return k_len if spec.block_tables is None else spec.block_tables.shape[1] * spec.page_size
 
 
+def _has_blocks(bias: AttentionBias) -> bool:
+    parts = bias.terms if isinstance(bias, _CombinedBias) else (bias,)
+    return any(isinstance(part, AttentionBias) and part._by_blocks for part in parts)
+
+
+def _with_term(terms: list[AttentionBias | Tensor], new: AttentionBias | Tensor) -> list[AttentionBias | Tensor]:
+    for place, term in enumerate(terms):
+        if isinstance(term, AttentionBias) and (merged := term._merged_with(new)) is not None:
+            return [*terms[:place], merged, *terms[place + 1 :]]
+    return [*terms, new]
+
+
 def _combine(first: AttentionBias, second: AttentionBias | Tensor) -> _CombinedBias:
     refuse_causal_bias(second)
     masks: list[AttentionBias] = []
@@ -194,11 +212,12 @@ def _combine(first: AttentionBias, second: AttentionBias | Tensor) -> _CombinedB
     for operand in (first, second):
         if isinstance(operand, _CombinedBias):
             masks += [] if operand.mask is None else [operand.mask]
-            terms += operand.terms
+            for term in operand.terms:
+                terms = _with_term(terms, term)
         elif isinstance(operand, AttentionBias) and operand._is_mask and not is_user_defined(operand):
             masks.append(operand)
         else:
-            terms.append(operand)
+            terms = _with_term(terms, operand)
     if len(masks) > 1:
         raise MaskError(
             f"cannot combine two masks, {type(masks[0]).__name__} and {type(masks[1]).__name__}; "

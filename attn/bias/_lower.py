@@ -1,5 +1,7 @@
 """`lower`: any `attn_bias` argument as one `MaskSpec`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defin
 from attn.bias._checks import MaskError
 from attn.bias._terms import overlay
 from attn.core.mask import MaskSpec
+from attn.core.tables import check_covered
 
 
 def lower(
@@ -22,6 +25,20 @@ def lower(
     `k_len` is the rows of K; under a paged mask any multiple of the page size will do. Dense terms and slopes are
     returned as the user gave them. `query` tells a user's own `materialize` the heads and the precision.
     """
+    spec = _lowered(attn_bias, batch, q_len, k_len, device, query)
+    if spec.rule_blocks is not None or spec.sparse_blocks is not None:
+        _check_covered(attn_bias.mask if isinstance(attn_bias, _CombinedBias) else None, spec, q_len, k_len)
+    return spec
+
+
+def _lowered(
+    attn_bias: AttentionBias | Tensor | None,
+    batch: int,
+    q_len: int,
+    k_len: int,
+    device: torch.device,
+    query: Tensor | None,
+) -> MaskSpec:
     if attn_bias is None:
         spec = NO_MASK
     elif not isinstance(attn_bias, AttentionBias):
@@ -32,14 +49,27 @@ def lower(
     elif is_user_defined(attn_bias):
         spec = _evaluated(attn_bias, batch, q_len, k_len, device, query)
     elif isinstance(attn_bias, _CombinedBias):
-        spec = lower(attn_bias.mask, batch, q_len, k_len, device, query)
+        spec = _lowered(attn_bias.mask, batch, q_len, k_len, device, query)
         for term in attn_bias.terms:
-            spec = overlay(spec, lower(term, batch, q_len, term_columns(spec, k_len), device, query))
+            spec = overlay(spec, _lowered(term, batch, q_len, term_columns(spec, k_len), device, query))
         if spec.paged:
             _check_columns(attn_bias.mask, spec)
     else:
         spec = attn_bias._spec(batch, q_len, k_len, device)
     return spec
+
+
+def _check_covered(mask: AttentionBias | None, spec: MaskSpec, q_len: int, k_len: int) -> None:
+    """Against the lengths that the host knows."""
+    queries = _longest(getattr(mask, "q_seqinfo", None)) if spec.packed else q_len
+    keys = _longest(getattr(mask, "k_seqinfo", None)) if spec.ragged_keys or spec.paged else k_len
+    check_covered(spec, queries, keys, "a sequence" if spec.places_rows else "the call")
+
+
+def _longest(seqinfo: Any) -> int:
+    if seqinfo is None or torch.compiler.is_compiling() or not seqinfo._is_current():
+        return 0
+    return max(getattr(seqinfo, "seqlen_py", None) or [end - start for start, end in seqinfo.intervals()], default=0)
 
 
 def _check_columns(mask: AttentionBias | None, spec: MaskSpec) -> None:

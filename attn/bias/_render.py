@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from attn.bias._bitmaps import is_seen
 from attn.bias._checks import MaskError
 from attn.core.arithmetic import broadcasts_to
 from attn.core.mask import MaskSpec
@@ -26,6 +27,8 @@ def render(spec: MaskSpec, shape: tuple[int, ...], dtype: torch.dtype, device: t
     columns = (*shape[:-1], capacity)
     if spec.keep is not None:
         visible = visible & _fitted(spec.keep, columns, spec.paged)
+    if spec.by_blocks:
+        visible = visible & _seen_by_blocks(spec, sequence, i, j, shape)
     for bias in (spec.bias, spec.second_bias):
         if bias is not None:
             scores = scores + _fitted(bias, columns, spec.paged)
@@ -44,7 +47,7 @@ def _locate_queries(
     spec: MaskSpec, shape: tuple[int, ...], capacity: int, device: torch.device | str
 ) -> tuple[Tensor, ...]:
     """Each row's sequence, its place in it, and that sequence's first key, keys and offset."""
-    by_batch = len(shape) > 2 and (spec.ragged_keys or spec.paged or spec.offsets is not None)
+    by_batch = len(shape) > 2 and (spec.ragged_keys or spec.paged or spec.offsets is not None or spec.by_blocks)
     count = len(spec.q_starts) - 1 if spec.q_starts is not None else shape[0] if by_batch else 1
     sequences = read_tables(spec, count, shape[-2], capacity, shape[-1] // (spec.page_size or 1))
     rows = torch.arange(shape[-2], device=device)[:, None]
@@ -93,6 +96,37 @@ def _times_listed(indices: Tensor, start: Tensor, shape: tuple[int, ...]) -> Ten
     columns = torch.where((lists >= 0) & (lists < capacity - start), lists + start, capacity)
     counts = columns.new_zeros(*columns.shape[:-1], capacity + 1)
     return counts.scatter_add(-1, columns, torch.ones_like(columns))[..., :capacity]
+
+
+def _seen_by_blocks(spec: MaskSpec, sequence: Tensor, i: Tensor, j: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A shape with no batch and no heads shows the first sequence and head. Hidden rows may have any index."""
+    sequences = len(spec.q_starts) - 1 if spec.q_starts is not None else shape[0] if len(shape) > 2 else 1
+    heads = shape[1:-2]
+    h = torch.arange(math.prod(heads), device=i.device).view(*heads, 1, 1)
+    seen = i.new_ones((), dtype=torch.bool)
+    if not spec.covered_queries or not spec.covered_keys or not sequences:
+        return ~seen
+    i, j = i.clamp(0, spec.covered_queries - 1), j.clamp(0, spec.covered_keys - 1)
+
+    def fitted(name: str, blocks: Tensor, leading: tuple[int, ...]) -> Tensor:
+        if len(shape) == 2:
+            blocks = blocks[
+                (slice(None) if spec.packed else slice(1), *[slice(1)] * (blocks.ndim - 3))[: blocks.ndim - 2]
+            ]
+        while blocks.ndim > len(leading) + 2 and blocks.shape[1] == 1:
+            blocks = blocks[:, 0]
+        if not broadcasts_to(blocks.shape[:-2], leading):
+            raise MaskError(f"the {name} is for {list(blocks.shape[:-2])} sequences and heads, not for {list(leading)}")
+        return blocks.expand(*leading, -1, -1).reshape(sequences, -1, *blocks.shape[-2:])
+
+    if spec.rule_blocks is not None and spec.rule_bitmaps is not None:
+        blocks = fitted("FunctionMask", spec.rule_blocks, (sequences, math.prod(heads)))
+        seen = is_seen(blocks, spec.rule_bitmaps, sequence, h, i, j)
+    if spec.sparse_blocks is not None:
+        blocks = fitted("BlockSparseMask", spec.sparse_blocks, (sequences, *heads))
+        rows, columns = blocks.shape[-2:]
+        seen = seen & blocks[sequence, h, (i // spec.sparse_rows) % rows, (j // spec.sparse_columns) % columns]
+    return seen
 
 
 def _slopes(spec: MaskSpec, slopes: Tensor, sequence: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from attn.bias._checks import MaskError
-from attn.core.mask import MaskSpec
+from attn.core.arithmetic import ceil_div
+from attn.core.mask import MAX_LENGTH, MIN_SPARSE_BLOCK, MaskSpec
 
 _SCORE_DIMS = {-2, -1}
 
 
 def overlay(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
     """`spec` with the dense terms and slopes of `layer` as well."""
+    if layer.by_blocks:
+        spec = _with_blocks(spec, layer)
     keep, slopes = layer.keep, layer.slopes
     biases = [bias for bias in (spec.bias, spec.second_bias, layer.bias, layer.second_bias) if bias is not None]
     if keep is None or spec.keep is None:
@@ -33,6 +36,49 @@ def overlay(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
         spec = spec._replace(indices=layer.indices)
     bias, second_bias = _at_most_two(biases)
     return spec._replace(bias=bias, second_bias=second_bias, keep=keep, slopes=slopes)
+
+
+def sparse_spec(blocks: Tensor, rows: int, columns: int) -> MaskSpec:
+    """A dimension with one block broadcasts."""
+    queries, keys = [
+        MAX_LENGTH if count == 1 else torch.sym_min(count * size, MAX_LENGTH)
+        for count, size in zip(blocks.shape[-2:], (rows, columns), strict=True)
+    ]
+    return MaskSpec(
+        sparse_blocks=blocks, sparse_rows=rows, sparse_columns=columns, covered_queries=queries, covered_keys=keys
+    )
+
+
+def _with_blocks(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
+    if layer.rule_blocks is not None:
+        assert spec.rule_blocks is None  # `+` and `&` have merged them
+        spec = spec._replace(rule_blocks=layer.rule_blocks, rule_bitmaps=layer.rule_bitmaps)
+    queries = torch.sym_min(spec.covered_queries, layer.covered_queries)
+    keys = torch.sym_min(spec.covered_keys, layer.covered_keys)
+    if (blocks := layer.sparse_blocks) is not None:
+        rows, columns = layer.sparse_rows, layer.sparse_columns
+        if spec.sparse_blocks is not None:
+            rows, columns = math.gcd(rows, spec.sparse_rows), math.gcd(columns, spec.sparse_columns)
+            if min(rows, columns) < MIN_SPARSE_BLOCK:
+                raise MaskError(
+                    f"cannot combine BlockSparseMasks with blocks of {spec.sparse_rows} x {spec.sparse_columns} and of "
+                    f"{layer.sparse_rows} x {layer.sparse_columns}, which share no divisor from {MIN_SPARSE_BLOCK} up"
+                )
+            first, second = [_refined(each, rows, columns, queries, keys) for each in (spec, layer)]
+            _check_alike(first, second)
+            blocks = first & second
+        spec = spec._replace(sparse_blocks=blocks, sparse_rows=rows, sparse_columns=columns)
+    return spec._replace(covered_queries=queries, covered_keys=keys)
+
+
+def _refined(spec: MaskSpec, rows: int, columns: int, queries: int, keys: int) -> Tensor:
+    """Its sparse blocks, cut into smaller ones as far as these lengths."""
+    blocks = spec.sparse_blocks
+    assert blocks is not None
+    for dim, own, size, length in ((-2, spec.sparse_rows, rows, queries), (-1, spec.sparse_columns, columns, keys)):
+        if blocks.shape[dim] != 1:
+            blocks = blocks.repeat_interleave(own // size, dim).narrow(dim, 0, ceil_div(length, size))
+    return blocks
 
 
 def with_one_bias(spec: MaskSpec) -> MaskSpec:

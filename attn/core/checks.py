@@ -62,3 +62,9 @@ def check_seed(seed: Any, device: torch.device) -> None:
     check_device("seed", seed, device)
     if seed.dtype is not torch.int64 or seed.numel() != 1:
         raise ValueError(f"seed must hold one int64, not {seed.dtype} of shape {list(seed.shape)}")
+
+
+def check_captured(tensor: Tensor) -> None:
+    check_dense("a tensor that score_mod captures", tensor)
+    if 0 in tensor.shape:
+        raise ValueError(f"a tensor that score_mod captures must not be empty, but is {list(tensor.shape)}")

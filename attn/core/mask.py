@@ -1,5 +1,6 @@
 """`MaskSpec`: the one description that every mask and bias lowers to."""
 
+import math
 from collections.abc import Hashable
 from typing import Annotated, Any, NamedTuple
 
@@ -14,6 +15,7 @@ from attn.core.kinds import ANY_TENSOR, BOUND, KEYED, LENGTH
 MAX_LENGTH = 1 << 28
 UNBOUNDED = 1 << 30
 RULE_BLOCK = 64  # the rows and columns of a block of `rule_blocks`: one word of bits each way
+MIN_SPARSE_BLOCK, MAX_SPARSE_BLOCK = 16, 256
 HIDDEN, FULL = 0, 1  # the first two of `rule_bitmaps`
 
 
@@ -45,7 +47,8 @@ def _slopes_class(slopes: Tensor, query: Tensor, q_starts: Tensor | None) -> Has
 def _blocks_class(blocks: Tensor, query: Tensor, q_starts: Tensor | None) -> Hashable:
     sequences = query.shape[0] if q_starts is None else q_starts.shape[0] - 1
     heads = query.shape[2:-1]
-    return kinds.tensor_class(blocks, blocks.ndim, (blocks.shape[0] == sequences, blocks.shape[1:-2], heads))
+    fits = kinds.compared(blocks.shape[:-2], (sequences, *heads)), blocks.shape[0] == sequences
+    return kinds.tensor_class(blocks, blocks.ndim, (fits, blocks.shape[1] == math.prod(heads)))
 
 
 def _indices_class(indices: Tensor, query: Tensor) -> Hashable:

@@ -1,5 +1,7 @@
 """Every private name of torch that attn relies on. Each has a test, and no other module may use one."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -99,3 +101,27 @@ def nested_lengths(nested: Tensor) -> list[int]:
 def nested_like(nested: Tensor, values: Tensor) -> Tensor:
     layout = nested._nested_tensor_size(), nested._nested_tensor_strides(), nested._nested_tensor_storage_offsets()
     return torch._nested_view_from_buffer(values.flatten(), *layout)
+
+
+def is_dynamo_inferring_shapes() -> bool:
+    """Whether Dynamo is running one node on fake tensors, as opposed to anyone running its finished graph."""
+    return torch._dynamo.utils.get_current_node() is not None
+
+
+def example_of(number: Any) -> Any:
+    """The value that a symbolic size has in this trace. Unlike `int`, this does not tie the graph to it."""
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """No mode sees the operations in this block, so its tensors are real and stay out of any graph."""
+    with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Also inside an op, where torch has turned autograd off in a way that `enable_grad` does not undo."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+        yield

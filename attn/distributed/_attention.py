@@ -134,6 +134,8 @@ def whole_mask(attn_bias: Bias, call: Call, queries: int, keys: int) -> tuple[Ma
         raise NotImplementedError("a paged cache cannot be sharded by position, but attn_bias has block tables")
     if mask.indices is not None:
         raise NotImplementedError("context parallelism does not take a TopKMask, whose keys may lie on any rank")
+    if mask.by_blocks:
+        raise NotImplementedError("context-parallel attention does not take a FunctionMask or a BlockSparseMask")
     for term in (mask.bias, mask.keep, mask.slopes):
         _check_plain({"attn_bias": term})
     return mask, geometry_of(attn_bias, mask, query.shape[0], queries, keys)

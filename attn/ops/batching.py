@@ -16,14 +16,11 @@ _Results = tuple[Tensor, ...]
 
 def _rule(op: Callable[..., _Results]) -> Callable[..., tuple[_Results, tuple[int | None, ...]]]:
     def rule(info: Any, in_dims: Sequence[int | None], *arguments: Any) -> tuple[_Results, tuple[int | None, ...]]:
-        samples = [
-            _samples_first(argument, dim, info.batch_size) if isinstance(argument, Tensor) else argument
-            for argument, dim in zip(arguments, in_dims, strict=True)
-        ]
+        samples = _each_tensor(lambda tensor, dim: _samples_first(tensor, dim, info.batch_size), arguments, in_dims)
         flat = samples[-len(FLAT_FIELDS) :]
-        # Tables, biases, sinks and dropout each tell batch elements apart, or sum over them.
+        # Tables, biases, sinks, dropout and score functions each tell batch elements apart, or sum over them.
         only_qkv = all(flat[position] is None for position in TENSOR_POSITIONS[3:])
-        if only_qkv:
+        if only_qkv and flat[FLAT_FIELDS.index("score_expression")] is None:
             return _as_one_batch(op, samples, flat[0].shape[:2])
         return _one_by_one(op, samples, info.batch_size)
 
@@ -39,6 +36,13 @@ def _blockwise_rule(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple
     runs = [blockwise_op(*sample(arguments, in_dims, index)) for index in range(info.batch_size)]
     results = [torch.stack(parts) for parts in zip(*runs, strict=True)]
     return results, [0] * len(results)
+
+
+def _each_tensor(change: Callable[[Tensor, Any], Tensor], argument: Any, dim: Any = None) -> Any:
+    """Also those in lists. `dim` is shaped like the argument."""
+    if not isinstance(argument, list | tuple):
+        return change(argument, dim) if isinstance(argument, Tensor) else argument
+    return [_each_tensor(change, *pair) for pair in zip(argument, dim or [None] * len(argument), strict=True)]
 
 
 def _samples_first(tensor: Tensor, dim: int | None, count: int) -> Tensor:
@@ -57,7 +61,10 @@ def _as_one_batch(
 
 
 def _one_by_one(op: Callable[..., _Results], samples: list[Any], count: int) -> tuple[_Results, tuple[int | None, ...]]:
-    runs = [op(*[sample[i] if isinstance(sample, Tensor) else sample for sample in samples]) for i in range(count)]
+    def run(index: int) -> _Results:
+        return op(*_each_tensor(lambda sample, _: sample[index], samples))
+
+    runs = map(run, range(count))
     results = tuple(torch.stack(parts) for parts in zip(*runs, strict=True))
     return results, (0,) * len(results)
 

@@ -15,6 +15,7 @@ from attn.core import kinds
 from attn.core.kinds import BOUND, KEYED, SCALE, SMALL_TENSOR
 from attn.core.mask import MaskSpec
 from attn.core.quantized import features_in
+from attn.scores.expression import SCORE_MOD, ScoreMod, parse
 
 
 def _key_class(key: Tensor, query: Tensor, page_size: int) -> Hashable:
@@ -71,12 +72,28 @@ class Call(NamedTuple):
     key_shift: _Coefficients
     value_scale: _Coefficients
     value_shift: _Coefficients
-    mask: MaskSpec  # last, since its fields take its place in the flat form
+    # These two are last, since their parts take their place in the flat form.
+    mask: MaskSpec
+    score_mod: Annotated[ScoreMod | None, SCORE_MOD] = None
 
     @property
     def differentiable(self) -> tuple[Tensor | None, ...]:
-        """The tensors that can have a gradient, in the order of `AttentionGradients`, and the second bias."""
-        return self.query, self.key, self.value, self.mask.bias, self.sinks, self.mask.second_bias
+        """The tensors that can have a gradient: those of `AttentionGradients`, the second bias, and the captured."""
+        own = self.query, self.key, self.value, self.mask.bias, self.sinks, self.mask.second_bias
+        return own if self.score_mod is None else (*own, *self.score_mod.tensors)
+
+    @property
+    def captured(self) -> tuple[Tensor, ...]:
+        return () if self.score_mod is None else self.score_mod.tensors
+
+    @property
+    def learned(self) -> list[Tensor | None]:
+        """The tensors that `score_mod` captures, with None for those that need no gradient."""
+        if self.score_mod is None:
+            return []
+        return [
+            each if self.score_mod.learned >> slot & 1 else None for slot, each in enumerate(self.score_mod.tensors)
+        ]
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -102,8 +119,26 @@ class AttentionGradients(NamedTuple):
     dsinks: Tensor | None = None
 
 
-_OWN_FIELDS = len(Call._fields) - 1
-_FLAT_TYPES = {name: kind for name, kind in get_type_hints(Call).items() if name != "mask"} | get_type_hints(MaskSpec)
+class AllGradients(NamedTuple):
+    """Those of `AttentionGradients`, and one for each of `Call.learned`."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dbias: Tensor | None = None
+    dsinks: Tensor | None = None
+    dcaptured: tuple[Tensor | None, ...] = ()
+
+
+_OWN_FIELDS = Call._fields.index("mask")
+_SCORE_FIELDS = _OWN_FIELDS + len(MaskSpec._fields)  # where they start
+_SCORE_TYPES = {"score_expression": str | None, "score_numbers": list | None, "captured": list[Tensor] | None}
+_OWN_TYPES = dict(list(get_type_hints(Call).items())[:_OWN_FIELDS])
+_FLAT_TYPES = _OWN_TYPES | get_type_hints(MaskSpec) | _SCORE_TYPES | {"score_learned": int}
+_NO_SCORE_MOD = *[None] * len(_SCORE_TYPES), 0
+# Stored programs lack the fields that came after theirs. Torch drops the last arguments of a call while they equal
+# their defaults, so the very last has one that no call gives it.
+_DEFAULTS = dict.fromkeys(_SCORE_TYPES) | MaskSpec._field_defaults | {"score_learned": -1}
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -112,24 +147,44 @@ _SCHEMA_TYPES = {
     float | None: "float?",
     bool: "bool",
     str | None: "str?",
+    list[Tensor] | None: "Tensor[]?",
+    list | None: "Scalar[]?",
     torch.dtype: "ScalarType",
 }
 
 FLAT_FIELDS = tuple(_FLAT_TYPES)
-FLAT_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in _FLAT_TYPES.items())
+FLAT_SCHEMA = ", ".join(
+    f"{_SCHEMA_TYPES[kind]} {name}" + (f"={_DEFAULTS[name]}" if name in _DEFAULTS else "")
+    for name, kind in _FLAT_TYPES.items()
+)
 TENSOR_POSITIONS = tuple(i for i, kind in enumerate(_FLAT_TYPES.values()) if kind in (Tensor, Tensor | None))
-MASK_TENSOR_POSITIONS = tuple(i - _OWN_FIELDS for i in TENSOR_POSITIONS if i >= _OWN_FIELDS)
+MASK_TENSOR_POSITIONS = tuple(i - _OWN_FIELDS for i in TENSOR_POSITIONS if _OWN_FIELDS <= i < _SCORE_FIELDS)
 DIFFERENTIABLE_POSITIONS = tuple(
     FLAT_FIELDS.index(name) for name in ("query", "key", "value", "bias", "sinks", "second_bias")
 )
+CAPTURED_POSITION = FLAT_FIELDS.index("captured")
 
-tensors_of = operator.itemgetter(*TENSOR_POSITIONS)  # of a flat call
+tensors_of = operator.itemgetter(*TENSOR_POSITIONS)  # of a flat call, but for the captured
 
 
 def flatten(call: Call) -> tuple[Any, ...]:
-    return *call[:_OWN_FIELDS], *call.mask
+    if call.score_mod is None:
+        return *call[:_OWN_FIELDS], *call.mask, *_NO_SCORE_MOD
+    expression, tensors, numbers, learned = call.score_mod
+    return *call[:_OWN_FIELDS], *call.mask, expression.text, list(numbers) or None, list(tensors) or None, learned
+
+
+def spread(call: Call) -> tuple[Any, ...]:
+    """The flat form with the captured tensors at its end, for an autograd.Function, which cannot see into a list."""
+    flat = flatten(call)
+    return *flat[:CAPTURED_POSITION], None, *flat[CAPTURED_POSITION + 1 :], *call.captured
 
 
 def unflatten(flat: Sequence[Any]) -> Call:
-    fields: tuple[Any, ...] = (*flat[:_OWN_FIELDS], MaskSpec(*flat[_OWN_FIELDS:]))
-    return Call(*fields)
+    """Undoes `flatten` or `spread`."""
+    fields: tuple[Any, ...] = (*flat[:_OWN_FIELDS], MaskSpec(*flat[_OWN_FIELDS:_SCORE_FIELDS]))
+    if len(flat) <= _SCORE_FIELDS or flat[_SCORE_FIELDS] is None:
+        return Call(*fields)
+    text, numbers, listed, learned, *at_the_end = flat[_SCORE_FIELDS:]
+    tensors = tuple(listed or at_the_end)
+    return Call(*fields)._replace(score_mod=ScoreMod(parse(text), tensors, tuple(numbers or ()), learned))

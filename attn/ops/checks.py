@@ -6,7 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from attn.core.checks import FLOAT_DTYPES, FLOAT_NAMES, check_dense, check_device, check_float_dtype, check_float_tensor
+from attn.core.checks import (
+    FLOAT_DTYPES,
+    FLOAT_NAMES,
+    check_captured,
+    check_dense,
+    check_device,
+    check_float_dtype,
+    check_float_tensor,
+)
 from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.quantized import features_in
 from attn.core.torch_private import is_exporting
@@ -26,6 +34,9 @@ def check_call(call: Call, out: Tensor | None = None) -> None:
         raise ValueError(f"query, key and value must be {FLOAT_NAMES}, not {dtype}")
     if call.sinks is not None:
         check_sinks(call.sinks, query.shape[2:-1], query.device)
+    for tensor in call.captured:
+        check_captured(tensor)
+        check_device("a tensor that score_mod captures", tensor, query.device)
     if out is not None:
         check_float_tensor("out", out, call.out_shape, query.device)
         strides = out.stride()
@@ -59,6 +70,8 @@ def check_mask(mask: MaskSpec, query: Tensor, key: Tensor) -> None:
     elif query.shape[0] != key.shape[0]:
         raise ValueError(f"query and key must have one batch size: query is {list(query.shape)}, key {list(key.shape)}")
     _check_score_terms(mask, query, key)
+    if mask.by_blocks:
+        _check_blocks(mask, query)
     if mask.indices is not None:
         _check_indices(mask.indices, query)
 
@@ -119,6 +132,22 @@ def _check_indices(indices: Tensor, query: Tensor) -> None:
             "TopKMask indices must be [B, Mq, k] or [B, Mq, Hk, k], where Hk divides the query heads, "
             f"but they are {list(indices.shape)} and query is {list(query.shape)}"
         )
+
+
+def _check_blocks(mask: MaskSpec, query: Tensor) -> None:
+    sequences = query.shape[0] if mask.q_starts is None else mask.q_starts.shape[0] - 1
+    heads = list(query.shape[2:-1])
+    for name, blocks, full in (
+        ("FunctionMask", mask.rule_blocks, [sequences, math.prod(heads)]),
+        ("BlockSparseMask", mask.sparse_blocks, [sequences, *heads]),
+    ):
+        if blocks is None:
+            continue
+        check_dense(f"attn_bias's {name}", blocks)
+        check_device(f"attn_bias's {name}", blocks, query.device)
+        own = list(blocks.shape[:-2])
+        if len(own) > len(full) or not all(a == b or a == 1 for a, b in zip(own[::-1], full[::-1], strict=False)):
+            raise ValueError(f"attn_bias's {name} is for {own} sequences and heads, which does not broadcast to {full}")
 
 
 def _check_slopes(slopes: Tensor, sequences: int, heads: int) -> None:

@@ -15,7 +15,7 @@ from attn.core.problem import Outputs, Tangents
 from attn.core.torch_private import is_legacy_batched, legacy_batch, legacy_samples
 from attn.ops import library
 from attn.ops.blockwise import blockwise_op
-from attn.ops.call import DIFFERENTIABLE_POSITIONS, FLAT_FIELDS, AttentionGradients, Call, flatten, unflatten
+from attn.ops.call import DIFFERENTIABLE_POSITIONS, FLAT_FIELDS, AllGradients, Call, flatten, unflatten
 from attn.ops.tangent import tangent_op
 
 ATTENTION = Formula("attention")
@@ -51,13 +51,13 @@ class Evaluation(NamedTuple):
         return Evaluation(self.formula.then(step), call, (*self.extras, *appended), self.rows)
 
 
-def gradients(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
+def gradients(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AllGradients:
     """The backward pass, differentiable. `saved` must be of this very call."""
     inputs = [0, 1, 2, *[3] * call.needs_bias_gradient, *[4] * (call.sinks is not None)]
     upstream = [dout] if dlse is None else [dout, dlse]
     formula = ATTENTION.then(Step(inputs, [0, 1][: len(upstream)]))
     found = dict(zip(inputs, Evaluation(formula, call, upstream, saved=_detached(saved)).run(), strict=True))
-    return AttentionGradients(found[0], found[1], found[2], found.get(3), found.get(4))
+    return AllGradients(found[0], found[1], found[2], found.get(3), found.get(4))
 
 
 def tangents(call: Call, saved: Outputs, flat_tangents: Sequence[Tensor | None]) -> tuple[Tensor, ...]:

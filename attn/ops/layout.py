@@ -53,6 +53,8 @@ def has_no_scores(call: Call) -> bool:
         return True
     if mask.indices is not None and 0 in mask.indices.shape:
         return True
+    if any(blocks is not None and 0 in blocks.shape for blocks in (mask.rule_blocks, mask.sparse_blocks)):
+        return True
     return mask.q_starts is not None and most(mask.q_starts.shape[0]) < 2
 
 
@@ -86,6 +88,7 @@ def problem_of(call: Any, spare_sms: int, for_gradients: bool = False) -> Proble
         value_coefficients=_coefficients(value_scale, value_shift),
         batch_invariant=call.batch_invariant,
         mean_queries=abs(mask.q_starts.relations) if mask.packed else MAX_LENGTH,
+        score_mod=call.score_mod,
         value_in_key=call.value.relations[1] and value.dtype is key.dtype,
     )
     return problem._replace(mask=_with_dense_views(problem, call.query.ndim), sinks=call.sinks)
@@ -98,7 +101,9 @@ def _coefficients(scale: Any, shift: Any) -> Coefficients | None:
 def _with_dense_views(problem: Problem, rank: int) -> MaskSpec:
     mask: Any = problem.mask
     views = {
-        name: as_bghmn(getattr(mask, name), rank) for name in ("bias", "second_bias", "keep") if getattr(mask, name)
+        name: as_bghmn(getattr(mask, name), rank)
+        for name in ("bias", "second_bias", "keep", "sparse_blocks")
+        if getattr(mask, name)
     }
     if mask.indices:
         views["indices"] = as_bmghk(mask.indices).narrow(3, 0, mask.indices.relations[1])

@@ -1,6 +1,7 @@
 """The passes as torch ops, through which compilers, transforms, modes and tensor subclasses see attention.
 
-An op cannot return None, so a result that was not asked for crosses it as a tensor with no elements.
+An op cannot return None, so a result that was not asked for crosses it as a tensor with no elements. The
+gradients of a score function's tensors cross it as one, end to end.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from attn.core.kinds import PLAIN_TYPES
 from attn.core.problem import Outputs
 from attn.core.torch_private import sees_tangents
 from attn.ops import flops, passes
-from attn.ops.call import FLAT_SCHEMA, AttentionGradients, Call, unflatten
+from attn.ops.call import FLAT_SCHEMA, AllGradients, Call, unflatten
 from attn.ops.preparing import empty_outputs, keeps_residual
 
 LIBRARY = torch.library.Library("attn", "DEF")
@@ -21,7 +22,7 @@ LIBRARY.define(f"forward({FLAT_SCHEMA}) -> (Tensor, Tensor, Tensor)")
 LIBRARY.define(f"forward_into(Tensor(a!) out, {FLAT_SCHEMA}) -> Tensor")
 LIBRARY.define(
     f"backward(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, Tensor? lse_residual, {FLAT_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 forward_op = torch.ops.attn.forward.default
 forward_into_op = torch.ops.attn.forward_into.default
@@ -32,10 +33,22 @@ def outputs_from(call: Call, out: Tensor, lse: Tensor, residual: Tensor) -> Outp
     return Outputs(out, lse if call.needs_lse else None, residual if keeps_residual(call) else None)
 
 
-def gradients_from(call: Call, dq: Tensor, dk: Tensor, dv: Tensor, dbias: Tensor, dsinks: Tensor) -> AttentionGradients:
-    return AttentionGradients(
-        dq, dk, dv, dbias if call.needs_bias_gradient else None, None if call.sinks is None else dsinks
-    )
+def gradients_from(call: Call, *results: Tensor) -> AllGradients:
+    dq, dk, dv, dbias, dsinks, joined = results
+    sizes = [0 if each is None else each.numel() for each in call.learned]
+    dcaptured = passes.like_captured(call, joined.split(sizes) if _learns(call) else [None] * len(sizes))
+    has_dbias, has_dsinks = call.needs_bias_gradient, call.sinks is not None
+    return AllGradients(dq, dk, dv, dbias if has_dbias else None, dsinks if has_dsinks else None, dcaptured)
+
+
+def _learns(call: Call) -> bool:
+    return call.score_mod is not None and call.score_mod.learned != 0
+
+
+def _joined(call: Call, dcaptured: Iterable[Tensor | None]) -> Tensor | None:
+    if not _learns(call):
+        return None
+    return torch.cat([each.flatten().to(call.lse_dtype) for each in dcaptured if each is not None])
 
 
 def refuse_forward_mode(what: str) -> None:
@@ -50,7 +63,10 @@ def _with_placeholders(call: Call, results: Iterable[Tensor | None]) -> tuple[Te
 
 def plain(arguments: Iterable[Any]) -> list[Any]:
     """A subclass that leaves ops to torch arrives as it is."""
-    return [x.as_subclass(Tensor) if type(x) not in PLAIN_TYPES and isinstance(x, Tensor) else x for x in arguments]
+    return [
+        x.as_subclass(Tensor) if type(x) not in PLAIN_TYPES and isinstance(x, Tensor) else x
+        for x in [plain(each) if type(each) is list else each for each in arguments]
+    ]
 
 
 def _forward(*flat: Any) -> tuple[Tensor, ...]:
@@ -71,7 +87,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     with torch.no_grad():
         dout, dlse, out, lse, residual, *flat = plain(arguments)
         call = unflatten(flat)
-        return _with_placeholders(call, passes.run_backward(call, Outputs(out, lse, residual), dout, dlse))
+        found = passes.run_backward(call, Outputs(out, lse, residual), dout, dlse)
+        return _with_placeholders(call, (*found[:-1], _joined(call, found.dcaptured)))
 
 
 def _fake_forward(*flat: Any) -> tuple[Tensor, ...]:
@@ -89,7 +106,8 @@ def _fake_backward(
 ) -> tuple[Tensor, ...]:
     call = unflatten(flat)
     inputs = (call.query, call.key, call.value, call.mask.bias if call.needs_bias_gradient else None, call.sinks)
-    return _with_placeholders(call, [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs])
+    gradients = [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs]
+    return _with_placeholders(call, (*gradients, _joined(call, call.learned)))
 
 
 for _op, _real, _fake in (

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from attn.core.problem import Outputs
 from attn.core.target import Target
 from attn.core.torch_private import is_deterministic
 from attn.ops import layout, preparing
-from attn.ops.call import FLAT_FIELDS, TENSOR_POSITIONS, AttentionGradients, Call, flatten, tensors_of, unflatten
+from attn.ops.call import FLAT_FIELDS, TENSOR_POSITIONS, AllGradients, Call, flatten, spread, tensors_of, unflatten
 from attn.ops.checks import check_call
 from attn.ops.preparing import Key, Prepared, describe_backward, describe_forward
 
@@ -72,7 +72,7 @@ def run_forward(call: Call, out: Tensor | None = None, prepared: Prepared | None
     return prepared.run(call, out)
 
 
-def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AttentionGradients:
+def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AllGradients:
     out, lse, residual = saved
     assert lse is not None
     lse, residual = lse.contiguous(), None if residual is None else residual.contiguous()
@@ -80,12 +80,19 @@ def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) 
     arguments = call, out, dout, lse, residual, None if dlse is None else dlse.contiguous()
     key = key_of(describe_backward(*arguments), call)
     prepared = CACHE.get(key) or remember(key, preparing.prepare_backward(Key(*key)))
-    dq, dk, dv, delta, dbias, _ = prepared.run(*arguments)
+    dq, dk, dv, delta, dbias, dcaptured = prepared.run(*arguments)
+    if dcaptured:
+        dcaptured = like_captured(call, dcaptured)
     if call.sinks is None:
-        return AttentionGradients(dq, dk, dv, dbias)
+        return AllGradients(dq, dk, dv, dbias, None, dcaptured)
     residual = None if residual is None else layout.as_bghm(residual)
     dsinks = sinks_gradient(call.sinks, layout.as_bghm(lse), residual, layout.as_bghm(delta))
-    return AttentionGradients(dq, dk, dv, dbias, dsinks)
+    return AllGradients(dq, dk, dv, dbias, dsinks, dcaptured)
+
+
+def like_captured(call: Call, sums: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    pairs = zip(call.learned, sums, strict=True)
+    return tuple(None if own is None or each is None else each.reshape(own.shape).to(own.dtype) for own, each in pairs)
 
 
 def specs_of(call: Call, out: Tensor | None = None, target: Target | None = None) -> tuple[Spec, Spec]:
@@ -96,7 +103,7 @@ def specs_of(call: Call, out: Tensor | None = None, target: Target | None = None
             return tensor
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
-    call = unflatten(list(map(readable, flatten(call))))
+    call = unflatten(list(map(readable, spread(call))))
     return preparing.specs_of(Key(*key_of(describe_forward(call, readable(out)), call)), target)
 
 
@@ -106,6 +113,8 @@ def claim(out: Tensor, call: Call) -> None:
         if tensor is not None and overlaps(out, tensor):
             name = _ARGUMENTS.get(FLAT_FIELDS[position], "attn_bias")
             raise ValueError(f"out must not share memory with {name}, but at {out.data_ptr():#x} it overlaps it")
+    if any(overlaps(out, tensor) for tensor in call.captured):
+        raise ValueError("out must not share memory with a tensor that score_mod captures")
     if overlaps_itself(out):
         raise ValueError(f"out must not share memory with itself, but its strides are {list(out.stride())}")
     # Kernels write behind autograd's back. This lets it notice if it had saved the old contents.

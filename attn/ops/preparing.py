@@ -71,7 +71,7 @@ class Prepared:
 
 
 def keeps_residual(call: Call) -> bool:
-    return call.needs_lse and call.mask.bias is not None
+    return call.needs_lse and (call.mask.bias is not None or call.score_mod is not None)
 
 
 def empty_outputs(call: Call, out: Tensor | None = None) -> Outputs:
@@ -87,7 +87,10 @@ def empty_gradients(call: Call) -> Gradients:
     dq, dk, dv = [tensor.new_empty(*tensor.shape) for tensor in (call.query, call.key, call.value)]
     bias = call.mask.bias if call.needs_bias_gradient else None
     delta = call.query.new_empty(*call.lse_shape, dtype=call.lse_dtype)
-    return Gradients(dq, dk, dv, delta, None if bias is None else bias.new_empty(*bias.shape))
+    dcaptured = tuple(
+        None if each is None else each.new_empty(*each.shape, dtype=call.lse_dtype) for each in call.learned
+    )
+    return Gradients(dq, dk, dv, delta, None if bias is None else bias.new_empty(*bias.shape), dcaptured)
 
 
 def forward_spec(key: Key, call: Call, outputs: Outputs, target: Target) -> Spec:
@@ -110,7 +113,7 @@ def backward_spec(
     return forward_spec(key, call, saved, target)._replace(
         problem=layout.problem_of(call, key.spare_sms, for_gradients=True),
         output_gradients=OutputGradients(*layout.as_outputs(Outputs(*output_gradients))[:2]),
-        gradients=Gradients(layout.as_bmghk(found.dq), dk, dv, layout.as_bghm(found.delta), dbias),
+        gradients=Gradients(layout.as_bmghk(found.dq), dk, dv, layout.as_bghm(found.delta), dbias, found.dcaptured),
         op=call.backward_op,
         needs_gradient=True,
     )

@@ -7,7 +7,7 @@ torch.func, forward mode      `TransformedAttention` around the op, since transf
 DTensors                      one of those, with this rank's share
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -25,12 +25,14 @@ from attn.core.torch_private import (
 )
 from attn.ops import derivatives, flops, library, passes
 from attn.ops.call import (
+    CAPTURED_POSITION,
     DIFFERENTIABLE_POSITIONS,
     FLAT_FIELDS,
     TENSOR_POSITIONS,
-    AttentionGradients,
+    AllGradients,
     Call,
     flatten,
+    spread,
     tensors_of,
     unflatten,
 )
@@ -65,7 +67,7 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
     return passes.run_forward(call, out, prepared)
 
 
-def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_hand: bool = True) -> AttentionGradients:
+def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_hand: bool = True) -> AllGradients:
     """`by_hand`, `saved` may be of more keys than the call has. Otherwise the gradients can be differentiated."""
     if not (torch.is_grad_enabled() or needs_op(call, *saved, dout, dlse) or _only_look_plain(saved.out, dout, dlse)):
         return passes.run_backward(call, saved, dout, dlse)
@@ -77,7 +79,9 @@ def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_h
     if by_hand and is_in_forward_mode():
         raise NotImplementedError("a backward pass run by hand has no forward-mode derivative: use autograd's")
     if not by_hand and (torch.is_grad_enabled() or is_in_forward_mode() or are_transforms_active()):
-        return derivatives.gradients(call, saved, dout, dlse)
+        if call.score_mod is None:
+            return derivatives.gradients(call, saved, dout, dlse)
+        return library.gradients_from(call, *_FinalBackward.apply(dout, dlse, *saved, *spread(call)))
     return library.gradients_from(call, *library.backward_op(dout, dlse, *saved, *flatten(call)))
 
 
@@ -97,7 +101,7 @@ def needs_op(call: Call, *others: Tensor | None) -> bool:
     """Meta tensors, subclasses and lazy values need the op too: a backend could not read them from memory."""
     if is_watched() or call.query.is_meta:
         return True
-    tensors = [tensor for tensor in (*tensors_of(flatten(call)), *others) if tensor is not None]
+    tensors = [tensor for tensor in (*tensors_of(flatten(call)), *call.captured, *others) if tensor is not None]
     return not PLAIN_TYPES.issuperset(map(type, tensors)) or any_lazy(tensors)
 
 
@@ -132,24 +136,27 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
         return Outputs(out, lse if call.needs_lse else None)
     run: Callable[..., Any]
     if is_in_forward_mode():
+        if call.score_mod is not None:
+            raise NotImplementedError("attention with a score_mod has no forward-mode derivative (jvp, jacfwd)")
         call = call._replace(needs_lse=True)
     if not (are_transforms_active() or is_in_forward_mode()):
-        run = library.forward_op
-    elif torch.compiler.is_dynamo_compiling():
+        return library.outputs_from(call, *library.forward_op(*flatten(call)))
+    if torch.compiler.is_dynamo_compiling():
         import attn.ops.dynamo  # noqa: F401 (see `attn.ops.opaque`)
 
         run = _transformed_attention
     else:
         run = TransformedAttention.apply
-    return library.outputs_from(call, *run(*flatten(call)))
+    return library.outputs_from(call, *run(*spread(call)))
 
 
 def save_call(ctx: Any, call: Call, outputs: Outputs) -> None:
     """Every tensor goes through `save_for_backward`, so that checkpointing frees it and a change to it is caught."""
     flat = flatten(call)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*outputs, *tensors_of(flat))
+    ctx.save_for_backward(*outputs, *tensors_of(flat), *call.captured)
     ctx.options = options = list(flat)
+    options[CAPTURED_POSITION] = None
     for position in TENSOR_POSITIONS:
         options[position] = None
 
@@ -157,15 +164,15 @@ def save_call(ctx: Any, call: Call, outputs: Outputs) -> None:
 def saved_call(ctx: Any) -> tuple[Call, Outputs]:
     out, lse, residual, *tensors = ctx.saved_tensors
     flat = list(ctx.options)
-    for position, tensor in zip(TENSOR_POSITIONS, tensors, strict=True):
+    for position, tensor in zip(TENSOR_POSITIONS, tensors, strict=False):
         flat[position] = tensor
-    return unflatten(flat), Outputs(out, lse, residual)
+    return unflatten(flat + tensors[len(TENSOR_POSITIONS) :]), Outputs(out, lse, residual)
 
 
 def _differentiate(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, of_second_bias: bool
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
-    """In the order of `Call.differentiable`."""
+    """In the order of `Call.differentiable`, as `needed` is."""
     call, saved = saved_call(ctx)
     bias = call.mask.bias
     if not call.needs_gradient or (bias is not None and bias.requires_grad and not call.needs_bias_gradient):
@@ -173,14 +180,22 @@ def _differentiate(
         call = call._replace(needs_lse=True, needs_gradient=True, needs_bias_gradient=bias is not None)
         with torch.no_grad():
             saved = forward(call)
+    of_second_bias, *of_captured = needed[5:]
+    if call.score_mod is not None:
+        call = _learning(call, sum(each << slot for slot, each in enumerate(of_captured)))
     if dout is None:
         dout = saved.out.new_zeros(()).expand(saved.out.shape)
-    gradients = backward(call, saved, dout, dlse, False)
+    found = backward(call, saved, dout, dlse, False)
     if not of_second_bias:
-        return *gradients, None
+        return *found[:5], None, *found.dcaptured
     # A pass gives one bias its gradient. Two that both learn are rare enough to take a pass each.
     swapped = call.mask._replace(bias=call.mask.second_bias, second_bias=bias)
-    return *gradients, backward(call._replace(mask=swapped, needs_bias_gradient=True), saved, dout, dlse, False).dbias
+    second = backward(_learning(call, 0)._replace(mask=swapped, needs_bias_gradient=True), saved, dout, dlse, False)
+    return *found[:5], second.dbias, *found.dcaptured
+
+
+def _learning(call: Call, learned: int) -> Call:
+    return call._replace(score_mod=call.score_mod._replace(learned=learned) if call.score_mod else None)
 
 
 class EagerAttention(torch.autograd.Function):
@@ -198,9 +213,9 @@ class EagerAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if not ctx.spare_sms:
-            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[-1])
+            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[2:])
         with passes.sparing_sms(ctx.spare_sms):
-            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[-1])
+            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[2:])
 
 
 class TransformedAttention(torch.autograd.Function):
@@ -208,14 +223,14 @@ class TransformedAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(*flat: Any) -> tuple[Tensor, ...]:
-        return library.forward_op(*flat)
+        return library.forward_op(*flatten(unflatten(flat)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         call = unflatten(inputs)
         outputs = library.outputs_from(call, *output)
         save_call(ctx, call, outputs)
-        ctx.save_for_forward(*outputs, *tensors_of(inputs))
+        ctx.save_for_forward(*outputs, *tensors_of(inputs), *call.captured)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -226,11 +241,18 @@ class TransformedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        derivatives.refuse_slopes(ctx.needs_input_grad[FLAT_FIELDS.index("slopes")])
-        gradients: list[Tensor | None] = [None] * len(ctx.options)
-        found = _differentiate(ctx, dout, dlse, ctx.needs_input_grad[DIFFERENTIABLE_POSITIONS[-1]])
-        for position, gradient in zip(DIFFERENTIABLE_POSITIONS, found, strict=True):
+        """The inputs are `spread`, or as the op has them. A stored program may pass fewer."""
+        needed, fields = ctx.needs_input_grad, len(FLAT_FIELDS)
+        derivatives.refuse_slopes(needed[FLAT_FIELDS.index("slopes")])
+        listed = needed[CAPTURED_POSITION] if len(needed) == fields else False
+        wanted = [needed[position] for position in DIFFERENTIABLE_POSITIONS]
+        found = _differentiate(ctx, dout, dlse, [*wanted, *(listed or needed[fields:])])
+        gradients: list[Any] = [None] * min(len(needed), fields)
+        for position, gradient in zip(DIFFERENTIABLE_POSITIONS, found, strict=False):
             gradients[position] = gradient
+        if not listed:
+            return *gradients, *found[len(wanted) :]
+        gradients[CAPTURED_POSITION] = list(found[len(wanted) :])
         return tuple(gradients)
 
 
@@ -238,6 +260,27 @@ class TransformedAttention(torch.autograd.Function):
 def _transformed_attention(*flat: Any) -> tuple[Tensor, ...]:
     """Dynamo cannot see that a transform needs gradients, and would keep only the forward."""
     return TransformedAttention.apply(*flat)
+
+
+class _FinalBackward(torch.autograd.Function):
+    """A score function's backward pass, which raises when differentiated.
+
+    `once_differentiable` would not do: it drops the second derivative silently unless `dout` requires grad.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> tuple[Tensor, ...]:
+        return library.backward_op(*arguments[:5], *flatten(unflatten(arguments[5:])))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise NotImplementedError("attention with a score_mod has no second derivative")
 
 
 def _refuse_derivative(ctx: Any, *_: Any) -> NoReturn:

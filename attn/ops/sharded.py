@@ -14,7 +14,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs
-from attn.ops.call import AttentionGradients, Call
+from attn.ops.call import AllGradients, Call
+from attn.scores.expression import ScoreMod
+from attn.scores.shards import renumbered
 
 # For each of the query's batch and head dimensions, the dimension of another tensor that runs alongside it.
 _Dims = dict[int, int]
@@ -53,6 +55,7 @@ class Share:
             sinks=None if call.sinks is None else self._by_head("sinks", call.sinks.flatten(), {}),
             seed=None if call.seed is None else self._local("seed", call.seed, {}) + self._seed_offset(),
             mask=self._mask(call.mask),
+            score_mod=None if call.score_mod is None else self._score_mod(call.score_mod),
             **coefficients,
         )
 
@@ -72,7 +75,7 @@ class Share:
         per_row = (None if each is None else self._global(each, call.lse_shape, self._like_lse) for each in local[1:])
         return Outputs(self._global(local.out, call.out_shape, self._like_query), *per_row)
 
-    def gradients(self, local: AttentionGradients) -> AttentionGradients:
+    def gradients(self, local: AllGradients) -> AllGradients:
         """For a backward pass run by hand. Autograd needs none of this, since `to_local` has its own rule."""
         call = self._call
         alike = all(getattr(x, "placements", None) == self._query.placements for x in (call.key, call.value))
@@ -82,7 +85,7 @@ class Share:
                 f"placed like query ({self._query.placements}; key is {_placed(call.key)}): use autograd"
             )
         pairs = zip(local[:3], (call.query, call.key, call.value), strict=True)
-        return AttentionGradients(*(self._global(part, whole.shape, self._like_query) for part, whole in pairs))
+        return AllGradients(*(self._global(part, whole.shape, self._like_query) for part, whole in pairs))
 
     def _mask(self, mask: MaskSpec) -> MaskSpec:
         by_sequence = {} if mask.packed else {0: 0}
@@ -100,7 +103,30 @@ class Share:
             changes["indices"] = self._lists(mask.indices)
         if mask.slopes is not None:
             changes["slopes"] = self._by_head("ALiBi slopes", mask.slopes, by_sequence if mask.slopes.ndim == 2 else {})
+        if mask.rule_blocks is not None and mask.rule_bitmaps is not None:
+            blocks = mask.rule_blocks.movedim(1, -1)
+            if blocks.shape[-1] == 1:
+                blocks = self._local("attn_bias", blocks, by_sequence)
+            else:
+                blocks = self._by_head("attn_bias", blocks, by_sequence)
+            changes["rule_blocks"] = blocks.movedim(-1, 1).contiguous()
+            changes["rule_bitmaps"] = self._local("attn_bias", mask.rule_bitmaps, {})
+        if mask.sparse_blocks is not None:
+            dims = {dim: at for dim, at in self._like_lse.items() if dim or by_sequence}
+            changes["sparse_blocks"] = self._broadcast("attn_bias", mask.sparse_blocks, dims)
         return mask._replace(**changes)
+
+    def _score_mod(self, score_mod: ScoreMod) -> ScoreMod:
+        """It looks up the whole problem's `b` and `h` by this rank's."""
+        name, query = "a tensor that score_mod captures", self._query
+        score_mod = score_mod._replace(tensors=tuple([self._local(name, each, {}) for each in score_mod.tensors]))
+        if _ways(query, 0) > 1 and not self._call.mask.packed:
+            batch = torch.arange(query.shape[0], dtype=torch.int32, device=query.device)
+            score_mod = renumbered(score_mod, "b", self._local(name, batch, {0: 0}))
+        if any(_ways(query, dim) > 1 for dim in self._head_dims):
+            heads = torch.arange(math.prod(query.shape[2:-1]), dtype=torch.int32, device=query.device)
+            score_mod = renumbered(score_mod, "h", self._by_head(name, heads, {}))
+        return score_mod
 
     def _lists(self, indices: Tensor) -> Tensor:
         """A TopKMask's, which run over the KV heads of all groups."""

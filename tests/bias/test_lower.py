@@ -30,7 +30,9 @@ def test_lower_and_materialize_follow_the_rule(sequences):
 
 
 def test_the_samples_cover_every_class():
-    assert {cls.__name__ for cls in (*BUILDERS, bias.TopKMask)} == {name for name in bias.__all__ if "Mask" in name}
+    assert {cls.__name__ for cls in (*BUILDERS, bias.TopKMask, bias.FunctionMask, bias.BlockSparseMask)} == {
+        name for name in bias.__all__ if "Mask" in name
+    }
     assert len(VARLEN) == 15
 
 

@@ -192,3 +192,32 @@ def test_the_current_device_and_stream():
     with torch.cuda.stream(stream):
         assert private.current_device() == torch.cuda.current_device()
         assert private.current_stream(private.current_device()) == stream.cuda_stream
+
+
+def test_dynamo_infers_shapes_only_while_it_traces():
+    answers = []
+
+    @torch.compiler.allow_in_graph
+    def asks(x):
+        answers.append((private.is_dynamo_inferring_shapes(), private.example_of(x.shape[0])))
+        return x + 1
+
+    torch.compile(lambda x: asks(x), backend="eager", fullgraph=True, dynamic=True)(torch.ones(5))
+    assert (answers[0], answers[-1]) == ((True, 5), (False, 5))
+    assert type(answers[0][1]) is int
+
+
+def test_unwatched_operations_reach_no_mode():
+    with FlopCounterMode(display=False) as counter, torch.device("meta"), private.unwatched():
+        assert (torch.ones(2, 2) @ torch.ones(2, 2)).is_cpu
+    assert counter.get_total_flops() == 0
+
+
+def test_gradients_can_be_recorded_inside_an_op():
+    @torch.library.custom_op("attn_tests::slope_of_square", mutates_args=())
+    def slope_of_square(x: torch.Tensor) -> torch.Tensor:
+        with private.recording_gradients():
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad(leaf * leaf, leaf)[0]
+
+    assert slope_of_square(torch.tensor(3.0)) == 6

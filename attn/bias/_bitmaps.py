@@ -1,0 +1,149 @@
+"""Evaluates a rule into `MaskSpec.rule_blocks` and `rule_bitmaps`, a strip at a time.
+
+Scores first become words, int64 [..., RULE_BLOCK]: for each block, the bits of each of its rows.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn.bias._checks import MaskError
+from attn.core.arithmetic import ceil_div
+from attn.core.mask import FULL, HIDDEN, RULE_BLOCK
+from attn.core.torch_private import is_watched
+from attn.scores.vectorize import on_grid
+
+STRIP = 1 << 12  # blocks that a rule sees at once: each int64 that it makes of their scores takes 128 MiB
+BAND = 1 << 16  # blocks that are sorted at once, for two waits on the device
+MAX_BITMAPS = 1 << 18  # of 1 KiB each
+MAX_BLOCKS = 1 << 28
+
+Shape = tuple[int, ...]  # of the blocks: sequences, heads, query blocks, key blocks
+Box = tuple[slice, ...]  # some of them
+_Words = Callable[[Box], Tensor]
+_LOW_BITS_TO_TOP_BYTE = 0x0102040810204080
+
+
+def evaluated(
+    rule: Callable[..., Any], batch: int, heads: int, queries: int, keys: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    shape = batch, heads, ceil_div(queries, RULE_BLOCK), ceil_div(keys, RULE_BLOCK)
+    _check_size(shape, device)
+    b, h = torch.arange(batch, device=device), torch.arange(heads, device=device)
+    # The last row and column are repeated to the end of their blocks, which leaves a full block full.
+    i = torch.arange(shape[2] * RULE_BLOCK, device=device).clamp(max=queries - 1).view(-1, RULE_BLOCK)
+    j = torch.arange(shape[3] * RULE_BLOCK, device=device).clamp(max=keys - 1).view(-1, RULE_BLOCK)
+
+    def words(box: Box) -> Tensor:
+        seen = on_grid(rule, b[box[0]], h[box[1]], i[box[2]].flatten(), j[box[3]].flatten())
+        return _packed(seen).unflatten(2, (-1, RULE_BLOCK)).transpose(3, 4)
+
+    return _stored(words, shape, device)
+
+
+def intersected(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """Of the blocks that both cover."""
+    rows, columns = min(first[0].shape[2], second[0].shape[2]), min(first[0].shape[3], second[0].shape[3])
+    own, other = torch.broadcast_tensors(first[0][..., :rows, :columns], second[0][..., :rows, :columns])
+    _check_size(tuple(own.shape), own.device)
+    return _stored(lambda box: first[1][:, 0][own[box]] & second[1][:, 0][other[box]], tuple(own.shape), own.device)
+
+
+def is_seen(blocks: Tensor, bitmaps: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    words = bitmaps[blocks[b, h, i // RULE_BLOCK, j // RULE_BLOCK], 0, i % RULE_BLOCK]
+    return ((words >> (j % RULE_BLOCK)) & 1).bool()
+
+
+def can_wait(device: torch.device) -> bool:
+    """Whether the host may read values, as it must to find equal blocks."""
+    if is_watched() or device.type == "meta":
+        return False
+    return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
+
+
+def _check_size(shape: Shape, device: torch.device) -> None:
+    count = math.prod(shape)
+    if count > MAX_BLOCKS:
+        raise MaskError(
+            f"a FunctionMask may have {MAX_BLOCKS} blocks of 64 x 64, over all its batch and heads, not {count}"
+        )
+    if count > MAX_BITMAPS and not can_wait(device):
+        raise MaskError(
+            f"a FunctionMask that is made under torch.compile, a transform or a CUDA graph keeps every score, and may "
+            f"have {MAX_BITMAPS} blocks of 64 x 64, not {count}: make it outside"
+        )
+
+
+def _stored(words_of: _Words, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
+    distinct = -torch.arange(2, device=device)[:, None].expand(2, RULE_BLOCK)  # HIDDEN and FULL
+    if not math.prod(shape):
+        return torch.zeros(shape, dtype=torch.int32, device=device), _with_transposes(distinct)
+    if not can_wait(device):
+        words = words_of((slice(None),) * 4).flatten(0, 3)
+        own = torch.arange(2, 2 + words.shape[0], device=device)
+        blocks = torch.where((words == 0).all(1), HIDDEN, torch.where((words == -1).all(1), FULL, own))
+        return blocks.int().view(shape), _with_transposes(torch.cat([distinct, words]))
+
+    blocks, done = torch.empty(math.prod(shape), dtype=torch.int32, device=device), 0
+    for words in _bands(words_of(box).flatten(0, 3) for box in _boxes(shape)):
+        lowest, highest = words.aminmax(dim=1)
+        band = blocks[done : (done := done + len(words))].copy_(highest == -1)  # right for HIDDEN and FULL
+        partial = ((lowest != highest) | ((lowest != 0) & (lowest != -1))).nonzero()[:, 0]
+        if len(partial):
+            distinct, band[partial] = _extended(distinct, words[partial])
+    return blocks.view(shape), torch.cat([_with_transposes(part) for part in distinct.split(STRIP)])
+
+
+def _boxes(shape: Shape) -> Iterator[Box]:
+    """In the order of memory, and each of at most STRIP blocks."""
+    steps = [max(STRIP // math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape))]
+    cuts = [[slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, steps, strict=True)]
+    return itertools.product(*cuts)
+
+
+def _bands(strips: Iterable[Tensor]) -> Iterator[Tensor]:
+    strips = iter(strips)
+    while band := list(itertools.islice(strips, max(BAND // STRIP, 1))):
+        yield torch.cat(band)
+
+
+def _extended(distinct: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
+    """`distinct` with the blocks of `words` that it lacks at its end, and the place of each block of `words`.
+
+    A stable sort by a hash brings equal blocks together, with the first of them in front. A collision only wastes room.
+    """
+    known, words = len(distinct), torch.cat([distinct, words])
+    weights = torch.arange(1, 2 * RULE_BLOCK, 2, device=words.device) * 0x2545F4914F6CDD1D
+    mixed = words * weights
+    order = (mixed ^ (mixed >> 29)).mul_(weights).sum(1).argsort(stable=True)
+    del mixed
+    ordered = words[order]
+    leads = (ordered != ordered.roll(1, 0)).any(1) | (order < known)
+    leads[0] = True
+    del ordered
+    is_new = leads & (order >= known)
+    added = order[is_new]
+    if known + len(added) > MAX_BITMAPS:
+        raise MaskError(
+            f"the rule has more than {MAX_BITMAPS} different partly hidden blocks of 64 x 64, which would take over "
+            f"{MAX_BITMAPS >> 10} MiB: give a pattern with so little order as a bool tensor"
+        )
+    places = torch.where(is_new, is_new.cumsum(0) + (known - 1), order)
+    of_runs = places[(leads * torch.arange(len(leads), device=words.device)).cummax(0).values]
+    return torch.cat([distinct, words[added]]), of_runs.scatter(0, order, of_runs)[known:].int()
+
+
+def _packed(seen: Tensor) -> Tensor:
+    """Bools along the last dimension, as the bits of int64 words. One product gathers eight of them."""
+    products = seen.contiguous().view(torch.uint8).view(torch.int64) * _LOW_BITS_TO_TOP_BYTE
+    return products.view(torch.uint8)[..., 7::8].contiguous().view(torch.int64)
+
+
+def _with_transposes(words: Tensor) -> Tensor:
+    bytes_of_rows = words.contiguous().view(torch.uint8)[..., None]
+    seen = (bytes_of_rows >> torch.arange(8, dtype=torch.uint8, device=words.device)) & 1
+    return torch.stack([words, _packed(seen.flatten(1).unflatten(1, (RULE_BLOCK, -1)).mT)[..., 0]], 1)

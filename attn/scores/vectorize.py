@@ -1,0 +1,78 @@
+"""Runs users' functions of scalars on many at once, under `torch.vmap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from attn.scores.errors import FunctionError, first_line, located, raised_at
+
+
+def take(tensor: Tensor, index: Any) -> Tensor:
+    """`tensor[index]`, where a 0-d tensor in `index` is clamped into range. Plain indexing would ask for its value."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not any(_is_scalar(item) for item in items):
+        return tensor[index]
+    skipped = tensor.ndim - len([item for item in items if item is not None and item is not Ellipsis])
+    tensor = tensor[tuple([slice(None) if isinstance(item, Tensor) else item for item in items])]
+    indices: list[Tensor | None] = []
+    for item in items:
+        if _is_scalar(item):
+            size = tensor.shape[len(indices)]
+            indices.append(item.long().clamp(-size, size - 1))
+        elif not isinstance(item, int):
+            indices += [None] * skipped if item is Ellipsis else [item if isinstance(item, Tensor) else None]
+    return torch.ops.aten.index(tensor, indices)
+
+
+def _is_scalar(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.ndim == 0 and item.dtype is not torch.bool and not item.is_floating_point()
+
+
+class IndexingBy(TorchFunctionMode):
+    def __init__(self, getitem: Callable[[Tensor, Any], Tensor] = take) -> None:
+        super().__init__()
+        self._getitem = getitem
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == Tensor.__getitem__:
+            return self._getitem(*args)
+        return func(*args, **(kwargs or {}))
+
+
+def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
+    """A bool for every combination of the axes' entries. An axis of one is not mapped, which saves the host's time."""
+
+    def on_scalars(*indices: Tensor) -> Tensor:
+        with IndexingBy():
+            seen = rule(*indices)
+        if isinstance(seen, bool):
+            return torch.full((), seen, device=axes[0].device)
+        if not isinstance(seen, Tensor) or seen.dtype is not torch.bool or seen.numel() != 1:
+            given = f"{seen.dtype} {list(seen.shape)}" if isinstance(seen, Tensor) else type(seen).__name__
+            raise FunctionError(located(f"mask_mod must return one bool, not {given}", first_line(rule)))
+        return seen.reshape(())
+
+    mapped = on_scalars
+    for dim in reversed(range(len(axes))):
+        if axes[dim].shape[0] != 1:
+            mapped = torch.vmap(mapped, in_dims=tuple([0 if each == dim else None for each in range(len(axes))]))
+    try:
+        seen = mapped(*[axis[0] if axis.shape[0] == 1 else axis for axis in axes])
+    except RuntimeError as error:
+        if not str(error).startswith("vmap"):
+            raise
+        raise FunctionError(_why_unmapped(error)) from error
+    return seen.to(axes[0].device).reshape([axis.shape[0] for axis in axes])
+
+
+def _why_unmapped(error: RuntimeError) -> str:
+    fault = "asks for a value, as `if`, `and`, `or`, `int` and a list's index do: use torch.where, &, | and tensors"
+    if "random" in str(error):
+        fault = "draws random numbers: draw them into a tensor first, and index that"
+    elif "data-dependent control flow" not in str(error) and ".item()" not in str(error):
+        fault = f"cannot run on many scores at once: {error}"
+    line, source = raised_at(error)
+    return located(f"mask_mod, in `{source}`, {fault}", line)
