@@ -19,11 +19,8 @@ from attn.scores.expression import SCORE_MOD, ScoreMod, parse
 
 
 def _key_class(key: Tensor, query: Tensor, page_size: int) -> Hashable:
-    """With whether it is cut into pages, and whether its size fits the call."""
     shape = key.shape
-    if page_size:
-        return kinds.tensor_class(key, 2, (shape[1] == page_size, shape[1] % page_size == 0))
-    return kinds.tensor_class(key, 2, (False, shape[0] == query.shape[0]))
+    return kinds.tensor_class(key, 2, shape[1] == page_size if page_size else shape[0] == query.shape[0])
 
 
 def _value_class(value: Tensor, key: Tensor) -> Hashable:

@@ -59,7 +59,7 @@ def has_no_scores(call: Call) -> bool:
 
 
 def is_in_pages(call: Any) -> bool:
-    return call.key.relations[0]
+    return call.key.relations
 
 
 def problem_of(call: Any, spare_sms: int, for_gradients: bool = False) -> Problem:
