@@ -115,7 +115,7 @@ def _share_of(call: Call) -> "Share | None":
 
 def _only_look_plain(out: Tensor, dout: Tensor, dlse: Tensor | None) -> bool:
     """Neither has memory: what a finished `torch.func.vjp` saved, nor the batches of `is_grads_batched=True`."""
-    if is_transform_wrapper(out):
+    if is_transform_wrapper(out) or is_transform_wrapper(dout) or (dlse is not None and is_transform_wrapper(dlse)):
         return True
     return is_legacy_batched(dout) or (dlse is not None and is_legacy_batched(dlse))
 
