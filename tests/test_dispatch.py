@@ -105,7 +105,7 @@ def test_a_mendable_refusal_warns_once_and_only_if_mending_would_help(install):
 def test_choices_are_cached_by_lengths_rounded_up(install):
     spy = install(StandIn("spy"))
     for length in range(1, 20):
-        attn.memory_efficient_attention(*[torch.ones(1, length, 1, 4)] * 3)
+        attn.memory_efficient_attention(*[torch.ones(1, 20, 1, 4)[:, :length]] * 3)
     assert [most(spec.problem.query.shape[1]) for spec in spy.specs] == [*range(1, 17), 32]
 
 

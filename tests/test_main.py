@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -7,11 +8,14 @@ import torch
 from attn import dispatch
 from attn.__main__ import main
 from attn.backends.base import Refusal
-from attn.backends.triton import tiled as triton_tiled
 
 
 def test_report_names_versions_and_every_backend_with_its_mend(capsys, monkeypatch):
-    monkeypatch.setattr(triton_tiled, "machine_refusals", lambda target: [Refusal("it is missing", "install it")])
+    def missing(entry):
+        return dataclasses.replace(entry, machine_refusals=lambda target: [Refusal("it is missing", "install it")])
+
+    entries = [missing(each) if each.backend == "triton_tiled" else each for each in dispatch.PRIORITY]
+    monkeypatch.setattr(dispatch, "PRIORITY", entries)
     main([])
     report = " ".join(capsys.readouterr().out.split())
     assert f"torch {torch.__version__}" in report
