@@ -18,6 +18,7 @@ import attn
 from attn import QuantizedKV, dispatch
 from attn.cache import PagedKVCache, Rope, _run, rope_padded
 from attn.core.dropout import SEED_OFFSET
+from attn.core.prepared import CACHE
 from benchmarks.decode_calls import triton_only
 from tests.harness import DEVICE, GPU, Case, arguments, assert_accurate, make_inputs, oracle
 from tests.harness.catalogue import CACHED, CAUSAL, GROUPED, PACKED, PAGED, SMALL
@@ -89,6 +90,7 @@ def paged_writes(limit, rope, **formats):
     found = []
     for device, kernel in ((DEVICE, True), (torch.device("cpu"), False)):
         _run.has_kernel = lambda _, kernel=kernel: kernel
+        CACHE.clear()
         torch.manual_seed(0)
         cache = PagedKVCache(layers=1, kv_heads=3, head_dim=64, pages=3, dtype=torch.bfloat16, device=device, **formats)
         first, second = cache.allocate(), cache.allocate()
@@ -114,6 +116,7 @@ def padded_writes():
     found = []
     for device, kernel in ((DEVICE, True), (torch.device("cpu"), False)):
         _run.has_kernel = lambda _, kernel=kernel: kernel
+        CACHE.clear()
         torch.manual_seed(0)
         mask = attn.bias.BlockDiagonalCausalWithOffsetPaddedKeysMask.from_seqlens(
             [2, 0, 1, 3], 10, [5, 4, 1, 10], device=device

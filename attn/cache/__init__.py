@@ -1,6 +1,6 @@
 """The KV cache of an inference server: paging, quantization, RoPE and speculative decoding.
 
-One write passes through `_write` (the checks), becomes a `_job.Job`, and runs in `_kernel` or its twin `_torch`.
+`_write` makes a `_job.Job`, which `_run` checks and prepares once for each key, for `_kernel` or its twin `_torch`.
 `_paged` joins the bookkeeping of `_pages`, the memory of `_layers` and `_store`, and the device tables of `_tables`.
 A write that only a GPU finds impossible is raised later, by `attn.core.lost_writes`.
 """

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import View, hide, reveal, view_of
+from attn.backends.triton.common.arguments import View, hide, reveal, unspecialised, view_of
 from attn.backends.triton.common.launch import Tiles, launch
 from attn.backends.triton.common.numerics import INFINITY, narrow, widen
 from attn.backends.triton.common.rows import address
@@ -74,8 +74,12 @@ def write(job: Job) -> None:
     frequencies, interleaved, first_feature, magnitude = job.rotation
     turn = None
     if frequencies is not None:
-        turn = Turn(frequencies, magnitude, *map(tl.constexpr, (len(frequencies), interleaved, first_feature)))
-    sequences = 0 if job.places.k_lengths is None else len(job.places.k_lengths)
+        turn = Turn(
+            frequencies,
+            unspecialised(magnitude),
+            *map(tl.constexpr, (frequencies.shape[0], interleaved, first_feature)),
+        )
+    sequences = 0 if job.places.k_lengths is None else job.places.k_lengths.shape[0]
     arguments = *parts, job.places, turn, lost_writes.notes(), hide(rows), hide(sequences), *programs
     launch(write_kv_kernel, batch * rows * sum(programs), SETTINGS, *arguments)
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from attn.bias import AttentionBias, SequenceMask
 from attn.cache import _checks as checks
 from attn.cache import _layers, _state
+from attn.cache._job_checks import count_tokens
 from attn.cache._pages import Copy, Holding, Ledger, Pool
 from attn.cache._rope import Rope
 from attn.cache._step import HybridStep, Step, layer_index
 from attn.cache._store import Quantization, Store, set_calibrations
 from attn.cache._tables import Batch, Tables, upload
-from attn.cache._write import Cache, count_tokens, write_kv
+from attn.cache._write import Cache, write_kv
 from attn.cache.tree import TreeAttnMetadata
 from attn.core import lost_writes
 from attn.core.checks import check_device, check_float_dtype

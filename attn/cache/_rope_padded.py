@@ -108,10 +108,8 @@ def rope_padded(
     _check_lengths(attn_bias)
     if first_seqpos is not None:
         checks.index_tensor("first_seqpos", first_seqpos, (sequences,), xk.device)
-        first_seqpos = first_seqpos.contiguous()
     if seqpos is not None:
         checks.index_tensor("seqpos", seqpos, (xq.shape[1],), xk.device)
-        seqpos = seqpos.contiguous()
 
     stretch = None
     if use_dynamic_scaling:

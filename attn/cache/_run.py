@@ -1,29 +1,38 @@
-"""The way from a checked write to the kernel or its twin in PyTorch, whichever serves the device."""
+"""The way from a write to its launch, which is checked and traced once for each key and kept in the one cache."""
 
 import functools
-import itertools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attn.backends.triton.common.availability import machine_refusals
-from attn.cache._job import Destinations, Job, Transfer
-from attn.core.kinds import any_lazy
+from attn.cache._job import Destinations, Job, five_dimensional, relations_of, token_shape, without_expanded_heads
+from attn.cache._job_checks import check_apart, check_job, written_and_read
+from attn.core.bound import run, trace
+from attn.core.kinds import UNREADABLE
 from attn.core.lost_writes import raise_pending
-from attn.core.overlap import overlaps, overlaps_itself
+from attn.core.prepared import CACHE, describer, remember, restore
 from attn.core.target import target_of
-from attn.core.torch_private import is_watched
-from attn.ops.library import LIBRARY
+from attn.core.torch_private import current_device, is_watched
+from attn.ops.library import LIBRARY, plain
+
+_describe = describer(Job)
 
 
-def run(job: Job) -> None:
-    assert job.key.source is not None
-    flat = *job.query, *job.key, *job.value, *job.places, *job.rotation
-    if is_watched() or job.key.source.is_meta or any_lazy([each for each in flat if isinstance(each, Tensor)]):
-        torch.ops.attn.write_kv(*flat)
-    else:
-        _execute(job, job.key.source)
+def run_job(job: Job) -> None:
+    key = None
+    if not is_watched():
+        try:  # noqa: SIM105 (`suppress` costs every call a microsecond)
+            key = None if job.key.source.is_meta else _key_of(job)  # type: ignore[union-attr]
+        except UNREADABLE:
+            pass
+    if key is not None:
+        return _launch(job, key)
+    check_job(job)
+    query, keys, values = map(five_dimensional, _narrowed(job)[:3])
+    torch.ops.attn.write_kv(*query, *keys, *values, *job.places, *job.rotation)
 
 
 @functools.cache
@@ -31,61 +40,65 @@ def has_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and not any(machine_refusals(target_of(device)))
 
 
-def _execute(job: Job, key: Tensor) -> None:
+def _key_of(job: Job) -> tuple[Any, ...]:
+    return "write", _describe(*job), relations_of(job)
+
+
+def _launch(job: Any, key: tuple[Any, ...]) -> None:
+    launch = CACHE.get(key)
+    if launch is None:
+        check_job(job)
+        launch = remember(key, _prepare(key[1]))
     raise_pending()
-    if key.shape[0] == 0 or key.shape[1] == 0:
+    tokens = job.key.source
+    if tokens.is_cuda and tokens.get_device() != current_device():
+        with torch.cuda.device(tokens.device):
+            launch(*job)
+    else:
+        launch(*job)
+
+
+def _prepare(classes: tuple[Hashable, ...]) -> Callable[..., None]:
+    return trace(lambda: _write(_narrowed(restore(Job, classes))), Job._fields)
+
+
+def _narrowed(job: Job) -> Job:
+    return job._replace(key=without_expanded_heads(job.key), value=without_expanded_heads(job.value))
+
+
+def _write(job: Any) -> None:
+    if 0 in token_shape(job.key.source):
         return
-    _claim(job)
-    if has_kernel(key.device):
+    written, read = written_and_read(job)
+    run(check_apart, [*written, *read], tuple(written.values()), tuple(read.values()))
+    # The kernel writes behind autograd's back. This lets it notice if it had saved the old contents.
+    run(torch.autograd.graph.increment_version, tuple(written.values()))
+    places = Destinations(*map(_contiguous, job.places))
+    rotation = job.rotation._replace(frequencies=_contiguous(job.rotation.frequencies))
+    job = Job._make([*map(five_dimensional, job[:3]), places, rotation])
+    if has_kernel(job.key.source.device):
         from attn.cache import _kernel
 
-        with torch.cuda.device(key.get_device()):
-            _kernel.write(job)
+        _kernel.write(job)
     else:
         from attn.cache import _torch
 
-        _torch.write(job)
+        run(_torch.write, job)
 
 
-def _claim(job: Job) -> None:
-    """Checks what only real tensors can tell."""
-    _check_apart(job)
-    transfers = job.query, job.key, job.value
-    # The kernel writes behind autograd's back. This lets it notice if it had saved the old contents.
-    torch.autograd.graph.increment_version([each.target for each in transfers if each.target is not None])
-
-
-def _check_apart(job: Job) -> None:
-    """Programs run in any order, so none may write what another reads or writes."""
-    written = {"out": job.query.target, "key_cache": job.key.target, "value_cache": job.value.target}
-    read = {"key": job.key.source, "value": job.value.source, "rope.frequencies": job.rotation.frequencies}
-    read |= job.places._asdict()
-    if not _is_in_place(job.query):
-        read["query"] = job.query.source
-    for name, transfer in (("key_cache", job.key), ("value_cache", job.value)):
-        coefficients = {f"the scale of {name}": transfer.scale, f"the shift of {name}": transfer.shift}
-        (written if transfer.fitted else read).update(coefficients)
-
-    named = [(name, tensor) for name, tensor in (written | read).items() if tensor is not None]
-    for (name, tensor), (other_name, other) in itertools.combinations_with_replacement(named, 2):
-        if name in written and (overlaps_itself(tensor) if name == other_name else overlaps(tensor, other)):
-            sharer = "itself" if name == other_name else other_name
-            raise ValueError(f"{name} is written to, so it must not share memory with {sharer}")
-
-
-def _is_in_place(query: Transfer) -> bool:
-    source, target = query[:2]
-    if source is None or target is None or (source.data_ptr(), source.dtype) != (target.data_ptr(), target.dtype):
-        return False
-    return all(size == 1 or a == b for size, a, b in zip(source.shape, source.stride(), target.stride(), strict=True))
+def _contiguous(table: Any) -> Any:
+    if table is None or table.shape[0] == 1 or table.stride(0) == 1:
+        return table
+    copy = table.new_empty(*table.shape)
+    run(Tensor.copy_, copy, table)
+    return copy
 
 
 def _write_op(*flat: Any) -> None:
-    fields = iter(flat)
-    records: list[Any] = [kind(*(next(fields) for _ in kind._fields)) for kind in Job.__annotations__.values()]
-    job = Job(*records)
-    assert job.key.source is not None
-    _execute(job, job.key.source)
+    with torch.no_grad():
+        fields = iter(plain(flat))
+        job = Job._make(kind(*(next(fields) for _ in kind._fields)) for kind in Job.__annotations__.values())
+        _launch(job, _key_of(job))
 
 
 def _schema() -> str:

@@ -38,6 +38,10 @@ class Unreadable(TypeError):
     """A tensor whose values only torch's dispatcher can give."""
 
 
+# What describing raises for such a tensor, or for an argument that is no tensor.
+UNREADABLE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
+
+
 def any_lazy(tensors: Iterable[Tensor | None]) -> bool:
     """Torch may note that a tensor is negated, or zero, without writing it. Its dispatcher writes it for an op."""
     return any(each.is_neg() or is_zero_tensor(each) for each in tensors if each is not None)

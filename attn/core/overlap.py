@@ -23,6 +23,31 @@ def overlaps(a: Tensor, b: Tensor) -> bool:
     return distance < _span(*layouts[:3]) and _meet(distance, *layouts) and a.device == b.device and not a.is_meta
 
 
+def overlapping_pairs(tensors: Sequence[Tensor], written: int) -> list[tuple[int, int]]:
+    """The indices i <= j, in order, of those that overlap, where i is among the first `written`.
+
+    Only tensors whose ranges of addresses meet are compared, so the usual cost is linear.
+    """
+    pairs, ranges = [], []
+    for index, tensor in enumerate(tensors):
+        start = tensor.data_ptr()
+        if tensor.is_contiguous():
+            ranges.append((start, start + tensor.nbytes, index))
+            continue
+        shape, strides = tensor.shape, tensor.stride()
+        ranges.append((start, start + _span(shape, strides, tensor.itemsize), index))
+        if index < written and _repeats(shape, strides):
+            pairs.append((index, index))
+    ranges.sort()
+    for place, (_, end, index) in enumerate(ranges, 1):
+        for start, _, other in ranges[place:]:
+            if start >= end:
+                break
+            if (index < written or other < written) and overlaps(tensors[index], tensors[other]):
+                pairs.append((min(index, other), max(index, other)))
+    return sorted(pairs)
+
+
 def overlaps_itself(tensor: Tensor) -> bool:
     """Whether two elements have one address, as in an expanded tensor or the windows of `unfold`."""
     return not tensor.is_contiguous() and _repeats(tensor.shape, tensor.stride())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from attn.core.formula import Formula
-from attn.core.kinds import PLAIN_TYPES, any_lazy
+from attn.core.kinds import PLAIN_TYPES, UNREADABLE, any_lazy
 from attn.core.problem import Outputs
 from attn.core.torch_private import (
     are_transforms_active,
@@ -43,9 +43,6 @@ from attn.ops.preparing import Prepared, describe_forward
 if TYPE_CHECKING:
     from attn.ops.sharded import Share
 
-# What describing raises for a tensor that only torch's dispatcher can read, or for an argument that is no tensor.
-_UNREADABLE = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
-
 
 def forward(call: Call, out: Tensor | None = None) -> Outputs:
     """Checks the call's tensors, unless an earlier one had their key. With `out`, it must need no gradient."""
@@ -53,7 +50,7 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
     if not is_watched():
         try:  # noqa: SIM105 (`suppress` costs every call a microsecond)
             classes = None if call.query.is_meta else describe_forward(call, out)
-        except _UNREADABLE:
+        except UNREADABLE:
             pass
     if classes is None:
         check_call(call, out)

@@ -5,6 +5,7 @@ import pytest
 
 from attn.cache import _run
 from attn.core.lost_writes import raise_pending
+from attn.core.prepared import CACHE
 from tests.cache.plain import synchronize
 from tests.harness.case import DEVICE, GPU
 
@@ -19,6 +20,7 @@ def device(request):
     from attn.cache import _kernel
 
     with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.dict(CACHE, clear=True))
         if not GPU:
             patches.enter_context(mock.patch.object(_run, "has_kernel", lambda device: True))
         launch = patches.enter_context(mock.patch.object(_kernel, "launch", wraps=_kernel.launch))

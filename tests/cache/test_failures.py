@@ -40,7 +40,7 @@ def interrupted_line(moment):
     count, before = itertools.count(), sys.gettrace()
 
     def trace(frame, event, argument):
-        if not frame.f_globals["__name__"].startswith(("attn.cache._p", "attn.cache._t", "attn.cache._st")):
+        if not frame.f_globals.get("__name__", "").startswith(("attn.cache._p", "attn.cache._t", "attn.cache._st")):
             return None
         if event == "line" and next(count) == moment:
             raise Injected

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from attn.core.overlap import overlaps, overlaps_itself
+from attn.core.overlap import overlapping_pairs, overlaps, overlaps_itself
 
 BUFFER = torch.zeros(4096, dtype=torch.uint8)
 
@@ -31,6 +31,15 @@ def test_agrees_with_a_list_of_every_byte():
         held = bytes_of(a)
         assert overlaps(a, b) == bool(set(held) & set(bytes_of(b)))
         assert overlaps_itself(a) == (len(set(held)) < len(held))
+
+
+def test_a_sweep_finds_the_pairs_that_asking_each_finds():
+    draw = random.Random(1)
+    for _ in range(300):
+        views = [any_view(draw) for _ in range(5)]
+        pairs = [(i, j) for i in range(2) for j in range(i, 5)]
+        found = [(i, j) for i, j in pairs if (overlaps_itself(views[i]) if i == j else overlaps(views[i], views[j]))]
+        assert overlapping_pairs(views, 2) == found
 
 
 @pytest.mark.parametrize("axis", range(4))

@@ -88,7 +88,7 @@ def append(
         q = turn_at(q, cos, sin, (starts[sequence] + index * advances) * (index >= 0), interleaved)
     if k.dtype is torch.float8_e4m3fn:  # written as bytes, by way of a dtype that holds every code
         k, v = k.bfloat16(), v.bfloat16()
-    # Apart, since transformers' two caches are overlapping views of one pool, which a joint write refuses.
+    # Apart, since transformers' V cache is its K cache a page further on, and a joint write refuses shared bytes.
     for tokens, rows in ((k, cache.k), (v, cache.v)):
         attn.cache.write_kv(tokens, None, readable(rows), None, slots.flatten())
     return q, ends
