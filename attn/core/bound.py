@@ -37,7 +37,15 @@ class Bound:
     __rmul__ = __mul__
 
     def __neg__(self) -> "Bound":
-        return Bound("-{}", self)
+        return Bound("-{}", self, least=-self.most, most=-self.least)
+
+    def __floordiv__(self, other: Any) -> "Bound":
+        known = type(other) is int and other > 0 and math.isfinite(self.most - self.least)
+        bounds: Any = {"least": self.least // other, "most": self.most // other} if known else {}
+        return Bound("{} // {}", self, other, **bounds)
+
+    def __rfloordiv__(self, other: Any) -> "Bound":
+        return Bound("{} // {}", other, self)
 
     def __getitem__(self, index: int) -> "Bound":
         return Bound("{}[{}]", self, index)
@@ -50,7 +58,7 @@ def _define(name: str, symbol: str) -> None:
     setattr(Bound, f"__r{name}__", lambda self, other: Bound(f"{{}} {symbol} {{}}", other, self))
 
 
-for _operator in {"add": "+", "sub": "-", "floordiv": "//", "mod": "%", "lshift": "<<"}.items():
+for _operator in {"add": "+", "sub": "-", "mod": "%", "lshift": "<<"}.items():
     _define(*_operator)
 
 

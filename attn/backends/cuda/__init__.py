@@ -8,13 +8,14 @@ import torch
 
 from attn.backends import decoding
 from attn.backends.base import Implementation, Refusal, Spec
-from attn.backends.cuda import backward, decode, forward, fp8
+from attn.backends.cuda import backward, block_lists, decode, forward, fp8
 from attn.backends.cuda.variants import DTYPES
 from attn.backends.fp8 import quantizing_first
 from attn.backends.triton.common import availability
 from attn.core.bound_tensor import VECTOR_BYTES, row_alignment
 from attn.core.target import Target
 from attn.jit import nvrtc
+from attn.scores import cuda as scores
 
 
 def machine_refusals(target: Target) -> Iterator[Refusal]:
@@ -42,6 +43,9 @@ def _operand_refusals(spec: Spec) -> Iterator[Refusal]:
     for name, tensor in (("output", out), ("bias", problem.mask.bias), ("bias", problem.mask.second_bias)):
         if tensor is not None and tensor.dtype not in DTYPES:
             yield Refusal(f"has no kernel for a {tensor.dtype} {name}")
+    for tensor in problem.score_mod.tensors if problem.score_mod else ():
+        if tensor.dtype not in scores.READS:
+            yield Refusal(f"cannot read a captured tensor of {tensor.dtype}")
     if any(row_alignment(tensor) < VECTOR_BYTES for tensor in (*problem[:3], out)):
         yield Refusal("needs a last stride of 1, and addresses and other strides that are multiples of 16 bytes")
 
@@ -49,6 +53,7 @@ def _operand_refusals(spec: Spec) -> Iterator[Refusal]:
 def _tiled_refusals(spec: Spec) -> Iterator[Refusal]:
     problem, mask = spec.problem, spec.problem.mask
     yield from _operand_refusals(spec)
+    yield from block_lists.refusals(problem)
     if problem.quantized:
         yield Refusal("does not read quantized keys and values")
     widest = 512 if spec.gradients is None else 256
@@ -63,8 +68,7 @@ def _tiled_refusals(spec: Spec) -> Iterator[Refusal]:
         return
     if mask.paged:
         yield Refusal("has no backward pass over pages")
-    if spec.gradients.dbias is not None:
-        yield Refusal("does not give the bias's gradient")
+    yield from backward.refusals(problem, spec.gradients)
     if spec.deterministic:
         yield Refusal("sums dQ in no fixed order, and deterministic algorithms are on")
 
@@ -94,6 +98,8 @@ TILED = Implementation(
     prepare=_prepare_tiled,
     machine_refusals=machine_refusals,
     refusals=_tiled_refusals,
+    block_masks=True,
+    score_mod=True,
 )
 FP8 = quantizing_first(TILED, "cuda_fp8", fp8, _quantizer_refusals)
 DECODE = Implementation(
@@ -103,4 +109,5 @@ DECODE = Implementation(
     machine_refusals=machine_refusals,
     refusals=_decode_refusals,
     reservations=decoding.reservations,
+    score_mod=True,
 )

@@ -23,6 +23,7 @@ class Backward(Variant):
 
     out_type: torch.dtype = torch.bfloat16
     shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
+    dbias: bool = False
     split: bool = False
     block_queries: int = 64
     query_columns: int = 64  # of dQ at a time
@@ -61,7 +62,8 @@ class Backward(Variant):
         head_dim, value_dim = self.features.head_dim, self.features.value_dim
         keys, queries = self.block_keys, self.block_queries
         bias_stages = 2 if self.features.bias is Bias.TILED_BIAS else 0
-        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + 800, 1024) * 1024
+        bits = 2 * self.features.bits_bytes(keys, queries)
+        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + bits + 800, 1024) * 1024
         return (
             tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
             + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
@@ -83,18 +85,22 @@ class Backward(Variant):
 
 def splits(features: Features) -> bool:
     """Whether dK and dV together are too much for one warpgroup's registers."""
-    room = 256 - 64 * (features.gathers + features.softcap)
+    learns = features.score_mod is not None and features.score_mod.learned_loads > 0
+    room = 256 if learns else 256 - 64 * (features.gathers + features.softcap)  # a split would part its scores and dP
     return features.head_dim + features.value_dim > room
 
 
 @functools.cache
-def choose(features: Features, out_type: torch.dtype, shared_keys: bool) -> Backward:
-    plain = features.bias is Bias.NO_BIAS and not (features.keep or features.softcap or features.dropout)
+def choose(features: Features, out_type: torch.dtype, shared_keys: bool, dbias: bool = False) -> Backward:
+    functions = features.softcap or features.score_mod is not None
+    plain = features.bias in (Bias.NO_BIAS, Bias.KEY_BIAS) and not (features.gathers or functions or features.dropout)
+    plain = plain and not 0 < features.sparse_grain < 128
     narrow = max(features.head_dim, features.value_dim) <= CHUNK
     variant = Backward(
         features=features,
         out_type=out_type,
         shared_keys=shared_keys,
+        dbias=dbias,
         split=splits(features),
         block_queries=128 if narrow and plain else 64,
     )

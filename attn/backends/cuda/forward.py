@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from attn.backends.cuda import forward_tiles, launch, params, timeline
+from attn.backends.cuda import block_lists, forward_tiles, launch, params, timeline
 from attn.backends.cuda.forward_tiles import WIDEST, half_of
 from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
 from attn.core.arithmetic import ceil_div
@@ -46,11 +46,13 @@ def _launch(problem: Problem, outputs: Outputs, warpgroups: int) -> None:
         for own in (_halves(*operands) if variant.clustered else [operands])
     ]
     streamed_bytes = _shape_of(problem).keys * (2 * (head_dim + value.shape[-1])) // problem.sharing
+    block_mask, lists = block_lists.list_blocks(problem, variant.block_queries, variant.block_keys, by_keys=False)
     fields = {
         "ranks": ranks,
         "bias": params.bias_operand(problem, features, variant.block_queries),
         "mask": params.mask(problem),
-        "schedule": params.schedule(problem, launch.tile_counters(problem), 1, streamed_bytes),
+        "block_mask": block_mask,
+        "schedule": params.schedule(problem, launch.tile_counters(problem, features.listed), 1, streamed_bytes, lists),
         "scoring": params.scoring(problem),
         "pages": params.pages(problem),
         "sinks": params.address(problem.sinks),

@@ -54,7 +54,9 @@ class Forward(Variant):
         streamed = self.stages * (tile_bytes(self.block_keys, head_dim) + tile_bytes(self.block_keys, value_dim))
         bias = 2 * tile_bytes(self.block_queries, self.block_keys) if self.features.bias is Bias.TILED_BIAS else 0
         mailboxes = self.clustered * 4 * self.block_queries * self.block_keys
-        return own + streamed + bias + mailboxes + BOOKKEEPING_BYTES
+        key_terms = self.features.key_keep or self.features.bias is Bias.KEY_BIAS
+        facts = 2 * (self.features.bits_bytes(self.block_queries, self.block_keys) + key_terms * 4 * self.block_keys)
+        return own + streamed + bias + mailboxes + facts + BOOKKEEPING_BYTES
 
     @property
     def product_widths(self) -> tuple[int, int]:
@@ -83,7 +85,7 @@ def choose(
     if clustered:
         head_dim, value_dim = half_of(features.head_dim), half_of(features.value_dim)
         features = dataclasses.replace(features, head_dim=head_dim, value_dim=value_dim)
-    block_keys = min(_block_keys(features), 64 if clustered else 128)
+    block_keys = min(_block_keys(features), 64 if clustered or 0 < features.sparse_grain < 128 else 128)
     variant = Forward(
         features=features,
         clustered=clustered,
@@ -111,7 +113,8 @@ def _block_keys(features: Features) -> int:
 
 def _is_light(features: Features) -> bool:
     """Whether the work on scores leaves registers to spare."""
-    return not (features.gathers or features.dropout or features.softcap or features.bias is Bias.TILED_BIAS)
+    functions = features.softcap or features.score_mod is not None
+    return not (features.gathers or features.dropout or functions or features.bias is Bias.TILED_BIAS)
 
 
 def _held_columns(features: Features, groups: int) -> int:
@@ -129,6 +132,8 @@ def _overlaps(features: Features) -> bool:
 def groups_for(features: Features, shape: Shape) -> int:
     """Narrow heads leave the tensor cores waiting on the softmax, which a third group helps to hide."""
     if max(features.head_dim, features.value_dim) > CHUNK or features.value_dim <= 8 or not _is_light(features):
+        return 2
+    if features.listed:  # masks' blocks line up with tiles of 128 rows
         return 2
     return later(_quicker_groups, shape)
 

@@ -1,6 +1,10 @@
 """A Problem as the fields of the structs that the kernels take. Each function is named for its struct in `csrc/`."""
 
+import ctypes
 import functools
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +17,8 @@ from attn.core.mask import MAX_LENGTH, UNBOUNDED
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
 from attn.jit import driver
+from attn.scores import cuda as scores
+from attn.scores.expression import ScoreMod
 
 Fields = dict[str, Any]
 
@@ -23,6 +29,7 @@ _SECTION_SHARE = 0.4
 # Under a causal mask the longest tile is twice the average, so it takes over two tiles a block to hide it.
 _TAIL_WAVES = 2.5
 HEADS_IN_STEP = 2  # the most that a tile may cover for so long a tail to stay in L2
+_LISTED_PADDING, _LISTED_SQUARE = (2048, 1 << 16), (256, 1 << 18)  # the lengths at which `lists_keep`
 
 
 def address(tensor: Tensor | None) -> int:
@@ -37,14 +44,38 @@ def fits_tma(tensor: Tensor) -> bool:
     return byte_strides(tensor)[-1] == 2 and row_alignment(tensor) == VECTOR_BYTES
 
 
+def is_by_key(dense: Tensor) -> bool:
+    """Whether all queries share it."""
+    return broadcast_strides(dense)[3] == 0
+
+
+def lists_keep(problem: Problem) -> bool:
+    """Whether `keep` is worth turning into bitmaps first, so that what it hides is skipped.
+
+    Key padding costs little as it is, and narrow heads would lose more by their smaller tiles than they gain.
+    """
+    mask, (_, queries, _, _, head_dim) = problem.mask, problem.query.shape
+    if mask.keep is None or mask.rule_blocks is not None or mask.packed or mask.k_starts is not None:
+        return False
+    lengths = most(queries), most(problem.key_capacity)
+    if is_by_key(mask.keep):
+        return head_dim > CHUNK and min(lengths) >= _LISTED_PADDING[0] and max(lengths) <= _LISTED_PADDING[1]
+    return min(lengths) >= _LISTED_SQUARE[0] and max(lengths) <= _LISTED_SQUARE[1]
+
+
 def features_of(problem: Problem) -> Features:
     mask, bias = problem.mask, problem.mask.bias
     if bias is None:
         kind = Bias.NO_BIAS
+    elif is_by_key(bias):
+        kind = Bias.KEY_BIAS
     elif bias.dtype is problem.query.dtype and fits_tma(bias) and mask.k_starts is None:
         kind = Bias.TILED_BIAS  # a sequence that starts at any column would break TMA's alignment
     else:
         kind = Bias.GATHERED_BIAS
+    listed_keep = lists_keep(problem)
+    # With a score function between them, `keep` cannot be added along with a bias.
+    key_keep = mask.keep is not None and not listed_keep and is_by_key(mask.keep) and problem.score_mod is None
     return Features(
         element=problem.query.dtype,
         head_dim=problem.query.shape[-1],
@@ -56,10 +87,14 @@ def features_of(problem: Problem) -> Features:
         softcap=problem.softcap is not None,
         alibi=mask.slopes is not None,
         bias=kind,
-        bias_type=bias.dtype if bias is not None and kind is Bias.GATHERED_BIAS else torch.float32,
+        bias_type=bias.dtype if bias is not None and kind is not Bias.TILED_BIAS else torch.float32,
         second_bias=mask.second_bias is not None,
         second_bias_type=torch.float32 if mask.second_bias is None else mask.second_bias.dtype,
-        keep=mask.keep is not None,
+        keep=mask.keep is not None and not listed_keep and not key_keep,
+        key_keep=key_keep,
+        rule=mask.rule_blocks is not None or listed_keep,
+        sparse_grain=0 if mask.sparse_blocks is None else math.gcd(128, mask.sparse_rows, mask.sparse_columns),
+        score_mod=problem.score_mod and scores.printed(problem.score_mod),
         dropout=problem.dropout is not None,
     )
 
@@ -117,22 +152,27 @@ def mask(problem: Problem) -> Fields:
     fields: Fields = {name: address(getattr(spec, name)) for name in ("q_starts", "k_starts", "k_lengths", "offsets")}
     fields["k_ends"] = address(spec.k_starts) + 4 if spec.k_cumulative else address(spec.k_ends)
     fields |= {name: getattr(spec, name) for name in ("left", "right", "bottom_right", "offset", "k_cumulative")}
+    if spec.by_blocks or lists_keep(problem):
+        fields |= {"covered_queries": spec.covered_queries, "covered_keys": spec.covered_keys}
     sizes = {"sequences": problem.sequences, "query_rows": problem.query.shape[1], "key_capacity": problem.key_capacity}
     return fields | sizes
 
 
-def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: int) -> Fields:
+def schedule(
+    problem: Problem, counters: int, head_step: int, streamed_bytes: int, lists: Fields | None = None
+) -> Fields:
     """`streamed_bytes` is what all the tiles of one head read again and again."""
     batches, _, groups, heads, _ = problem.query.shape
     bias = problem.mask.bias
-    shared_bias = bias is not None and batches != 1 and byte_strides(bias)[0] == 0
+    shared_bias = bias is not None and batches != 1 and byte_strides(bias)[0] == 0 and not is_by_key(bias)
+    uneven = problem.mask.banded or lists is not None
     tiled_heads = groups * heads // head_step
     card = torch.cuda.get_device_properties(problem.query.device)
     fitting = int(card.L2_cache_size * _SECTION_SHARE) // (streamed_bytes + 1)
     section, tail = 1, 0  # where tiles are alike, their order is free to serve L2 alone
-    if shared_bias or problem.mask.banded:
+    if shared_bias or uneven:
         section = later(max, 1, smallest(fitting, batches if shared_bias else tiled_heads * batches))
-    if problem.mask.banded and not shared_bias:
+    if uneven and not shared_bias:
         tail = int((_TAIL_WAVES if head_step <= HEADS_IN_STEP else 1) * card.multi_processor_count)
     return {
         "counters": counters,
@@ -145,6 +185,7 @@ def schedule(problem: Problem, counters: int, head_step: int, streamed_bytes: in
         "tail": tail,
         "batch_fastest": shared_bias,
         "spare_rows": problem.spare_queries,
+        "lists": lists,
     }
 
 
@@ -152,7 +193,7 @@ def dense(tensor: Tensor | None) -> Fields | None:
     return None if tensor is None else {"rows": strided(by_rows(tensor)), "column_stride": byte_strides(tensor)[-1]}
 
 
-def scoring(problem: Problem) -> Fields:
+def scoring(problem: Problem, dcaptured: Sequence[Tensor | None] = ()) -> Fields:
     spec, dropout = problem.mask, problem.dropout
     fields: Fields = {name: dense(getattr(spec, name)) for name in ("bias", "second_bias", "keep")}
     fields |= {"scale": problem.scale, "softcap": problem.softcap, "keep_scale": 1.0}
@@ -165,7 +206,28 @@ def scoring(problem: Problem) -> Fields:
             "keep_scale": dropout.keep_scale,
             "drop_below": dropout.threshold << 16,
         }
+    if problem.score_mod is not None:
+        fields["score_mod"] = score_mod(problem.score_mod, dcaptured)
     return fields | {"heads": problem.query.shape[2] * problem.query.shape[3]}
+
+
+def score_mod(function: ScoreMod, gradients: Sequence[Tensor | None]) -> Fields:
+    tensors = [
+        {"data": each.data_ptr(), "gradient": address(gradient), "sizes": each.shape, "strides": byte_strides(each)}
+        for each, gradient in itertools.zip_longest(function.tensors, gradients)
+    ]
+    typed = list(zip(function.numbers, function.expression.number_types, strict=True))
+    floats = [later(_as_float32, number) if kind == "float" else None for number, kind in typed]
+    return {
+        "tensors": tensors,
+        "floats": floats,
+        "integers": [None if kind == "float" else number for number, kind in typed],
+    }
+
+
+def _as_float32(number: float) -> float:
+    """`struct` would refuse one that overflows."""
+    return ctypes.c_float(number).value
 
 
 def pages(problem: Problem) -> Fields | None:

@@ -15,6 +15,8 @@ from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
 from attn.core.problem import LONG_SUM
 from attn.jit import compiler, structs
+from attn.scores import cuda as scores
+from attn.scores.expression import MAX_DIMS
 
 _CSRC = Path(__file__).with_name("csrc")
 SHARED_LIMIT = 227 * 1024
@@ -30,6 +32,7 @@ class Bias(enum.Enum):
     NO_BIAS = enum.auto()
     TILED_BIAS = enum.auto()  # TMA brings it
     GATHERED_BIAS = enum.auto()  # any dtype and strides, read an element at a time
+    KEY_BIAS = enum.auto()  # the same for every query
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,11 +47,24 @@ class Features:
     softcap: bool = False
     alibi: bool = False
     bias: Bias = Bias.NO_BIAS
-    bias_type: torch.dtype = torch.float32  # of a gathered bias
+    bias_type: torch.dtype = torch.float32  # unless it is tiled
     second_bias: bool = False  # always gathered
     second_bias_type: torch.dtype = torch.float32
-    keep: bool = False
+    keep: bool = False  # gathered
+    key_keep: bool = False  # the same for every query
+    rule: bool = False  # bitmaps: a FunctionMask's, or those made from `keep`
+    sparse_grain: int = 0  # the largest power of two, up to 128, that divides both sides of sparse blocks
+    score_mod: scores.Printed | None = None
     dropout: bool = False
+
+    @property
+    def listed(self) -> bool:
+        """Whether tiles take their blocks from lists."""
+        return self.rule or self.sparse_grain > 0
+
+    def bits_bytes(self, rows: int, columns: int) -> int:
+        """Of a `BlockBits`."""
+        return self.listed * (rows * ceil_div(columns, 64) * (8 if self.rule else 0) + 256)
 
     @property
     def gathers(self) -> bool:
@@ -81,11 +97,23 @@ class Variant:
 
     def struct(self, name: str) -> structs.Type:
         """As this kernel's source declares it."""
-        return _struct(name, self.FILE, self.cluster_size)
+        return _struct(name, self.FILE, tuple(self._array_lengths().items()))
+
+    def _array_lengths(self) -> dict[str, int]:
+        printed = self._printed()
+        slots = {"TENSOR_SLOTS": max(printed.tensors, 1), "NUMBER_SLOTS": max(printed.numbers, 1)}
+        return {"CLUSTER_SIZE": self.cluster_size, "CAPTURED_DIMS": MAX_DIMS if printed.tensors else 1, **slots}
+
+    def _printed(self) -> scores.Printed:
+        return self.features.score_mod or scores.printed(None)
 
     def constants(self) -> dict[str, object]:
         sizes = {"threads": self.threads, "shared_bytes": self.shared_bytes, "params_bytes": self.struct("Params").size}
-        return {name: value for name, value in (vars(self.features) | vars(self) | sizes).items() if name != "features"}
+        printed = self._printed()
+        of_function = {"learned_loads": printed.learned_loads, "unit_slope": printed.unit_slope}
+        constants = vars(self.features) | vars(self) | sizes | of_function | self._array_lengths()
+        del constants["features"]
+        return constants | {"score_mod": self.features.score_mod is not None}
 
     def source(self) -> compiler.Source:
         config = [
@@ -101,6 +129,7 @@ class Variant:
         ]
         element = "bf16" if self.features.element is torch.bfloat16 else "f16"
         generated = {"config.cuh": "\n".join(config), "wgmma.cuh": wgmma.header(self.product_widths, element)}
+        generated["modify.cuh"] = self._printed().text
         return compiler.Source(self.FILE, shipped_files() | generated, "sm_90a")
 
 
@@ -116,9 +145,9 @@ def shipped_files() -> dict[str, str]:
 
 
 @functools.cache
-def _struct(name: str, main: str, cluster_size: int) -> structs.Type:
+def _struct(name: str, main: str, lengths: tuple[tuple[str, int], ...]) -> structs.Type:
     headers = [text for path, text in shipped_files().items() if path.endswith(".cuh")]
-    return structs.declared(name, "\n".join([shipped_files()[main], *headers]), {"CLUSTER_SIZE": cluster_size})
+    return structs.declared(name, "\n".join([shipped_files()[main], *headers]), dict(lengths))
 
 
 def tile_bytes(rows: int, columns: int) -> int:

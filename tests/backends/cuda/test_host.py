@@ -32,7 +32,7 @@ def test_a_divisor_divides(value):
     ("bias", "kind"),
     [
         (QUERY.new_zeros(1, 1, 4, 24, 24), Bias.TILED_BIAS),
-        (QUERY.new_zeros(2, 1, 1, 1, 24), Bias.TILED_BIAS),
+        (QUERY.new_zeros(2, 1, 1, 1, 24), Bias.KEY_BIAS),
         (QUERY.new_zeros(1, 1, 4, 24, 25)[..., :24], Bias.GATHERED_BIAS),
         (QUERY.new_zeros(1, 1, 4, 24, 32)[..., 1:25], Bias.GATHERED_BIAS),
         (QUERY.new_zeros(1, 1, 4, 24, 1), Bias.GATHERED_BIAS),

@@ -1,6 +1,6 @@
 // The device's side of MaskSpec: where a sequence lies, which blocks a tile visits, and which scores are hidden.
 #pragma once
-#include "common/accumulator.cuh"
+#include "common/block_mask.cuh"
 
 constexpr int MAX_LENGTH = 1 << 28;
 
@@ -58,6 +58,7 @@ struct Sequence {
 struct Mask {
   const int *q_starts, *k_starts, *k_ends, *k_lengths, *offsets;  // with `k_lengths`, `k_ends` is only a limit
   int sequences, query_rows, key_capacity, left, right, bottom_right, offset, k_cumulative;
+  int covered_queries, covered_keys;  // by a mask by blocks
 
   // Packed rows after the last sequence count as sequence n, which has no keys. When the tables are `disordered`,
   // every row is that sequence's, and NaN.
@@ -74,6 +75,8 @@ struct Mask {
       const int limit = clamp(given_end, 0, key_capacity);
       found.keys = Range::within(start, end, limit);
       found.bad_tables = start < 0 || end < start || end > limit;
+      if constexpr (LISTED)
+        found.bad_tables |= found.queries.length > covered_queries || found.keys.length > covered_keys;
     }
     const int own = offsets ? clamp(offsets[found.index], -MAX_LENGTH, MAX_LENGTH) : 0;
     found.offset = (bottom_right ? found.keys.length - found.queries.length : 0) + offset + own;

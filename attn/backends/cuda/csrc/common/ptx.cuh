@@ -13,7 +13,6 @@ DEV int lane() { return threadIdx.x % LANES; }
 // Tells the compiler that a value is the same in all lanes, so that it can live in a uniform register.
 DEV int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 DEV int warp_index() { return uniform(threadIdx.x / LANES); }
-constexpr int CLUSTER_SIZE = CLUSTERED ? 2 : 1;
 DEV int cta_rank() { return blockIdx.x % CLUSTER_SIZE; }
 DEV constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 // The sum over this lane and those below it.
@@ -37,6 +36,8 @@ namespace ptx {
 DEV float exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 DEV float log2(float x) { float y; asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 DEV float reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+DEV float sqrt(float x) { float y; asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
+DEV float rsqrt(float x) { float y; asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 DEV float min_or_nan(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
 
 // Two 16-bit floats in one register, the first in its low half.

@@ -6,10 +6,14 @@
 // A run of rows (queries in the forward pass, keys in the backward) of one head of one sequence.
 struct Tile {
   int blocks;  // of columns to visit; 0 ends the queue
-  int row, column;
+  int row;
+  int column;  // of the first block; or with lists, the place of its item
   int head;    // among all query heads; in the backward pass, the first of those that the tile sums over
   Head query_head, kv_head;
   Sequence sequence;
+
+  // How a mask by blocks names one of its heads.
+  DEV Head mask_head() const { return {sequence.index, query_head.group, query_head.index}; }
 };
 
 struct Schedule {
@@ -20,6 +24,26 @@ struct Schedule {
   int tail;           // tiles in the last section: enough short ones to even out its long ones
   int batch_fastest;  // keeps the batch elements that share a bias in one section
   int spare_rows;     // packed sequences with no more get no tiles
+  BlockLists lists;
+
+  // Which blocks a tile visits has two sources: a band, and a list. This finds those within the band's `reach`, and
+  // says if there are any. A tile with none visits one all the same, and so needs no path of its own.
+  template <int ROWS, int COLUMNS> DEV bool find_blocks(Tile& tile, Range reach) const {
+    int count = ceil_div(reach.length, COLUMNS);
+    tile.column = reach.start;
+    if constexpr (LISTED) {
+      const int list = lists.start(tile.sequence.index, tile.head, tile.row / ROWS);
+      const int first = lists.earlier(list, reach.start / COLUMNS);
+      count = lists.earlier(list, ceil_div(reach.start + reach.length, COLUMNS)) - first;
+      tile.column = list + first;
+    }
+    tile.blocks = max(count, 1);
+    return count > 0;
+  }
+  template <int COLUMNS> DEV int column_of(const Tile& tile, int block) const {
+    return LISTED ? lists.items[tile.column + block].block() * COLUMNS : tile.column + block * COLUMNS;
+  }
+  DEV bool is_partial(const Tile& tile, int block) const { return lists.items[tile.column + block].is_partial(); }
 };
 
 // ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.

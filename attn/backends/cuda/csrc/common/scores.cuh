@@ -1,16 +1,15 @@
-// What happens to q.k before the softmax (scale, softcap, bias, ALiBi), and dropout after it.
+// What happens to q.k before the softmax (scale, softcap, bias, ALiBi, score_mod), and dropout after it.
 #pragma once
 #include "common/scheduler.cuh"
+#include "common/score_mod.cuh"
 
 // Plain scores stay as the tensor cores left them, and the scale rides on the exponential's multiply-add.
 // Any feature needs true scores first. So does a scale that is not positive: it would turn -inf and the maximum over.
-constexpr bool TRUE_SCORES = SOFTCAP || ALIBI || BIAS != NO_BIAS || KEEP || !POSITIVE_SCALE;
-
-// A tensor that is indexed by query and key and read an element at a time.
-struct Dense {
-  Strided rows;
-  i64 column_stride;
-};
+constexpr bool TRUE_SCORES = SOFTCAP || ALIBI || BIAS != NO_BIAS || SCORE_MOD || !POSITIVE_SCALE;
+// A bias or `keep` that all queries share, as with key padding, is read once for each key.
+constexpr bool KEY_TERMS = BIAS == KEY_BIAS || KEY_KEEP;
+// Such terms may be so large that the LSE needs its residual.
+constexpr bool HUGE_TERMS = BIAS != NO_BIAS || SCORE_MOD;
 
 struct Scoring {
   Dense bias, second_bias, keep;
@@ -20,6 +19,7 @@ struct Scoring {
   float scale, softcap, keep_scale;
   u32 drop_below;
   int heads;
+  ScoreMod score_mod;
 
   // From the units in which the softmax gets its scores to natural ones.
   DEV float unit() const { return TRUE_SCORES ? 1.f : scale; }
@@ -42,14 +42,6 @@ template <bool BY_KEYS> struct Place {
     return BY_KEYS ? int2{c, r} : int2{r, c};
   }
 };
-
-// tanh.approx is off by 2^-11, which near a cap of 50 is 2% of a probability. The second form here is off by 2^-22,
-// but absolutely, so the small arguments that a large cap makes need the series.
-DEV float hyperbolic_tangent(float x) {
-  const float series = x - x * x * (x * (1.f / 3));
-  const float closed = 1.f - 2.f * ptx::reciprocal(1.f + ptx::exp2(2 * LOG2_E * x));
-  return fabsf(x) < 1.f / 16 ? series : closed;
-}
 
 // Scales and caps. `derivative(w, a, b)` is given the cap's slope at elements 2w and 2w + 1.
 template <int N, class Derivative>
@@ -100,8 +92,42 @@ DEV void add_terms(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS
     UNROLL for (int i = 0; i < scores.SIZE; i++)
       scores[i] -= slope * fabsf(distance + (8 * scores.half(i) - scores.column(i)));
   }
+}
+
+// The user's function at score i.
+template <bool BY_KEYS, int N>
+DEV Modified modify_at(const Accumulator<N>& scores, int i, const Scoring& s, const Place<BY_KEYS>& place) {
+  const int2 at = place.query_and_key(scores, i);
+  return modify(s.score_mod, scores[i], place.tile.sequence.index, place.tile.head + place.head, at.x, at.y);
+}
+
+// `derivative` is as in `scale_scores`.
+template <bool BY_KEYS, int N, class Derivative>
+DEV void modify_scores(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS>& place, Derivative derivative) {
+  if constexpr (SCORE_MOD)
+    UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
+      const Modified a = modify_at(scores, i, s, place), b = modify_at(scores, i + 1, s, place);
+      scores[i] = a.score, scores[i + 1] = b.score;
+      derivative(i / 2, a.slope, b.slope);
+    }
+}
+
+template <bool BY_KEYS, int N>
+DEV void hide_unkept(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS>& place) {
   if constexpr (KEEP)
     gather(s.keep, scores, place, [&](int i, const char* element) { if (!__ldg(element)) scores[i] = -INF; });
+}
+
+// What KEY_TERMS add to a key's scores: -inf where `keep` hides it.
+DEV float key_term(const Scoring& s, const Tile& tile, int head, int key) {
+  if (key >= tile.sequence.keys.length) return 0.f;
+  const auto at = [&](const Dense& of) { return of.at(tile.query_head.plus(head), 0, tile.sequence.keys.start + key); };
+  const float term = BIAS == KEY_BIAS ? ptx::element<BIAS_TYPE>(at(s.bias)) : 0.f;
+  return KEY_KEEP && !__ldg(at(s.keep)) ? -INF : term;
+}
+// `keep` hides a score whatever it is, NaN too.
+DEV float with_key_term(float score, float term) {
+  return KEY_KEEP && term == -INF ? -INF : BIAS == KEY_BIAS ? score + term : score;
 }
 
 // The rule of attn/core/dropout.py: a score is kept when the product of its query's and its key's words is high enough.

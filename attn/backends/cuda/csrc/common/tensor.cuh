@@ -18,6 +18,14 @@ struct Strided {
   DEV char* at(Head head, int row) const { return data + offset(head, row); }
 };
 
+// A tensor [batch, group, head, row, column] that is read an element at a time.
+struct Dense {
+  Strided rows;
+  i64 column_stride;
+
+  DEV const char* at(Head head, int row, int column) const { return rows.at(head, row) + column * column_stride; }
+};
+
 // Division by a number that the host knows, as a multiplication.
 struct Divisor {
   u32 value, magic, shift;

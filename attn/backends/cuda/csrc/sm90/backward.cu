@@ -22,15 +22,18 @@ constexpr int TILE_KEYS = CLUSTER_SIZE * BLOCK_KEYS;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
 constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 constexpr bool TILED = BIAS == TILED_BIAS;
+static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 
 struct Params {
   Operand q, k, v, dout, bias;
   Mask mask;
+  BlockMask block_mask;
   Schedule schedule;
   Scoring scoring;
   Strided dk, dv;
   QuerySums dq;
+  BiasSums dbias;
   const float *lse, *lse_residual, *delta;
   u32* timeline;
 };
@@ -55,6 +58,7 @@ struct Shared {
   SharedTile<TILE_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
   Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
   QueryFacts facts[Q_STAGES];
+  Buffers<BlockBits<WARPS_PER_PRODUCT, BLOCK_QUERIES>, LISTED ? 2 : 0> bits;
   Pipeline<K_STAGES> k_pipeline;
   Pipeline<V_STAGES> v_pipeline;
   Pipeline<Q_STAGES> q_pipeline;  // of `facts` too
@@ -62,7 +66,7 @@ struct Shared {
   ClusterPipeline<DS_STAGES> ds_pipeline;
   Pipeline<DS_STAGES> weights_pipeline;  // when SPLIT, a buffer carries the weights before it carries dS
   Pipeline<1> dq_keys_pipeline;
-  Pipeline<2> bias_pipeline;
+  Pipeline<2> bias_pipeline, bits_pipeline;
   TileQueue queue;
   u64 landed;
   Buffers<DqKeys, CLUSTERED> dq_keys;  // last, where it costs no padding if it is absent
@@ -78,15 +82,17 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 
-// Calls `visit(head, query)` for each block of a tile, with the head counted from the tile's first.
+// Calls `visit(head, query, is_partial)` for each block of a tile, with the head counted from the tile's first.
 template <class Visit> DEV void for_each_block(const Params& p, const Tile& tile, u32& step, Visit visit) {
-  const int first = tile.column, end = first + tile.blocks * BLOCK_QUERIES;
-  int head = 0, query = first;
+  constexpr int STRIDE = LISTED ? 1 : BLOCK_QUERIES;
+  const int first = tile.column, end = first + tile.blocks * STRIDE;
+  int head = 0, at = first;
 #pragma unroll 1
   do {
-    visit(head, query);
-    step++, query += BLOCK_QUERIES;
-    if (query == end) head++, query = first;
+    const ListItem item = LISTED ? p.schedule.lists.items[at] : ListItem{};
+    visit(head, LISTED ? item.block() * BLOCK_QUERIES : at, item.is_partial());
+    step++, at += STRIDE;
+    if (at == end) head++, at = first;
   } while (head < p.schedule.head_step);
 }
 
@@ -102,23 +108,21 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
   u32 round = 0, step = 0;
   for (Tile claimed; scheduler.next(claimed);) {
     if (claimed.row >= claimed.sequence.keys.length) continue;
-    const Range reach = p.mask.band(claimed.sequence).transposed().reach<8>(claimed.row, TILE_KEYS);
+    const Range reach = p.mask.band(claimed.sequence).transposed().reach<DBIAS ? 16 : 8>(claimed.row, TILE_KEYS);
+    if (!p.schedule.find_blocks<TILE_KEYS, BLOCK_QUERIES>(claimed, reach)) claimed.sequence.queries.length = 0;
     claimed.row += cta_rank() * BLOCK_KEYS;
-    // Keys that nothing sees visit one block of no queries, and need no path of their own.
-    if (reach.length == 0) claimed.sequence.queries.length = 0;
     // Tensor cores truncate each addition, so a long sum is cut into tiles that add to dK and dV in memory.
     const int most_blocks = SHARED_KEYS ? ceil_div(LONG_SUM / BLOCK_QUERIES, p.schedule.head_step) : MAX_LENGTH;
-    claimed.column = reach.start;
-    for (int left = max(ceil_div(reach.length, BLOCK_QUERIES), 1); left > 0; left -= claimed.blocks) {
+    for (int left = claimed.blocks; left > 0; left -= claimed.blocks) {
       claimed.blocks = SHARED_KEYS ? min(left, most_blocks) : left;
       const Tile& tile = shared.queue.post(round++, claimed);
-      for_each_block(p, tile, step, [&](int head, int query) {
+      for_each_block(p, tile, step, [&](int head, int query, bool) {
         fill(shared.q_pipeline, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
         fill(shared.dout_pipeline, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
       });
       if constexpr (!SHARED_KEYS) break;
       claimed = tile;
-      claimed.column += claimed.blocks * BLOCK_QUERIES;
+      claimed.column += claimed.blocks * (LISTED ? 1 : BLOCK_QUERIES);
     }
   }
   shared.queue.close(round);
@@ -157,16 +161,16 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
   constexpr int EACH = BLOCK_QUERIES / LANES;
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
-    for_each_block(p, tile, step, [&](int head, int query) {
+    for_each_block(p, tile, step, [&](int head, int query, bool) {
       const i64 first =
           p.scoring.flat_head(tile, head) * p.mask.query_rows + tile.sequence.queries.start + query + lane();
       float lse[EACH], residual[EACH], delta[EACH];
-      bool fusable = BIAS == NO_BIAS;
+      bool fusable = true;
       UNROLL for (int n = 0; n < EACH; n++) {
         const bool exists = query + LANES * n + lane() < tile.sequence.queries.length;
         lse[n] = exists ? p.lse[first + LANES * n] : -INF;
         delta[n] = exists ? p.delta[first + LANES * n] : 0.f;
-        residual[n] = BIAS != NO_BIAS && exists && p.lse_residual ? p.lse_residual[first + LANES * n] : 0.f;
+        residual[n] = HUGE_TERMS && exists && p.lse_residual ? p.lse_residual[first + LANES * n] : 0.f;
       }
       UNROLL for (int n = 0; n < EACH; n++) fusable &= lse[n] == -INF || fabsf(lse[n] * LOG2_E) < FUSABLE_OFFSET;
       fusable = __all_sync(ALL_LANES, fusable);
@@ -177,7 +181,7 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
         const int i = LANES * n + lane();
         facts.lse[i] = lse[n] == -INF ? INF : fusable ? lse[n] * LOG2_E : lse[n];
         facts.delta[i] = delta[n];
-        if constexpr (BIAS != NO_BIAS) facts.residual[i] = residual[n];
+        if constexpr (HUGE_TERMS) facts.residual[i] = residual[n];
         if constexpr (DROPOUT) facts.dropout_words[i] = Dropout::query_word(p.scoring, tile, head, query + i);
       }
       shared.q_pipeline.publish(step);
@@ -185,12 +189,19 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
   });
 }
 
-DEV void load_bias(const Params& p, Shared& shared) {
+DEV void load_bias_and_bits(const Params& p, Shared& shared) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
-    if constexpr (TILED)
-      for_each_block(p, tile, step, [&](int head, int query) {
-        fill(shared.bias_pipeline, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
+    if constexpr (TILED || LISTED)
+      for_each_block(p, tile, step, [&](int head, int query, bool is_partial) {
+        if constexpr (TILED)
+          fill(shared.bias_pipeline, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
+        if constexpr (LISTED) {
+          auto& bits = shared.bits[shared.bits_pipeline.reserve(step)];
+          bits.fetch(p.block_mask, tile.mask_head(), tile.row, query, is_partial);
+          if constexpr (RULE) ptx::arrive_after_copies(shared.bits_pipeline.barrier(step));
+          shared.bits_pipeline.publish(step);
+        }
       });
   });
 }
@@ -210,10 +221,29 @@ template <int AHEAD> struct ColumnFacts {
   DEV float operator[](int i) const { return i / 4 * 2 < AHEAD ? ahead[i / 4 * 2 + i % 2] : own[i / 4 * 8 + i % 2]; }
 };
 
+// Whether dropout keeps score i of a block.
+struct Kept {
+  const Scoring& scoring;
+  const u32* query_words;
+  u32 key_words[2];
+
+  DEV Kept(const Params& p, const QueryFacts& facts, const Place<true>& place)
+      : scoring(p.scoring), query_words(facts.dropout_words + first_column()) {
+    if constexpr (DROPOUT)
+      UNROLL for (int half = 0; half < 2; half++)
+        key_words[half] = Dropout::key_word(scoring, place.tile, place.head, place.row + row_in_warp(half));
+  }
+  DEV bool operator()(int i) const {
+    using Scores = Accumulator<BLOCK_QUERIES>;
+    return !DROPOUT || Dropout::keeps(scoring, query_words[Scores::column(i)], key_words[Scores::half(i)]);
+  }
+};
+
 template <bool FOR_V, bool FOR_K> struct KeyOwner {
-  // dS = weights (dP - delta). The weights are P times the softcap's slope, and negative where dropout struck.
-  // Without either they are P itself, and one copy serves both.
-  static constexpr bool WEIGHTS_ARE_PROBS = !SOFTCAP && !DROPOUT;
+  // dS = weights (dP - delta). The weights are P times the slopes of the softcap and of a score function, and negative
+  // where dropout struck. Without any of these they are P itself, and one copy serves both.
+  static constexpr bool WEIGHTS_ARE_PROBS = !SOFTCAP && !DROPOUT && UNIT_SLOPE;
+  static constexpr bool SIGNED_BY_DROPOUT = DROPOUT && !SCORE_MOD;  // a score function's slope has a sign of its own
   using Scores = Accumulator<BLOCK_QUERIES>;
   using PackedScores = Packed<BLOCK_QUERIES>;
 
@@ -221,6 +251,12 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   Shared& shared;
   Timeline timeline;
   const int warp, group_row = warp / 4 * GROUP_ROWS;  // among the warps that share a product
+
+  // What the gradients of captured tensors need of a block. The compiler keeps only what their derivatives read.
+  struct Unmodified {
+    Scores scores;
+    PackedScores probs;
+  };
 
   u32 step = 0;
   int2 interior;  // the first and the last query at which a block may start and need no masking
@@ -236,7 +272,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       const Descriptor k(shared.k[FOR_V ? shared.k_pipeline.acquire(round) : 0], group_row);
       const Descriptor v(shared.v[FOR_K ? shared.v_pipeline.acquire(round) : 0], group_row);
       const u32 first_step = step;
-      for_each_block(p, tile, step, [&](int head, int query) {
+      for_each_block(p, tile, step, [&](int head, int query, bool) {
         add_block(k, v, Place<true>{tile, head, first_key(tile), query}, step != first_step);
       });
       if constexpr (FOR_V) shared.k_pipeline.release(round);
@@ -252,6 +288,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   DEV void add_block(Descriptor<KTile> k, Descriptor<VTile> v, const Place<true>& place, bool has_sums) {
     Scores scores, dprobs;
     PackedScores weights, own_probs, dscores;
+    Unmodified unmodified;
     PackedScores& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
     const auto& q = shared.q[shared.q_pipeline.stage(step)];
     const auto& dout = shared.dout[shared.dout_pipeline.stage(step)];
@@ -265,7 +302,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       timeline.mark(MULTIPLY);
       multiply_transposed(scores, k, Descriptor(q));
       if constexpr (!SPLIT) shared.dout_pipeline.acquire(step);  // early, as even an open barrier is a read
-      recompute(scores, probs, weights, facts, place);
+      recompute(scores, probs, weights, unmodified, facts, place);
     }
     if constexpr (!FOR_K) {
       shared.q_pipeline.release_after_reads(step);
@@ -300,7 +337,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     }
 
     timeline.mark(GRADIENT);
-    differentiate(dscores, dprobs, weights, delta);
+    differentiate(dscores, dprobs, weights, delta, facts, place);
     timeline.mark(MULTIPLY);
     multiply_add(dk, dscores, Descriptor(q), has_sums);
     if constexpr (OVERLAP) {
@@ -311,17 +348,22 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     if constexpr (!SPLIT) shared.ds_pipeline.reserve(step);
     dscores.store(ds, ds_row);
     shared.ds_pipeline.publish(step, address(ds) + ds.offset(ds_row, 0), WARP_ROWS * CHUNK_BYTES);
+    if constexpr (LEARNED_LOADS > 0) add_captured_gradients(dprobs, unmodified, place);
     await(dk);
     dscores.pin();
     shared.q_pipeline.release_after_reads(step);
   }
 
   // Waits for the scores, and takes them to P and the weights.
-  DEV void recompute(Scores& scores, PackedScores& probs, PackedScores& weights, const QueryFacts& facts,
-                     const Place<true>& place) {
-    const bool fusable = BIAS == NO_BIAS && facts.fusable;
-    const ColumnFacts<!SPLIT && BIAS == NO_BIAS && !KEEP ? 16 : 0> lse(facts.lse);
-    PackedScores bias, slopes;  // the second is the softcap's, in float16
+  DEV void recompute(Scores& scores, PackedScores& probs, PackedScores& weights, Unmodified& unmodified,
+                     const QueryFacts& facts, const Place<true>& place) {
+    const bool fusable = facts.fusable;
+    const ColumnFacts<!SPLIT && !HUGE_TERMS && !KEEP && !LISTED ? 16 : 0> lse(facts.lse);
+    PackedScores bias, cap_slopes, slopes;  // the softcap's are in float16
+    float key_terms[2];
+    if constexpr (KEY_TERMS)
+      UNROLL for (int half = 0; half < 2; half++)
+        key_terms[half] = key_term(p.scoring, place.tile, place.head, place.row + row_in_warp(half));
     if constexpr (TILED) {
       bias.load_transposed(shared.bias[shared.bias_pipeline.acquire(step)], warp * WARP_ROWS);
       shared.bias_pipeline.release_to_tma(step);
@@ -329,9 +371,18 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     await(scores);
     timeline.mark(SOFTMAX);
 
-    scale_scores(scores, p.scoring, [&](int w, float a, float b) { slopes[w] = ptx::pack<FLOAT16>(a, b); });
+    scale_scores(scores, p.scoring, [&](int w, float a, float b) { cap_slopes[w] = ptx::pack<FLOAT16>(a, b); });
     if constexpr (TILED) scores += bias;
     add_terms(scores, p.scoring, place);
+    if constexpr (KEY_TERMS)
+      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = with_key_term(scores[i], key_terms[scores.half(i)]);
+    unmodified.scores = scores;
+    modify_scores(scores, p.scoring, place, [&](int w, float a, float b) { slopes[w] = ptx::pack(a, b); });
+    hide_unkept(scores, p.scoring, place);
+    if constexpr (LISTED) {
+      shared.bits[shared.bits_pipeline.acquire(step)].hide(scores, warp, place.column);
+      shared.bits_pipeline.release_after_reads(step);
+    }
     if (place.column < interior.x || place.column > interior.y)
       p.mask.band(place.tile.sequence).transposed().hide<true, true>(scores, place.row, place.column);
 
@@ -341,38 +392,64 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     } else {
       UNROLL for (int i = 0; i < scores.SIZE; i++) {
         float below = __fmul_rn(scores[i], unit) - lse[i];
-        if constexpr (BIAS != NO_BIAS) below -= residual[scores.column(i)];
+        if constexpr (HUGE_TERMS) below -= residual[scores.column(i)];
         // Another backend's LSE may lie a rounding below this score, which at this size would overflow.
         scores[i] = ptx::exp2(ptx::min_or_nan(below, 0.f) * LOG2_E);
       }
     }
 
-    u32 key_words[2];
-    if constexpr (DROPOUT)
-      UNROLL for (int half = 0; half < 2; half++)
-        key_words[half] = Dropout::key_word(p.scoring, place.tile, place.head, place.row + row_in_warp(half));
+    const Kept kept(p, facts, place);
     UNROLL for (int w = 0; w < probs.SIZE; w++) {
-      float pair[2];
+      float pair[2] = {scores[2 * w], scores[2 * w + 1]}, signed_pair[2];
+      UNROLL for (int n = 0; n < 2; n++) signed_pair[n] = kept(2 * w + n) ? pair[n] : -pair[n];
+      probs[w] = DROPOUT ? ptx::pack_positive(signed_pair[0], signed_pair[1]) : ptx::pack(pair[0], pair[1]);
+      unmodified.probs[w] = ptx::pack(pair[0], pair[1]);
       UNROLL for (int n = 0; n < 2; n++) {
-        const int i = 2 * w + n, query = first_column() + scores.column(i);
-        const bool kept = !DROPOUT || Dropout::keeps(p.scoring, facts.dropout_words[query], key_words[w % 2]);
-        pair[n] = kept ? scores[i] : -scores[i];
+        if constexpr (SIGNED_BY_DROPOUT) pair[n] = signed_pair[n];
+        // A hidden score's slope may be NaN.
+        if constexpr (!UNIT_SLOPE) pair[n] = pair[n] == 0.f ? 0.f : pair[n] * slopes.element(2 * w + n);
+        if constexpr (SOFTCAP) pair[n] *= ptx::unpack<FLOAT16>(cap_slopes[w], n);
       }
-      probs[w] = DROPOUT ? ptx::pack_positive(pair[0], pair[1]) : ptx::pack(pair[0], pair[1]);
-      if constexpr (SOFTCAP) UNROLL for (int n = 0; n < 2; n++) pair[n] *= ptx::unpack<FLOAT16>(slopes[w], n);
       weights[w] = ptx::pack(pair[0], pair[1]);
     }
   }
 
+  // Leaves dP - delta in `dprobs`, with dropout.
   template <class Deltas>
-  DEV void differentiate(PackedScores& dscores, const Scores& dprobs, const PackedScores& weights,
-                         const Deltas& deltas) const {
-    const auto gradient = [&](int i) {
+  DEV void differentiate(PackedScores& dscores, Scores& dprobs, const PackedScores& weights, const Deltas& deltas,
+                         const QueryFacts& facts, const Place<true>& place) const {
+    const Kept kept(p, facts, place);
+    Scores gradients;
+    UNROLL for (int i = 0; i < dprobs.SIZE; i++) {
       const float weight = weights.element(i), delta = deltas[i];
-      if constexpr (DROPOUT) return fabsf(weight) * (weight > 0.f ? dprobs[i] * p.scoring.keep_scale - delta : -delta);
-      else return weight * (dprobs[i] - delta);
-    };
-    UNROLL for (int w = 0; w < dscores.SIZE; w++) dscores[w] = ptx::pack(gradient(2 * w), gradient(2 * w + 1));
+      const bool is_kept = SIGNED_BY_DROPOUT ? weight > 0.f : kept(i);
+      dprobs[i] = !DROPOUT ? dprobs[i] - delta : is_kept ? dprobs[i] * p.scoring.keep_scale - delta : -delta;
+      gradients[i] = (SIGNED_BY_DROPOUT ? fabsf(weight) : weight) * dprobs[i];
+    }
+    UNROLL for (int w = 0; w < dscores.SIZE; w++) dscores[w] = ptx::pack(gradients[2 * w], gradients[2 * w + 1]);
+    if constexpr (DBIAS) {
+      const Range keys = place.tile.sequence.keys;
+      const Head head = place.tile.query_head.plus(place.head);
+      p.dbias.add(gradients, head, keys.start + place.row, place.column, uniform(keys.length - place.row));
+    }
+  }
+
+  DEV void add_captured_gradients(const Scores& dprobs, const Unmodified& unmodified, const Place<true>& place) const {
+    GradientRun runs[LEARNED_LOADS + 1];
+    // The place afresh, or every index is kept in a register from when the scores were modified.
+    const Place<true> again{place.tile, place.head, place.row, uniform(place.column)};
+    UNROLL for (int n = 0; n < Scores::SIZE; n++) {
+      // Along the diagonals, on which tables of relative positions read one element.
+      const int column = n / 2 % (Scores::SIZE / 4), half = n % 2, pair = n / (Scores::SIZE / 2);
+      const int i = (column + half) % (Scores::SIZE / 4) * 4 + 2 * half + pair;
+      const Modified modified = modify_at(unmodified.scores, i, p.scoring, again);
+      const float probability = unmodified.probs.element(i);
+      UNROLL for (int load = 0; load < LEARNED_LOADS; load++) {
+        const float term = probability == 0.f ? 0.f : probability * dprobs[i] * modified.loads[load].slope;
+        runs[load].add(gradient_of(p.scoring.score_mod, load), modified.loads[load].element, term);
+      }
+    }
+    UNROLL for (int load = 0; load < LEARNED_LOADS; load++) runs[load].finish(gradient_of(p.scoring.score_mod, load));
   }
 
   template <int N> DEV void store(const Accumulator<N>& sums, float factor, const Strided& to, const Tile& tile) const {
@@ -414,7 +491,7 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32 round) {
     keys_pipeline.acquire(round);
-    for_each_block(p, tile, step, [&](int head, int query) {
+    for_each_block(p, tile, step, [&](int head, int query, bool) {
       timeline.mark(WAIT);
       const auto& ds = shared.ds[shared.ds_pipeline.acquire(step)];
 #pragma unroll 1
@@ -450,6 +527,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
     shared.ds_pipeline.init(WARPS_PER_PRODUCT, QUERY_WARPS);
     shared.weights_pipeline.init(LANES * WARPS_PER_PRODUCT, 1);
     shared.bias_pipeline.init(1, LANES * WARPS_PER_PRODUCT);
+    shared.bits_pipeline.init(LANES * (1 + RULE), LANES * WARPS_PER_PRODUCT);
     shared.queue.init(KEY_WARPS + QUERY_WARPS + 3);
   }
   open_pipelines();
@@ -461,7 +539,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
     if (warp == 0) schedule_and_load_queries(p, shared, timeline);
     else if (warp == 1) load_keys_and_values(p, shared);
     else if (warp == 2) load_query_facts(p, shared);
-    else load_bias(p, shared);
+    else load_bias_and_bits(p, shared);
   } else if (warp < 4 + KEY_WARPS) {
     ptx::set_registers<KEY_REGISTERS>();
     if constexpr (!SPLIT) KeyOwner<true, true>{p, shared, timeline, warp - 4}.run();

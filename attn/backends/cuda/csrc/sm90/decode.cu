@@ -151,20 +151,21 @@ struct Consumer {
   const Params& p;
   const KStages::Reader keys;
   const VStages::Reader values;
-  const int lowest_key;
+  const int lowest_key, sequence;
 
   int2 seen_by_all;
   struct {
     Queries q;
     float product_scale[2], slope[2];
     int2 seen[2];
-    int diagonal[2];
+    int diagonal[2], query[2], flat_head[2];
     Weighted out;
     OnlineSoftmax<true> softmax = {{-INF, -INF}, {0.f, 0.f}};
   } eights[EIGHTS];
 
   DEV Consumer(const Params& p, const Shared& shared, const Split& split)
-      : p(p), keys(shared.k, p.k, split.kv_head), values(shared.v, p.v, split.kv_head), lowest_key(split.lowest_key) {
+      : p(p), keys(shared.k, p.k, split.kv_head), values(shared.v, p.v, split.kv_head), lowest_key(split.lowest_key),
+        sequence(split.sequence.index) {
     const Band band = p.mask.band(split.sequence);
     const auto seen_by = [&](const Row& row) {
       return int2{max(row.query + band.before, 0), min(row.query + band.after + 1, split.end_key)};
@@ -178,6 +179,7 @@ struct Consumer {
         const Row row(p, split, 8 * e + first_column() + i);
         eight.product_scale[i] = keys.whole_head * eight.q.scale_of(first_column() + i);
         eight.seen[i] = seen_by(row), eight.diagonal[i] = row.query + split.sequence.offset;
+        eight.query[i] = row.query, eight.flat_head[i] = row.flat_head;
         if constexpr (ALIBI) eight.slope[i] = p.scoring.slope(split.sequence, row.flat_head);
       }
     }
@@ -193,6 +195,11 @@ struct Consumer {
       if constexpr (ALIBI)
         UNROLL for (int i = 0; i < Scores::SIZE; i++)
           scores[e][i] -= eight.slope[Scores::half(i)] * abs(eight.diagonal[Scores::half(i)] - key_of(key, i));
+      if constexpr (SCORE_MOD)
+        UNROLL for (int i = 0; i < Scores::SIZE; i++) {
+          const int head = eight.flat_head[Scores::half(i)], query = eight.query[Scores::half(i)];
+          scores[e][i] = modify(p.scoring.score_mod, scores[e][i], sequence, head, query, key_of(key, i)).score;
+        }
       if (key + STEP_KEYS > seen_by_all.y || LEFT_EDGE && key < seen_by_all.x) hide(scores[e], key, eight.seen);
       const Rescale change = eight.softmax.add_few(scores[e], p.scoring.unit() * LOG2_E);
       if (change.needed) eight.out.scale_rows(change.factor);

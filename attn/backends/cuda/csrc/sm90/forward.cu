@@ -11,6 +11,7 @@
 #include "sm90/query_tile.cuh"
 
 constexpr bool TILED = BIAS == TILED_BIAS;
+constexpr bool MASKED_BY_FACTS = LISTED || KEY_TERMS, KEY_FACTS = MASKED_BY_FACTS || DROPOUT;
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
 constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32, CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160;
 
@@ -22,6 +23,7 @@ struct Params {
   Columns ranks[CLUSTER_SIZE];
   Operand bias;
   Mask mask;
+  BlockMask block_mask;
   Schedule schedule;
   Scoring scoring;
   Pages pages;
@@ -36,6 +38,14 @@ struct Params {
 using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
 using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
 
+// What the consumers need to know of a block's keys, besides K and V.
+struct KeyFacts {
+  Buffers<BlockBits<CONSUMER_WARPS, BLOCK_KEYS>, LISTED> bits;
+  alignas(16) float terms[KEY_TERMS ? BLOCK_KEYS : 4];
+  u32 dropout_words[DROPOUT ? BLOCK_KEYS : 4];
+  int has_terms;
+};
+
 struct Shared {
   QTile q[GROUPS];
   SharedTile<BLOCK_KEYS, HEAD_DIM> k[STAGES];
@@ -43,17 +53,19 @@ struct Shared {
   Buffers<BiasTile, TILED ? 2 : 0> bias;
   Staging staging;
   Buffers<PartialSums<BLOCK_KEYS>, CLUSTERED * CONSUMER_WARPS> mailboxes;
-  Buffers<u32[BLOCK_KEYS], DROPOUT ? 2 : 0> key_words;
+  Buffers<KeyFacts, KEY_FACTS ? 2 : 0> facts;
   Pipeline<1> q_pipeline[GROUPS];
   Pipeline<STAGES> k_pipeline, v_pipeline;
-  Pipeline<2> bias_pipeline, dropout_pipeline;
+  Pipeline<2> bias_pipeline, facts_pipeline;
   TileQueue queue;
   u64 landed;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 
 // Blocks run from the last keys to the first: the diagonal, which tends to hold a row's maximum, comes first.
-DEV int first_key(const Tile& tile, int block) { return tile.column + block * BLOCK_KEYS; }
+DEV int first_key(const Params& p, const Tile& tile, int block) {
+  return p.schedule.column_of<BLOCK_KEYS>(tile, block);
+}
 
 // The producer warps
 
@@ -65,14 +77,15 @@ DEV void load_blocks(const Params& p, const Operand& from, KvPipeline& pipeline,
   const Range keys = tile.sequence.keys;
   const Slice slice = from.slice(tile.kv_head, keys.start, keys.length);
   for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
+    const int first = first_key(p, tile, block);
     if constexpr (PAGE_RUN == 0) {
       eraser.fill(pipeline, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
         timeline.mark(LOAD);
-        if (ptx::elect_one()) slice.load(to, barrier, first_key(tile, block));
+        if (ptx::elect_one()) slice.load(to, barrier, first);
         timeline.mark(WAIT);
       });
     } else {
-      const int row = lane() * PAGE_RUN, key = first_key(tile, block) + row;
+      const int row = lane() * PAGE_RUN, key = first + row;
       const int rows = row < BLOCK_KEYS ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
       bool missing;
       const Head head = {p.pages.holding(tile.sequence.index, key, rows > 0, missing), tile.kv_head.group,
@@ -102,7 +115,7 @@ DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
   RowEraser eraser{shared.landed};
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
-    const int behind_window = uniform(p.mask.band(tile.sequence).seen().start - tile.column);
+    const int behind_window = uniform(p.mask.band(tile.sequence).seen().start - first_key(p, tile, 0));
     load_blocks(p, p.own().v, shared.v_pipeline, shared.v, step, tile, eraser, behind_window, timeline, [] {});
   });
 }
@@ -119,21 +132,40 @@ DEV void load_queries(const Params& p, Shared& shared) {
   });
 }
 
-DEV void load_bias_and_dropout(const Params& p, Shared& shared) {
+DEV void load_key_facts(const Params& p, Shared& shared, const Tile& tile, int block, u32 step) {
+  constexpr int EACH = BLOCK_KEYS / LANES;
+  const int first = first_key(p, tile, block);
+  float terms[EACH];
+  bool has_terms = false;
+  if constexpr (KEY_TERMS)
+    UNROLL for (int n = 0; n < EACH; n++) {
+      terms[n] = key_term(p.scoring, tile, 0, first + LANES * n + lane());
+      has_terms |= __any_sync(ALL_LANES, terms[n] != 0.f);
+    }
+
+  KeyFacts& facts = shared.facts[shared.facts_pipeline.reserve(step)];
+  if constexpr (LISTED)
+    facts.bits[0].fetch(p.block_mask, tile.mask_head(), tile.row, first, p.schedule.is_partial(tile, block));
+  if (KEY_TERMS && lane() == 0) facts.has_terms = has_terms;
+  UNROLL for (int n = 0; n < EACH; n++) {
+    const int j = LANES * n + lane();
+    if constexpr (KEY_TERMS) facts.terms[j] = terms[n];
+    if constexpr (DROPOUT) facts.dropout_words[j] = Dropout::key_word(p.scoring, tile, 0, first + j);
+  }
+  if constexpr (RULE) ptx::arrive_after_copies(shared.facts_pipeline.barrier(step));
+  shared.facts_pipeline.publish(step);
+}
+
+DEV void load_bias_and_key_facts(const Params& p, Shared& shared) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
-    if constexpr (TILED || DROPOUT)
+    if constexpr (TILED || KEY_FACTS)
       for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
         if constexpr (TILED) {
           const Slice bias = p.bias.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
-          fill(shared.bias_pipeline, &shared.bias[0], step, bias, tile.row, first_key(tile, block));
+          fill(shared.bias_pipeline, &shared.bias[0], step, bias, tile.row, first_key(p, tile, block));
         }
-        if constexpr (DROPOUT) {
-          u32* words = shared.key_words[shared.dropout_pipeline.reserve(step)];
-          for (int j = lane(); j < BLOCK_KEYS; j += LANES)
-            words[j] = Dropout::key_word(p.scoring, tile, 0, first_key(tile, block) + j);
-          shared.dropout_pipeline.publish(step);
-        }
+        if constexpr (KEY_FACTS) load_key_facts(p, shared, tile, block, step);
       }
   });
 }
@@ -217,7 +249,7 @@ struct Consumer {
     timeline.mark(WAIT);
     blocks_left = uniform(shared.queue.take(round).blocks) - 1;
     if (blocks_left < 0) return false;
-    key = first_key(tile(), blocks_left);
+    key = first_key(p, tile(), blocks_left);
     interior = p.mask.band(tile().sequence).interior(first_row(tile()));
     if constexpr (DROPOUT)
       UNROLL for (int half = 0; half < 2; half++)
@@ -257,7 +289,8 @@ struct Consumer {
 
   // Adds the last block's P V to the output, and takes the next block as far as its probabilities.
   DEV void add_block(Probabilities& last, Probabilities& next, bool& has_output, SetAside<VALUE_DIM>& earlier) {
-    step++, blocks_left--, key -= BLOCK_KEYS;
+    step++, blocks_left--;
+    key = LISTED ? first_key(p, tile(), blocks_left) : key - BLOCK_KEYS;
     issue_both(last, has_output);
     await<1>(scores);
     prepare_scores();
@@ -287,26 +320,40 @@ struct Consumer {
       scores += bias;
       shared.bias_pipeline.release_to_tma(step);
     }
-    add_terms(scores, p.scoring, Place<false>{tile(), 0, first_row(tile()), key});
+    const Place<false> place{tile(), 0, first_row(tile()), key};
+    add_terms(scores, p.scoring, place);
+    if constexpr (KEY_TERMS) add_key_terms(acquire_facts());
+    modify_scores(scores, p.scoring, place, [](int, float, float) {});
+    hide_unkept(scores, p.scoring, place);
+    if constexpr (LISTED) acquire_facts().bits[0].hide(scores, warp, key);
+    if constexpr (MASKED_BY_FACTS && !DROPOUT) shared.facts_pipeline.release_after_reads(step);
     if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
       p.mask.band(tile().sequence).hide<LEFT_BOUND, false>(scores, first_row(tile()), key);
+  }
+
+  DEV KeyFacts& acquire_facts() { return shared.facts[shared.facts_pipeline.acquire(step)]; }
+
+  DEV void add_key_terms(const KeyFacts& facts) {
+    if (!uniform(facts.has_terms)) return;
+    const float* terms = facts.terms + first_column();
+    UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = with_key_term(scores[i], terms[scores.column(i)]);
   }
 
   // Runs `exponentiate(scale, kept)` with this block's dropout.
   template <class Exponentiate> DEV void with_dropout(Exponentiate exponentiate) {
     timeline.mark(SOFTMAX);
-    const u32* words = DROPOUT ? shared.key_words[shared.dropout_pipeline.acquire(step)] + first_column() : nullptr;
+    const u32* words = DROPOUT ? acquire_facts().dropout_words + first_column() : nullptr;
     exponentiate(to_log2(), [&](int i, float probability) {
       const bool kept = !DROPOUT || Dropout::keeps(p.scoring, query_words[scores.half(i)], words[scores.column(i)]);
       return kept ? probability : 0.f;
     });
-    if constexpr (DROPOUT) shared.dropout_pipeline.release_after_reads(step);
+    if constexpr (DROPOUT) shared.facts_pipeline.release_after_reads(step);
   }
   DEV void first_probabilities() {
     with_dropout([&](float scale, auto kept) { softmax.add_exactly(scores, probs, scale, kept); });
   }
   DEV Rescale later_probabilities(Probabilities& to) {
-    const bool first_keys = !LEFT_BOUND && blocks_left == 0;
+    const bool first_keys = LISTED ? key == 0 : !LEFT_BOUND && blocks_left == 0;
     Rescale change;
     with_dropout([&](float scale, auto kept) { change = softmax.add(scores, to, scale, kept, first_keys); });
     return change;
@@ -325,7 +372,7 @@ struct Consumer {
 
     // After the output, whose fence would otherwise wait for these stores.
     store_by_row(p.lse, total[0].lse, total[1].lse, p.scoring, p.mask, finished, queries, row);
-    if constexpr (BIAS != NO_BIAS)
+    if constexpr (HUGE_TERMS)
       store_by_row(p.lse_residual, total[0].residual, total[1].residual, p.scoring, p.mask, finished, queries, row);
     shared.queue.done(round - 1);
   }
@@ -341,7 +388,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
     shared.k_pipeline.init(1, CONSUMER_WARPS);
     shared.v_pipeline.init(1, CONSUMER_WARPS);
     shared.bias_pipeline.init(1, LANES * CONSUMER_WARPS);
-    shared.dropout_pipeline.init(LANES, LANES * CONSUMER_WARPS);
+    shared.facts_pipeline.init(LANES * (1 + RULE), LANES * CONSUMER_WARPS);
     for (int warp = 0; warp < CLUSTERED * CONSUMER_WARPS; warp++) shared.mailboxes[warp].init();
     shared.queue.init(CONSUMER_WARPS + 3);
   }
@@ -354,7 +401,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
     if (warp == 0) schedule_and_load_keys(p, shared, disordered, timeline);
     else if (warp == 1) load_values(p, shared, timeline);
     else if (warp == 2) load_queries(p, shared);
-    else load_bias_and_dropout(p, shared);
+    else load_bias_and_key_facts(p, shared);
   } else {
     ptx::set_registers<CONSUMER_REGISTERS>();
     Consumer{p, shared, timeline, warp - 4}.run();

@@ -26,6 +26,18 @@ struct QuerySums {
   }
 };
 
+// A bias's gradient while it is being summed. Each head's lies as dQ's sums do, with keys for rows.
+struct BiasSums {
+  Strided heads;
+  int keys;
+
+  // A warp's scores from `key` and `query`, which is a multiple of 16. `count` of its keys exist.
+  template <int N> DEV void add(const Accumulator<N>& gradients, Head head, int key, int query, int count) const {
+    const QuerySums sums{(float*)heads.at(head, key), keys};
+    if (count > 0) sums.add(gradients, sums.data + sums.offset(query), count);
+  }
+};
+
 struct RowParams {
   Strided out, dout, dq;
   QuerySums sums;
@@ -101,4 +113,28 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_finish(c
   }
   store_direct<ELEMENT>(dq, {p.scale, p.scale}, p.dq.at(rows.head, rows.first), p.dq.row_stride,
                         p.sums.rows - rows.first);
+}
+
+struct BiasParams {
+  const float4* sums;
+  char* dbias;  // contiguous
+  int jobs, queries, keys, strips;
+};
+
+// Rounds the bias's gradient and turns it back. A thread takes one key's strip of 16 queries.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_bias(const __grid_constant__ BiasParams p) {
+  constexpr Dtype TYPE = BIAS == TILED_BIAS ? ELEMENT : BIAS_TYPE;
+  const u32 job = blockIdx.x * ROW_THREADS + threadIdx.x, key = job % p.keys, strip = job / p.keys;
+  if (job >= p.jobs) return;
+  UNROLL for (int quarter = 0; quarter < (DBIAS ? 4 : 0); quarter++) {
+    const float4 four = __ldcs(p.sums + 4ll * job + quarter);
+    UNROLL for (int n = 0; n < 4; n++) {
+      const int query = strip % p.strips * 16 + n / 2 * 8 + 2 * quarter + n % 2;
+      if (query >= p.queries) continue;
+      const i64 at = ((i64)(strip / p.strips) * p.queries + query) * p.keys + key;
+      const float sum = ((const float*)&four)[n];
+      if constexpr (TYPE == FLOAT32) ((float*)p.dbias)[at] = sum;
+      else ((u16*)p.dbias)[at] = ptx::pack<TYPE>(sum, 0.f);
+    }
+  }
 }

@@ -55,9 +55,8 @@ DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, bool diso
   u32 round = 0;
   for (Tile tile; scheduler.next(tile); round++) {
     const Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, ROWS);
-    // Later keys are not read. Rows that see nothing visit one block of no keys, and need no path of their own.
-    tile.sequence.keys.length = reach.start + reach.length;
-    tile.column = reach.start, tile.blocks = max(ceil_div(reach.length, KEYS), 1);
+    const bool sees_keys = schedule.find_blocks<ROWS, KEYS>(tile, reach);
+    tile.sequence.keys.length = sees_keys || !LISTED ? reach.start + reach.length : 0;  // later keys are not read
     visit(queue.post(round, tile));
   }
   queue.close(round);
