@@ -13,6 +13,7 @@ ROWS_AT_ONCE = 2048
 DROPOUT_SEED = 1
 # A relative error that always passes: long float32 sums differ by this much with their order. TF32 lies far above.
 NEGLIGIBLE = 2e-5
+MAX_DIFFERENCE = 0.05  # from sdpa's result, relative: through a model, bf16 alone gives about 0.01
 
 Head = tuple[int, int]  # batch element, head
 Results = dict[str, Tensor]
@@ -20,6 +21,13 @@ Results = dict[str, Tensor]
 
 class WrongResult(Exception):
     pass
+
+
+def checked_difference(name: str, ours: Tensor, sdpas: Tensor) -> float:
+    difference = float((ours.float() - sdpas.float()).norm() / sdpas.float().norm())
+    if not difference < MAX_DIFFERENCE:
+        raise WrongResult(f"{name}: attn and sdpa differ by {difference:.1e}")
+    return difference
 
 
 class Oracle:

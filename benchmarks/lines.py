@@ -5,13 +5,15 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from benchmarks import decode, fp8
+from benchmarks import decode, fp8, host
 from benchmarks.first_call import FirstCallLine
+from benchmarks.generation import GenerationLine
 from benchmarks.memory import MemoryLine
 from benchmarks.peers import PEERS
 from benchmarks.records import AUTO, Line
 from benchmarks.ring import RingLine
-from benchmarks.speed import HostTimeLine, RateLine
+from benchmarks.soak import SoakLine
+from benchmarks.speed import RateLine
 from benchmarks.training import BATCHES, TrainingLine
 from benchmarks.workload import Workload
 
@@ -20,7 +22,6 @@ PACKED_LENGTHS = (5000, 37, 2900, 811, 129, 3500, 64, 1200, 450, 2293)
 ON_CPU = {"dtype": torch.float32, "device": "cpu"}
 # Compiling Flex for a line takes longer than timing all the others on it.
 QUICK_PEERS = tuple(name for name in PEERS if name != "flex")
-HOST_PEERS = ("sdpa", "fa3", "xformers")  # forcing cuDNN costs host time that is not cuDNN's
 
 GROUPS: dict[str, Sequence[Line]] = {
     "grid": [
@@ -54,10 +55,7 @@ GROUPS: dict[str, Sequence[Line]] = {
             ["cudnn"],
         )
     ],
-    "host": [
-        HostTimeLine("host-causal", Workload(1, 128, causal=True), peers=HOST_PEERS),
-        HostTimeLine("host-one-query", Workload(1, 128, queries=1), peers=HOST_PEERS),
-    ],
+    "host": [*host.LINES, GenerationLine(1), GenerationLine(8), SoakLine("host-soak")],
     "ring": [RingLine("ring-128k", Workload(1, 128 * K, causal=True), ranks=8)],
     "llama": [TrainingLine(batch, compiled) for compiled in (False, True) for batch in BATCHES],
     "start": [FirstCallLine("first-call", Workload(1, K, causal=True))],

@@ -1,4 +1,4 @@
-"""Lines that time one call: its arithmetic rate, or its cost on the host."""
+"""Lines that measure one call's arithmetic rate."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.candidate import Builder, ours, recorded_in
 from benchmarks.check import DROPOUT_SEED, Oracle
-from benchmarks.meters import Clock, DeviceClock, HostClock, median_seconds, synchronize
+from benchmarks.meters import DeviceClock, HostClock, median_seconds, synchronize
 from benchmarks.peers import COMPILED_AT_RUN_TIME, PEERS
 from benchmarks.records import AUTO, Figure, Options, Row
 from benchmarks.workload import Inputs, Workload, random_inputs
@@ -52,36 +52,19 @@ class WorkloadLine:
 
 
 class RateLine(WorkloadLine):
-    unit = "TFLOP/s"
-
-    def clock(self, step: Callable[[], object]) -> Clock:
-        return DeviceClock(step) if self.device == "cuda" else HostClock(step)
-
-    def value(self, seconds: float, pass_name: str) -> float:
-        return self.workload.flops(pass_name) / seconds / 1e12
-
     def measure(self, options: Options) -> Iterator[Row]:
         inputs = random_inputs(self.workload)
         oracle = cache(partial(Oracle, inputs))
+        clock = DeviceClock if self.device == "cuda" else HostClock
         for pass_name in options.passes:
             figures, clocks = {}, {}
             for name, build in self.builders(options).items():
                 figures[name] = figure = Figure()
                 with recorded_in(figure):
-                    clocks[name] = self.clock(_checked_step(build, inputs, pass_name, oracle, name in PEERS, figure))
+                    clocks[name] = clock(_checked_step(build, inputs, pass_name, oracle, name in PEERS, figure))
             for name, seconds in median_seconds(clocks, options.seconds / len(options.passes)).items():
-                figures[name].value = self.value(seconds, pass_name)
-            yield from self.rows(pass_name, self.unit, figures)
-
-
-class HostTimeLine(RateLine):
-    unit = "us"
-
-    def clock(self, step: Callable[[], object]) -> Clock:
-        return HostClock(step)
-
-    def value(self, seconds: float, pass_name: str) -> float:
-        return seconds * 1e6
+                figures[name].value = self.workload.flops(pass_name) / seconds / 1e12
+            yield from self.rows(pass_name, "TFLOP/s", figures)
 
 
 def _checked_step(

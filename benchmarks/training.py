@@ -12,7 +12,7 @@ from torch import Tensor
 from attn import dispatch
 from attn.integrations.transformers import register
 from benchmarks.candidate import Refused
-from benchmarks.check import WrongResult
+from benchmarks.check import checked_difference
 from benchmarks.meters import HostClock, median_seconds, peak_bytes, synchronize
 from benchmarks.records import AUTO, Figure, Options, Row
 
@@ -20,7 +20,6 @@ BATCHES = ("plain", "padded", "packed")
 IMPLEMENTATIONS = ("sdpa", "attn")
 REAL_SHARE = 0.75  # of a padded row
 DOCUMENT_SHARES = (0.31, 0.02, 0.18, 0.05, 0.01, 0.22, 0.07, 0.03, 0.11)
-MAX_DIFFERENCE = 0.05  # between the two implementations' gradients, relative: bf16 alone gives about 0.01
 
 
 class Llama(NamedTuple):
@@ -35,15 +34,19 @@ class Llama(NamedTuple):
     max_position_embeddings: int = 8192
 
 
-@functools.cache
-def _model(shape: Llama, device: str) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+def model_of(shape: Llama, device: str) -> torch.nn.Module:
     if importlib.util.find_spec("transformers") is None:
         raise Refused("transformers is not installed")
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     register()
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**shape._asdict(), use_cache=False), dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(LlamaConfig(**shape._asdict(), use_cache=False), dtype=torch.bfloat16)
+
+
+@functools.cache
+def _model(shape: Llama, device: str) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+    model = model_of(shape, device)
     # A rate of 0 does all the work, and leaves both implementations the same weights.
     return model.train(), torch.optim.AdamW(model.parameters(), lr=0, fused=True)
 
@@ -95,10 +98,8 @@ class TrainingLine:
     def measure(self, options: Options) -> Iterator[Row]:
         steps = {name: self.step(name) for name in IMPLEMENTATIONS}
         with dispatch.recording() as launches:
-            theirs, ours = (steps[name]().float() for name in IMPLEMENTATIONS)
-        difference = float((ours - theirs).norm() / theirs.norm())
-        if not difference < MAX_DIFFERENCE:
-            raise WrongResult(f"a gradient differs from sdpa's by {difference:.1e}")
+            theirs, ours = (steps[name]() for name in IMPLEMENTATIONS)
+        difference = checked_difference("a gradient", ours, theirs)
         figure = Figure(kernel="+".join(dict.fromkeys(name for _, name in launches)), errors={"dk_proj": difference})
 
         # A step is timed to its end, host and all: both implementations wait for the GPU as they build a mask.

@@ -11,7 +11,7 @@ from benchmarks.first_call import FirstCallLine
 from benchmarks.memory import MemoryLine
 from benchmarks.records import Figure, Options, Row
 from benchmarks.results import Results
-from benchmarks.speed import HostTimeLine, RateLine
+from benchmarks.speed import RateLine
 from benchmarks.workload import Workload
 
 TINY = Workload(1, 40, heads=2, head_dim=16, causal=True, dtype=torch.float32, device="cpu")
@@ -21,7 +21,7 @@ TINY = Workload(1, 40, heads=2, head_dim=16, causal=True, dtype=torch.float32, d
 def bench(tmp_path, monkeypatch):
     """Runs the command on tiny lines, and returns its status and what it saved."""
     rates = [RateLine(name, TINY, peers=["sdpa"]) for name in ("first", "second")]
-    others = [HostTimeLine("host", TINY, peers=["sdpa"]), MemoryLine("memory", TINY, peers=["sdpa"])]
+    others = [MemoryLine("memory", TINY, peers=["sdpa"])]
     monkeypatch.setattr(lines, "GROUPS", {"rates": rates, "others": others})
     path = tmp_path / "run.json"
     return lambda *argv: (main([*argv, "--seconds", "0.01", "--out", str(path)]), Results.load(path))
@@ -31,7 +31,7 @@ def test_a_run_writes_json_a_table_and_a_plot(bench, tmp_path):
     status, results = bench("all")
     assert status == 0
     assert results.machine["torch"] == torch.__version__
-    assert len(results.rows) == 2 * 2 + 2 + 3
+    assert len(results.rows) == 2 * 2 + 3
     assert all(row.ours.kernel == "reference" and row.ratios()["sdpa"] > 0 for row in results.rows)
     assert "geometric mean" in (tmp_path / "run.md").read_text()
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,7 @@
 import torch
 
-from attn.backends.reference import fp8 as in_eight_bits
+from attn.backends.reference import fp8 as reference_fp8
+from attn.core.bound import run
 from benchmarks.fp8 import ErrorLine, SpeedLine, plain_attention, relative_error
 from benchmarks.records import Options
 from benchmarks.workload import Workload
@@ -21,7 +22,9 @@ def test_each_precision_gets_two_rates_and_an_error():
 
 
 def test_a_wrong_result_gets_no_figure(monkeypatch):
-    monkeypatch.setattr(in_eight_bits, "attend", lambda problem, rows, blocks, outputs: outputs.out.zero_())
+    monkeypatch.setattr(
+        reference_fp8, "attend", lambda problem, rows, blocks, outputs: run(torch.Tensor.zero_, outputs.out)
+    )
     for row in SpeedLine("speed", WORKLOAD).measure(QUICK):
         assert row.ours.value is None
         assert "WrongResult" in row.ours.failure

@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from attn import dispatch
+from attn.core.mask import MaskSpec
 from attn.integrations.transformers import register
+from attn.ops.preparing import Prepared
 
 transformers = pytest.importorskip("transformers")
 register()
@@ -78,15 +79,14 @@ def using(model, implementation):
 @contextlib.contextmanager
 def masks_seen():
     """The `MaskSpec` of every forward pass that is launched in the block, repeated or not."""
-    masks = []
-    with contextlib.ExitStack() as stack:
-        for backend in dispatch.PRIORITY:
+    masks, run = [], Prepared.run
 
-            def spy(problem, outputs, forward=backend.forward):
-                masks.append(problem.mask)
-                forward(problem, outputs)
+    def spy(prepared, call, *arguments):
+        if any(direction == "forward" for direction, _ in prepared.launches):
+            masks.append(MaskSpec(*call[-1]))
+        return run(prepared, call, *arguments)
 
-            stack.enter_context(mock.patch.object(backend, "forward", spy))
+    with mock.patch.object(Prepared, "run", spy):
         yield masks
 
 
