@@ -32,7 +32,9 @@ def _fp8_refusals(spec: Spec) -> Iterator[Refusal]:
         yield Refusal("only emulates 8-bit products, slowly: on a GPU it must be asked for with op='reference'")
 
 
-REFERENCE = Implementation(backend="reference", name="reference", prepare=_prepare, batch_invariant=True)
+REFERENCE = Implementation(
+    backend="reference", name="reference", prepare=_prepare, batch_invariant=True, block_masks=True, score_mod=True
+)
 TOPK = Implementation(backend="reference", name="reference_topk", prepare=_prepare, batch_invariant=True, gathers=True)
 FP8 = quantizing_first(REFERENCE, "reference_fp8", fp8, _fp8_refusals)
 TANGENT = dataclasses.replace(REFERENCE, name="reference_tangent", prepare=_prepare_tangent, forward_mode=True)

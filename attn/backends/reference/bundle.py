@@ -59,10 +59,7 @@ class Bundle(NamedTuple):
         return self.band.keys_of(self.band.rows)
 
     def row_blocks(self) -> list[range]:
-        return _split(self.band.rows, self.rows_per_tile)
-
-    def key_blocks(self, rows: range) -> list[range]:
-        return _split(self.band.keys_of(rows), self.keys_per_tile)
+        return split(self.band.rows, self.rows_per_tile)
 
     def row_index(self, rows: range) -> Index:
         return _index(self.first_row, rows)
@@ -75,6 +72,9 @@ class Bundle(NamedTuple):
         if isinstance(index, Tensor):
             return index
         return torch.arange(index.start, index.stop, device=self.problem.query.device)
+
+    def positions(self, span: range) -> Tensor:
+        return self.numbers(slice(span.start, span.stop))
 
     def read_rows(self, tensor: Tensor, rows: range) -> Tensor:
         return tensor[self.batch, self.row_index(rows), self.groups, self.heads].movedim(1, 3)
@@ -124,7 +124,7 @@ class Bundle(NamedTuple):
         return view, tuple(only if size == 1 else part for size, part in zip(view.shape, index, strict=False))
 
 
-def _split(span: range, step: int) -> list[range]:
+def split(span: range, step: int) -> list[range]:
     return [span[first : first + step] for first in range(0, len(span), step)]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import budget_for, bundles
-from attn.backends.reference.scores import DropoutTiles, bias_and_mask_
+from attn.backends.reference.scores import DropoutTiles, add_biases_, modify_and_mask_
 from attn.core.formula import OPERAND_LAYOUTS, Formula, Layout, Step
 from attn.core.problem import Outputs, Problem, Tangents
 from attn.core.quantized import decode
@@ -152,7 +152,8 @@ class _Tile:
             scores = (scores / problem.softcap).tanh() * problem.softcap
         for term in (bias, second_bias):
             scores = scores if term is None else scores + term
-        scores = bias_and_mask_(scores, self._bundle, self._rows, self._keys)
+        place = self._bundle, self._rows, self._keys
+        scores = modify_and_mask_(add_biases_(scores, *place), *place)
         if problem.mask.indices is not None:
             listings = self._listings(problem.mask.indices).to(scores.dtype)
             scores = (scores + listings.log()).masked_fill(listings == 0, -math.inf)

@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from attn.backends.reference.blocks import visited_keys
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import bundles
-from attn.backends.reference.scores import DropoutTiles, bias_and_mask_, cap_
+from attn.backends.reference.scores import DropoutTiles, add_biases_, cap_, indices_of, modify_and_mask_
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.quantized import decode, features_in
+from attn.scores.evaluate import backpropagated
 
 MOST_FEATURES = 1 << 20  # of a head's K and V together that the forward pass holds in the working dtype
 LONGEST_TILE = 2048  # keys: a CPU's matrix product may add them one by one, and its error grows with their number
@@ -39,8 +41,9 @@ def fill_as_empty(problem: Problem, outputs: Outputs) -> None:
 
 def backward(problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients) -> None:
     with torch.no_grad(), torch.autocast(problem.query.device.type, enabled=False):
-        gradients.dq.zero_()
-        gradients.delta.zero_()
+        for gradient in (gradients.dq, gradients.delta, *gradients.dcaptured):
+            if gradient is not None:
+                gradient.zero_()
         if output_gradients.dlse is not None:
             gradients.delta.sub_(output_gradients.dlse)
 
@@ -54,7 +57,7 @@ def backward(problem: Problem, saved: Outputs, output_gradients: OutputGradients
         )
         for bundle in bundles(problem):
             _backward_bundle(bundle, saved, output_gradients, sums)
-        for gradient, total in zip(gradients, sums, strict=True):
+        for gradient, total in ((gradients.dk, sums.dk), (gradients.dv, sums.dv), (dbias, sums.dbias)):
             if gradient is not None and total is not None and total is not gradient:
                 gradient.copy_(total)
 
@@ -81,7 +84,7 @@ def _forward_bundle(bundle: Bundle, outputs: Outputs) -> None:
             scores = operands.dots(query, "key", keys)
             if problem.softcap is not None:
                 cap_(scores, problem.softcap)
-            bias_and_mask_(scores, bundle, rows, keys)
+            scores = modify_and_mask_(add_biases_(scores, bundle, rows, keys), bundle, rows, keys)
             previous, row_max = row_max, torch.maximum(row_max, scores.amax(-1, keepdim=True))
             weights = _exp_(scores.sub_(row_max))
             decay = _exp_(previous - row_max)
@@ -92,7 +95,7 @@ def _forward_bundle(bundle: Bundle, outputs: Outputs) -> None:
         return _Sums(row_max, total, out)
 
     for rows in bundle.row_blocks():
-        query, tiles = operands.scaled_query(rows), bundle.key_blocks(rows)
+        query, tiles = operands.scaled_query(rows), visited_keys(bundle, rows)
         # The row max starts at the lowest finite number, so a masked tile never computes -inf - -inf.
         row_max = query.new_full((*query.shape[:-1], 1), torch.finfo(query.dtype).min)
         sinks = None if problem.sinks is None else bundle.read_heads(problem.sinks)
@@ -141,11 +144,12 @@ def _backward_bundle(bundle: Bundle, saved: Outputs, output_gradients: OutputGra
         lse, delta = lse.masked_fill(empty, math.inf), delta.masked_fill_(empty, 0)
         residual = None if saved.lse_residual is None else bundle.read_rows(_as_rows(saved.lse_residual), rows)
 
-        for keys in bundle.key_blocks(rows):
+        for keys in visited_keys(bundle, rows):
             scores, cap_slope = operands.dots(query, "key", keys), None
             if problem.softcap is not None:
                 cap_slope = 1 - (cap_(scores, problem.softcap) / problem.softcap).square_()
-            bias_and_mask_(scores, bundle, rows, keys).sub_(lse)
+            unmodified = add_biases_(scores, bundle, rows, keys)
+            scores = modify_and_mask_(unmodified, bundle, rows, keys).sub_(lse)
             # Another backend's LSE may lie a rounding below a huge score, by more than the exponential can bear.
             weights = _exp_((scores if residual is None else scores.sub_(residual)).clamp_(max=0))
 
@@ -156,6 +160,9 @@ def _backward_bundle(bundle: Bundle, saved: Outputs, output_gradients: OutputGra
             operands.add_to_keys(dv, kept_weights, dout, keys)
 
             dscores = dweights.sub_(delta).mul_(weights)
+            if problem.score_mod is not None:
+                indices, seen = indices_of(bundle, rows, keys), weights != 0
+                dscores = backpropagated(problem.score_mod, unmodified, indices, dscores, seen, gradients.dcaptured)
             if gradients.dbias is not None:
                 bundle.add_to_tile(gradients.dbias, rows, keys, dscores)
             if cap_slope is not None:

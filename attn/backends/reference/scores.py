@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from attn.backends.reference.blocks import hide_blocks_
 from attn.backends.reference.bundle import Band, Bundle
 from attn.core.dropout import MIX_1, MIX_2, Dropout
+from attn.scores.evaluate import modified
 
 _WORD = 0xFFFFFFFF
 _SIGN_BIT = -(1 << 31)
@@ -16,7 +18,7 @@ def cap_(scores: Tensor, softcap: float) -> Tensor:
     return scores.div_(softcap).tanh_().mul_(softcap)
 
 
-def bias_and_mask_(scores: Tensor, bundle: Bundle, rows: range, keys: range) -> Tensor:
+def add_biases_(scores: Tensor, bundle: Bundle, rows: range, keys: range) -> Tensor:
     mask = bundle.problem.mask
     for bias in (mask.bias, mask.second_bias):
         if bias is not None:
@@ -25,10 +27,26 @@ def bias_and_mask_(scores: Tensor, bundle: Bundle, rows: range, keys: range) -> 
         slopes = bundle.read_heads(mask.slopes[bundle.numbers(bundle.sequences).flatten()])
         distances = (_diagonals(rows, keys, scores.device) - bundle.band.offset).abs_()
         scores.addcmul_(slopes.to(scores.dtype), distances.to(scores.dtype), value=-1)
-    if mask.keep is not None:
-        scores.masked_fill_(~bundle.read_tile(mask.keep, rows, keys), -math.inf)
+    return scores
+
+
+def modify_and_mask_(scores: Tensor, bundle: Bundle, rows: range, keys: range) -> Tensor:
+    """With a score function the result is a new tile, and `scores` is left as it was."""
+    score_mod, keep = bundle.problem.score_mod, bundle.problem.mask.keep
+    if score_mod is not None:
+        scores = modified(score_mod, scores, indices_of(bundle, rows, keys))
+    if keep is not None:
+        scores.masked_fill_(~bundle.read_tile(keep, rows, keys), -math.inf)
+    hide_blocks_(scores, bundle, rows, keys)
     mask_edges_(scores, bundle.band, rows, keys)
     return scores
+
+
+def indices_of(bundle: Bundle, rows: range, keys: range) -> tuple[Tensor, ...]:
+    """A score function's b, h, i and j."""
+    heads = bundle.read_heads(bundle.positions(range(math.prod(bundle.problem.query.shape[2:4]))))
+    sequences = bundle.numbers(bundle.sequences).view(-1, 1, 1, 1, 1)
+    return sequences, heads, bundle.positions(rows)[:, None], bundle.positions(keys)
 
 
 def _diagonals(rows: range, keys: range, device: torch.device) -> Tensor:
