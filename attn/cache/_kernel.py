@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import View, hide, reveal, unspecialised, view_of
+from attn.backends.triton.common.arguments import View, view_of
+from attn.backends.triton.common.hidden import hide, reveal, unspecialised
 from attn.backends.triton.common.launch import Tiles, launch
 from attn.backends.triton.common.numerics import INFINITY, narrow, widen
 from attn.backends.triton.common.rows import address

@@ -53,8 +53,14 @@ def is_plain(problem: Problem) -> bool:
     if problem.batch_invariant:
         return False  # its tiles decide its bits, so they must not change as the tensors grow
     mask = problem.mask
-    scoring = mask.bias, mask.keep, mask.slopes, problem.softcap, problem.dropout
-    loading = mask.block_tables, problem.key_coefficients, problem.value_coefficients
+    scoring = mask.bias, mask.keep, mask.slopes, problem.softcap, problem.dropout, problem.score_mod
+    loading = (
+        mask.block_tables,
+        problem.key_coefficients,
+        problem.value_coefficients,
+        mask.rule_blocks,
+        mask.sparse_blocks,
+    )
     return all(extra is None for extra in scoring + loading) and all(map(_has_cheap_addresses, problem[:3]))
 
 

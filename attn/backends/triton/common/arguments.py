@@ -12,39 +12,20 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.core.bound import Bound, multiple_of
+from attn.backends.triton.common.hidden import hide, unspecialised
+from attn.backends.triton.common.score_mod import ScoreFunctions, score_mod_params
+from attn.core.bound import multiple_of
 from attn.core.bound_tensor import VECTOR_BYTES, broadcast_strides
 from attn.core.dropout import Dropout
+from attn.core.mask import RULE_BLOCK
 from attn.core.problem import Coefficients, Problem
 from attn.core.quantized import ENCODINGS, features_in
 
 _TRUE, _FALSE = tl.constexpr(True), tl.constexpr(False)
 _FORMATS = {encoding.dtype: tl.constexpr(name) for name, encoding in ENCODINGS.items()}
-
-
-class Unspecialised(Bound):
-    """A bound number that is the same to Triton whatever its value: a float, or one that is hidden."""
-
-
-def unspecialised(number: Any) -> Any:
-    return Unspecialised("{}", number) if isinstance(number, Bound) else number
-
-
-def hide(number: int) -> int:
-    """Keeps a length from causing recompiles, since `do_not_specialize` does not reach into records.
-
-    The result is never 1 or a multiple of 16, and always takes 64 bits.
-    """
-    return unspecialised(4 * number + ((1 << 34) + 2))
-
-
-@triton.jit
-def reveal(hidden: tl.tensor) -> tl.tensor:
-    return (hidden >> 2).to(tl.int32)
 
 
 class View(NamedTuple):
@@ -60,6 +41,7 @@ class View(NamedTuple):
     # A divisor of the first four strides. Triton itself notes only multiples of 16, and would read a head of 40
     # two bytes at a time.
     alignment: tl.constexpr
+    one_row: tl.constexpr = _FALSE  # a bias that is the same for every query, such as a key-padding mask
 
 
 class CodingParams(NamedTuple):
@@ -118,6 +100,42 @@ class Dropping(NamedTuple):
     keep_scale: float
 
 
+class Blocks(NamedTuple):
+    """[sequence, group, head, query block, key block], each entry HIDDEN, FULL or more. All integers are hidden."""
+
+    pointer: Tensor
+    sequence_stride: int
+    group_stride: int
+    head_stride: int
+    row_stride: int
+    column_stride: int
+    last_row: int
+    last_column: int
+    rows: tl.constexpr  # of a block
+    columns: tl.constexpr
+
+
+class Covered(NamedTuple):
+    """The lengths that a mask's blocks describe, hidden."""
+
+    queries: int
+    keys: int
+
+
+class TileLists(NamedTuple):
+    """For each tile that a program may own, the tiles that it must visit. All integers are hidden.
+
+    A list has the counts of its full and its partial tiles, and then a place for each of the `other_tiles`. The full
+    ones ascend from the first place, and the partial ones from the last, backwards.
+    """
+
+    entries: Tensor  # int32 [sequences, lanes, own_tiles, 2 + other_tiles]
+    sequences: int  # 1 if they share their lists
+    lanes: int  # likewise
+    own_tiles: int
+    other_tiles: int
+
+
 class CallParams(NamedTuple):
     query: View
     key: View
@@ -136,8 +154,17 @@ class CallParams(NamedTuple):
     slopes: Slopes | None
     sinks: Tensor | None
     dropout: Dropping | None
-    # Nothing is added to the scores and the scale is positive, so it can wait and join the exponential's factor.
+    rule: Blocks | None
+    bitmaps: Tensor | None
+    sparse: Blocks | None
+    covered: Covered | None
+    score_mod: ScoreFunctions | None
+    captured: tuple[Any, ...] | None
+    # Nothing is done to the scores and the scale is positive, so it can wait and join the exponential's factor.
     scale_late: tl.constexpr
+    # These two are each kernel's own: see `tile_lists`.
+    lists: TileLists | None = None
+    keep_on_edges: tl.constexpr = _FALSE  # the lists say where `keep` hides nothing
 
 
 def call_of(problem: Problem) -> CallParams:
@@ -145,7 +172,9 @@ def call_of(problem: Problem) -> CallParams:
     batch, rows, groups, heads, _ = problem.query.shape
     columns = problem.key_capacity
     sizes = (batch, rows, columns, problem.sequences, problem.key.shape[0], groups, heads, problem.spare_queries)
-    plain_scores = problem.softcap is None and mask.bias is None and mask.slopes is None
+    plain_scores = all(each is None for each in (problem.softcap, mask.bias, mask.slopes, problem.score_mod))
+    score_mod, captured = (None, None) if problem.score_mod is None else score_mod_params(problem.score_mod)
+    sparse = mask.sparse_blocks
     return CallParams(
         query=view_of(problem.query),
         key=view_of(problem.key if problem.key_coefficients is None else problem.key.view(torch.int8)),
@@ -174,6 +203,12 @@ def call_of(problem: Problem) -> CallParams:
         slopes=None if mask.slopes is None else Slopes(mask.slopes, *mask.slopes.stride()),
         sinks=problem.sinks,
         dropout=None if problem.dropout is None else _dropping(problem.dropout),
+        rule=None if mask.rule_blocks is None else _rule(mask.rule_blocks, groups, heads),
+        bitmaps=mask.rule_bitmaps,
+        sparse=None if sparse is None else blocks_of(sparse, mask.sparse_rows, mask.sparse_columns),
+        covered=Covered(hide(mask.covered_queries), hide(mask.covered_keys)) if mask.by_blocks else None,
+        score_mod=score_mod,
+        captured=captured,
         scale_late=_TRUE if plain_scores and problem.positive_scale else _FALSE,
     )
 
@@ -188,7 +223,19 @@ def view_of(tensor: Tensor) -> View:
 def dense_view_of(tensor: Tensor, columns: int) -> View:
     """For a tensor laid out like the bias."""
     batch, group, head, row, last = broadcast_strides(tensor)
-    return View(tensor, batch, row, group, head, last, columns, tl.constexpr(1))
+    return View(tensor, batch, row, group, head, last, columns, tl.constexpr(1), _TRUE if row == 0 else _FALSE)
+
+
+def blocks_of(tensor: Tensor, rows: int, columns: int) -> Blocks:
+    numbers = *broadcast_strides(tensor), tensor.shape[3] - 1, tensor.shape[4] - 1
+    fields: tuple[Any, ...] = *map(hide, numbers), tl.constexpr(rows), tl.constexpr(columns)
+    return Blocks(tensor, *fields)
+
+
+def _rule(blocks: Tensor, groups: int, heads: int) -> Blocks:
+    sequence, head, row, column = broadcast_strides(blocks)
+    shape = blocks.shape[0], groups, heads, *blocks.shape[2:]
+    return blocks_of(blocks.as_strided(shape, (sequence, heads * head, head, row, column)), RULE_BLOCK, RULE_BLOCK)
 
 
 def _coding(codes: Tensor, coefficients: Coefficients) -> CodingParams:

@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attn.backends.triton.common.arguments import CallParams, View, reveal
+from attn.backends.triton.common.arguments import CallParams, View
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.launch import Tiles, launch, launch_target
 from attn.backends.triton.common.rows import address, rows_at, store_tile
 from attn.backends.triton.common.sequence import head_count, locate_head, locate_sequence
@@ -36,6 +37,8 @@ def bad_rows_kernel(call: CallParams, out: View, lse: tl.tensor, dependent_launc
     sequence = locate_sequence(call, number)
     first_row, end_row, step = sequence.first_row + number * 0, sequence.first_row + sequence.queries + number * 0, 1
     bad = _keys_are_missing(call, number)
+    if call.covered is not None:
+        bad |= (sequence.queries > reveal(call.covered.queries)) | (sequence.keys > reveal(call.covered.keys))
     if call.tables.block_tables is not None:
         span = key_span(sequence, 0, sequence.queries, 1)
         bad |= _pages_are_missing(call, number, sequence.first_column + span.start, sequence.first_column + span.end)

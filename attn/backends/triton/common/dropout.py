@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import CallParams, reveal
+from attn.backends.triton.common.arguments import CallParams
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.sequence import Head, Sequence, stream_of
 from attn.core import dropout
 

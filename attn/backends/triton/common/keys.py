@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import CallParams, View, reveal
+from attn.backends.triton.common.arguments import CallParams, View
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.numerics import clamp
 from attn.backends.triton.common.rows import Rows, address, rows_at
 from attn.backends.triton.common.sequence import Head, Sequence

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from attn.backends.triton.common.arguments import Unspecialised
+from attn.backends.triton.common.hidden import Unspecialised
 from attn.backends.triton.common.numerics import INTERPRETED
 from attn.core.bound import Bound, run
 from attn.core.bound_tensor import BoundTensor

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import CallParams, View, reveal
+from attn.backends.triton.common.arguments import CallParams, View
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.numerics import dot_rows, narrow, widen
 from attn.backends.triton.common.sequence import Head, Sequence, stream_of
 

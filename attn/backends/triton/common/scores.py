@@ -6,6 +6,7 @@ import triton.language as tl
 from attn.backends.triton.common.arguments import CallParams, View
 from attn.backends.triton.common.numerics import INFINITY, tanh, widen
 from attn.backends.triton.common.rows import address
+from attn.backends.triton.common.score_mod import chained
 from attn.backends.triton.common.sequence import Head, Sequence
 from attn.backends.triton.common.visibility import visible
 
@@ -27,6 +28,23 @@ def score(
     edge: tl.constexpr,
 ) -> tl.tensor:
     """Scores in units of `score_unit`, and -inf for hidden keys. Only an `edge` tile is held against the band."""
+    scores = _unmodified(call, sequence, head, products, queries, keys)
+    if call.score_mod is not None:
+        scores = call.score_mod.value(scores, sequence.number, head.number, queries, keys, call.captured)
+        scores = tl.broadcast_to(scores, products.shape)
+        if edge:  # Past the last query the function may give NaN, which would reach dK and dV.
+            scores = tl.where(queries < sequence.queries, scores, -INFINITY)
+    if call.keep is not None and (edge or not call.keep_on_edges):
+        scores = tl.where(_load_dense(call.keep, sequence, head, queries, keys), scores, -INFINITY)
+    if edge:
+        scores = tl.where(visible(sequence, queries, keys), scores, -INFINITY)
+    return scores
+
+
+@triton.jit
+def _unmodified(
+    call: CallParams, sequence: Sequence, head: Head, products: tl.tensor, queries: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
     scores = products
     if call.softcap is not None:
         scores = call.softcap * tanh(products * (call.scale / call.softcap))
@@ -39,11 +57,42 @@ def score(
     if call.slopes is not None:
         offset = sequence.number.to(tl.int64) * call.slopes.sequence_stride + head.number * call.slopes.head_stride
         scores -= tl.load(call.slopes.pointer + offset) * tl.abs(queries + sequence.diagonal - keys).to(tl.float32)
-    if call.keep is not None:
-        scores = tl.where(_load_dense(call.keep, sequence, head, queries, keys), scores, -INFINITY)
-    if edge:
-        scores = tl.where(visible(sequence, queries, keys), scores, -INFINITY)
     return scores
+
+
+@triton.jit
+def through_score_mod(
+    call: CallParams,
+    sequence: Sequence,
+    head: Head,
+    products: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    dscores: tl.tensor,
+) -> tl.tensor:
+    """The gradient of the score function's input, given that of its result."""
+    if call.score_mod is not None:
+        scores = _unmodified(call, sequence, head, products, queries, keys)
+        dscores = chained(
+            dscores, call.score_mod.slope(scores, sequence.number, head.number, queries, keys, call.captured)
+        )
+    return dscores
+
+
+@triton.jit
+def add_to_captured(
+    call: CallParams,
+    sequence: Sequence,
+    head: Head,
+    products: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    dscores: tl.tensor,
+    dcaptured: tl.tuple,
+) -> None:
+    if call.score_mod is not None:
+        scores = _unmodified(call, sequence, head, products, queries, keys)
+        call.score_mod.learn(scores, sequence.number, head.number, queries, keys, call.captured, dscores, dcaptured)
 
 
 @triton.jit
@@ -69,5 +118,10 @@ def dense_elements(
 
 @triton.jit
 def _load_dense(view: View, sequence: Sequence, head: Head, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    pointers, exist = dense_elements(view, sequence, head, queries, sequence.first_column + keys)
+    columns = sequence.first_column + keys
+    if view.one_row:
+        row = address(view, sequence.batch, 0, head.group, head.query)
+        pointers, exist = row + columns.to(tl.int64) * view.last_stride, columns < view.width
+    else:
+        pointers, exist = dense_elements(view, sequence, head, queries, columns)
     return tl.load(pointers, exist, 0.0)

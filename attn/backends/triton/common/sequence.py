@@ -8,7 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import CallParams, reveal
+from attn.backends.triton.common.arguments import CallParams
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.numerics import clamp
 from attn.core.mask import MAX_LENGTH
 
@@ -37,6 +38,11 @@ class Head(NamedTuple):
 @triton.jit
 def head_count(call: CallParams) -> tl.tensor:
     return reveal(call.sizes.groups) * reveal(call.sizes.heads)
+
+
+@triton.jit
+def has_ragged_keys(call: CallParams) -> tl.constexpr:
+    return call.tables.k_starts is not None or call.tables.k_ends is not None or call.tables.k_lengths is not None
 
 
 @triton.jit

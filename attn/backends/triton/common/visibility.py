@@ -1,11 +1,4 @@
-"""Which keys a query sees, and so which tiles a block of queries or keys must visit.
-
-Kernels walk a span twice: over its inner tiles, which need no mask, and then over those on its edges.
-
-    for edge in tl.static_range(2):
-        for step in range(tile_count(span, edge)):
-            keys, present = tile_positions(span, step, edge, block)
-"""
+"""Which keys a query sees under the band, and so the span of tiles that a block of queries or keys may visit."""
 
 from typing import NamedTuple
 
@@ -77,27 +70,27 @@ def tile_count(span: TileSpan, edge: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def band_tile(span: TileSpan, step: tl.tensor, edge: tl.constexpr) -> tl.tensor:
+    """The tile at `step` among the inner ones, or among those on the edges."""
+    if edge:
+        tile = span.first_tile + step
+        tile += tl.where(tile < span.first_inner, 0, span.end_inner - span.first_inner)
+    else:
+        tile = span.first_inner + step
+    return tile
+
+
+@triton.jit
 def tile_positions(
-    span: TileSpan, step: tl.tensor, edge: tl.constexpr, block: tl.constexpr
+    span: TileSpan, tile: tl.tensor, edge: tl.constexpr, block: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The positions in a tile, and which to load. The others may hold NaN, which a weight of 0 would not remove."""
-    if edge:
-        positions = _edge_tile(span, step) * block + tl.arange(0, block)
-        present = within(span, positions)
-    else:
-        positions = (span.first_inner + step) * block + tl.arange(0, block)
-        present = tl.full([block], True, tl.int1)
-    return positions, present
+    positions = tile * block + tl.arange(0, block)
+    return positions, within(span, positions) if edge else tl.full([block], True, tl.int1)
 
 
 @triton.jit
 def visited_tile(span: TileSpan, visit: tl.tensor) -> tl.tensor:
-    """The tile that the two walks reach after `visit` steps in all, for a kernel that loads ahead."""
+    """The tile that is reached after `visit` steps, inner tiles first, for a kernel that loads ahead."""
     inner = tile_count(span, False)
-    return tl.where(visit < inner, span.first_inner + visit, _edge_tile(span, visit - inner))
-
-
-@triton.jit
-def _edge_tile(span: TileSpan, step: tl.tensor) -> tl.tensor:
-    tile = span.first_tile + step
-    return tile + tl.where(tile < span.first_inner, 0, span.end_inner - span.first_inner)
+    return tl.where(visit < inner, span.first_inner + visit, band_tile(span, visit - inner, True))

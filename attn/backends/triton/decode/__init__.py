@@ -49,4 +49,6 @@ DECODE = Implementation(
     refusals=_refusals,
     reservations=_reservations,
     batch_invariant=True,
+    block_masks=True,
+    score_mod=True,
 )

@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attn.backends.triton.common.arguments import CallParams, Sizes, View, hide, reveal
+from attn.backends.triton.common.arguments import CallParams, Sizes, View
+from attn.backends.triton.common.hidden import hide, reveal
 from attn.backends.triton.common.launch import Tiles, launch
 from attn.backends.triton.common.numerics import INFINITY
 from attn.backends.triton.common.rows import Rows, address, load_tile, rows_at, store_tile

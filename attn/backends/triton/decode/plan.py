@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton.common.launch import Tiles, dot_precision, launch_target, padded
+from attn.backends.triton.common.score_mod import gathered_bytes
 from attn.backends.triton.decode.tables import table_for
 from attn.backends.triton.decode.tuning import Kind
 from attn.core.bound import multiple_of
@@ -78,8 +79,8 @@ def plan_for(problem: Problem) -> tuple[DecodePlan, Tiles, int]:
         _storage(key, problem.key_coefficients),
         _storage(value, problem.value_coefficients),
         problem.value_in_key,
-        sum(dense.itemsize for dense in mask.dense_terms),
-        mask.paged,
+        sum(dense.itemsize for dense in mask.dense_terms) + gathered_bytes(problem.score_mod),
+        mask.paged + mask.by_blocks,
         converts_fp8(target),
         problem.sums_many_keys or problem.batch_invariant,  # whose bits must not change with the size of the cache
     )
@@ -113,7 +114,7 @@ def _plan(
     value: Storage,
     aliased: bool,
     dense_bytes: int,
-    paged: bool,
+    indirections: int,
     fp8_hardware: bool,
     long_sums: bool,
 ) -> tuple[DecodePlan, Tiles, int]:
@@ -147,8 +148,7 @@ def _plan(
         stages = max(1, stages * fitting // block_n)
     elif fitting >= 2 * block_n and stages > 1:  # with short steps, more must be on their way to fill the bus
         stages += 1
-    if paged:  # Triton shares the stages between the page table and the keys.
-        stages = 2 * stages - 1
+    stages += indirections * (stages - 1)  # Triton shares them among the list of tiles, the page table and the keys.
 
     nvidia, dependent_launch = target.platform == "cuda", target.has_dependent_launch
     key_method = value_method = "software"

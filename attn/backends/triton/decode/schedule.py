@@ -19,7 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.decoding import FEW_KEYS
-from attn.backends.triton.common.arguments import CallParams, hide, reveal
+from attn.backends.triton.common.arguments import CallParams
+from attn.backends.triton.common.hidden import hide, reveal
 from attn.backends.triton.common.sequence import Sequence, locate_sequence
 from attn.backends.triton.common.visibility import key_span
 from attn.backends.triton.decode.plan import DecodePlan

@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from attn.backends.triton.common.arguments import CallParams, View, call_of, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, view_of
 from attn.backends.triton.common.bad_tables import mark_bad_rows
+from attn.backends.triton.common.blocks import hide_blocks
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.launch import launch
 from attn.backends.triton.common.numerics import INTERPRETED
@@ -13,7 +15,9 @@ from attn.backends.triton.common.rows import Rows, lse_offsets, query_rows, stor
 from attn.backends.triton.common.scores import score
 from attn.backends.triton.common.sequence import Sequence, locate_head, locate_sequence
 from attn.backends.triton.common.softmax import OnlineSoftmax, advance_softmax, finish_softmax, start_softmax
-from attn.backends.triton.common.visibility import key_span, within
+from attn.backends.triton.common.tile_lists import Walker, with_tile_lists
+from attn.backends.triton.common.visibility import TileSpan, key_span, within
+from attn.backends.triton.common.walk import start_walk, step_count, tile_at
 from attn.backends.triton.decode.combine import combine_splits
 from attn.backends.triton.decode.operands import (
     Planes,
@@ -38,6 +42,7 @@ from attn.backends.triton.decode.schedule import (
     work_of,
 )
 from attn.core.bound import switch
+from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Outputs, Problem
 
 # Triton's interpreter takes any `tl.condition` for true.
@@ -46,11 +51,13 @@ condition = (lambda holds, disable_licm: holds) if INTERPRETED else tl.condition
 
 def compute_output(problem: Problem, outputs: Outputs) -> None:
     plan, tiles, resident = plan_for(problem)
+    walker = Walker(MAX_LENGTH, problem.most_queries, tiles.block_n, heads=plan.heads.value, masks_all=True)
 
     def launch_with(grid: Grid) -> None:
         schedule = schedule_for(problem, plan, grid)
         call, out = call_of(problem), view_of(outputs.out)
-        launch(split_kernel, grid.workers * grid.lanes, tiles, call, out, *outputs[1:], schedule, plan)
+        listed = with_tile_lists(problem, call, walker)
+        launch(split_kernel, grid.workers * grid.lanes, tiles, listed, out, *outputs[1:], schedule, plan)
         if grid.may_split:
             combine_splits(call, out, *outputs[1:], schedule, plan, grid, problem)
         mark_bad_rows(problem, call, out, outputs.lse)
@@ -135,14 +142,21 @@ def _attend(
     q = load_query(call, rows, 0, plan.block_k, plan)
     if plan.block_tail > 0:
         q_tail = load_query(call, rows, plan.block_k, plan.block_tail, plan)
+    if call.lists is not None:
+        end = tl.maximum(start, end)
+        walk = start_walk(call, sequence, lane, 0, TileSpan(span.start, span.end, start, end, start, start))
+        start, end = 0, step_count(call, walk, True)
     # Every tile is masked. With so few rows that is cheaper than draining the pipeline for a second loop.
-    for tile in tl.range(start, end, num_stages=plan.stages):
+    for step in tl.range(start, end, num_stages=plan.stages):
+        tile = step if call.lists is None else tile_at(call, walk, step, True)
         keys = tile * plan.block_n + tl.arange(0, plan.block_n)
         present = within(span, keys)
         products = key_products(call, sequence, head, q, keys, present, 0, plan.block_k, plan)
         if plan.block_tail > 0:
             products += key_products(call, sequence, head, q_tail, keys, present, plan.block_k, plan.block_tail, plan)
         scores = score(call, sequence, heads, products, queries[:, None], keys[None, :], True)
+        offsets = tl.arange(0, plan.block_n)[None, :]
+        scores = hide_blocks(call, sequence, heads, scores, queries[:, None], tile, offsets, False)
         softmax, weights, decay = advance_softmax(call, softmax, scores)
         totals = totals * decay[:, None] + folded(weights, plan)
         if plan.value_in_key:  # The compiler sees that it has made this load already.

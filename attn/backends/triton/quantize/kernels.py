@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import View, hide, reveal, view_of
+from attn.backends.triton.common.arguments import View, view_of
+from attn.backends.triton.common.hidden import hide, reveal
 from attn.backends.triton.common.launch import Tiles, launch
 from attn.backends.triton.common.numerics import INFINITY, INTERPRETED, clamp, dot, narrow, widen
 from attn.backends.triton.common.rows import address, load_tile, rows_at

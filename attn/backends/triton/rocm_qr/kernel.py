@@ -11,8 +11,9 @@ Loads land in registers, so nothing is staged in shared memory and Triton's own 
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import CallParams, View, call_of, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, view_of
 from attn.backends.triton.common.bad_tables import mark_bad_rows
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.launch import launch
@@ -22,7 +23,14 @@ from attn.backends.triton.common.schedule import query_program_count, take_query
 from attn.backends.triton.common.scores import score
 from attn.backends.triton.common.sequence import Head, Sequence
 from attn.backends.triton.common.softmax import OnlineSoftmax, advance_softmax, finish_softmax, start_softmax, store_lse
-from attn.backends.triton.common.visibility import TileSpan, key_span, tile_count, tile_positions, visited_tile
+from attn.backends.triton.common.visibility import (
+    TileSpan,
+    band_tile,
+    key_span,
+    tile_count,
+    tile_positions,
+    visited_tile,
+)
 from attn.backends.triton.rocm_qr.plan import QrPlan, plan_for
 from attn.backends.triton.rocm_qr.slices import add_weighted, load_slices, sliced_products, store_slices, zero_slices
 from attn.core.problem import Outputs, Problem
@@ -54,7 +62,7 @@ def qr_kernel(call: CallParams, out: View, lse: tl.tensor, lse_residual: tl.tens
     for edge in tl.static_range(2):
         for step in range(tile_count(span, edge)):
             visit = edge * tile_count(span, False) + step
-            keys, present = tile_positions(span, step, edge, plan.block_n)
+            keys, present = tile_positions(span, band_tile(span, step, edge), edge, plan.block_n)
             if not plan.prefetch:
                 k = request_keys(call, sequence, head, span, visit, True, plan)
             scores = score(call, sequence, head, sliced_products(q, k), queries[:, None], keys[None, :], edge)

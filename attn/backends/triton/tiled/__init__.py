@@ -21,6 +21,14 @@ def refusals(spec: Spec, most_key_dims: int = MAX_HEAD_DIM) -> Iterator[Refusal]
         yield Refusal(f"takes head dimensions up to {MAX_HEAD_DIM}{keys}, not {max(query.shape[-1], out.shape[-1])}")
 
 
+def _refusals(spec: Spec) -> Iterator[Refusal]:
+    yield from refusals(spec)
+    if spec.deterministic and spec.gradients and any(each is not None for each in spec.gradients.dcaptured):
+        yield Refusal(
+            "sums the gradient of a captured tensor in no fixed order, but deterministic results are asked for"
+        )
+
+
 def _prepare(spec: Spec) -> None:
     from attn.backends.triton.tiled.gradients import compute_gradients
     from attn.backends.triton.tiled.output import compute_output
@@ -43,10 +51,12 @@ TILED = Implementation(
     name="triton_tiled",
     prepare=_prepare,
     machine_refusals=availability.machine_refusals,
-    refusals=refusals,
+    refusals=_refusals,
     reservations=availability.reservations,
     batch_invariant=True,
+    block_masks=True,
+    score_mod=True,
 )
 TANGENT = dataclasses.replace(
-    TILED, name="triton_tangent", prepare=_prepare_tangent, forward_mode=True, block_masks=False, score_mod=False
+    TILED, name="triton_tangent", prepare=_prepare_tangent, forward_mode=True, score_mod=False
 )

@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import CallParams, View, call_of, hide, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, view_of
+from attn.backends.triton.common.blocks import hide_blocks
 from attn.backends.triton.common.dropout import drop, keep_scale
+from attn.backends.triton.common.hidden import hide, reveal
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.launch import launch
@@ -26,10 +28,19 @@ from attn.backends.triton.common.rows import (
     store_tile,
 )
 from attn.backends.triton.common.schedule import sequences_touching, take_tile
-from attn.backends.triton.common.scores import score, through_softcap
-from attn.backends.triton.common.sequence import Head, Sequence, head_count, locate_head, locate_sequence
+from attn.backends.triton.common.scores import score, through_score_mod, through_softcap
+from attn.backends.triton.common.sequence import (
+    Head,
+    Sequence,
+    has_ragged_keys,
+    head_count,
+    locate_head,
+    locate_sequence,
+)
 from attn.backends.triton.common.softmax import probabilities
-from attn.backends.triton.common.visibility import key_span, query_span, tile_count, tile_positions, within
+from attn.backends.triton.common.tile_lists import Walker, with_tile_lists
+from attn.backends.triton.common.visibility import key_span, query_span, tile_positions, within
+from attn.backends.triton.common.walk import start_walk, step_count, tile_at
 from attn.backends.triton.tiled.dscores import BackwardParams, load_row_terms, score_gradient
 from attn.backends.triton.tiled.plan import TiledPlan, plan_for
 from attn.core.arithmetic import ceil_div
@@ -57,12 +68,16 @@ class Region(NamedTuple):
 
 
 def compute_dkv(problem: Problem, call: CallParams, backward: BackwardParams, dk: Tensor, dv: Tensor) -> None:
-    mask = problem.mask
-    if not (mask.paged or (mask.packed and (mask.keys_overlap or mask.k_starts is None))):
+    mask, (_, tiles) = problem.mask, plan_for("dkv", problem)
+    adds = mask.paged or (mask.packed and (mask.keys_overlap or mask.k_starts is None))
+    # Programs that add divide the columns, so their keys may straddle two of a sequence's own tiles.
+    reach = tiles.block_n * (2 if adds and mask.k_starts is not None else 1)
+    call = with_tile_lists(problem, call, Walker(tiles.block_n, reach, tiles.block_m, transposed=True))
+    if not adds:
         return _fill(problem, call, backward, dk, dv, add=False)
     dk_sums, dv_sums = (gradient.new_zeros(*gradient.shape, dtype=torch.float32) for gradient in (dk, dv))
     if mask.paged:
-        run(_add_by_pages, problem, backward, dk_sums, dv_sums)
+        run(_add_by_pages, problem, call, backward, dk_sums, dv_sums)
     else:
         _fill(problem, call, backward, dk_sums, dv_sums, add=True)
     run(Tensor.copy_, dk, dk_sums)
@@ -79,11 +94,11 @@ def _fill(
     launch(dkv_kernel, programs, tiles, call, backward, results, plan)
 
 
-def _add_by_pages(problem: Problem, backward: BackwardParams, *totals: Tensor) -> None:
+def _add_by_pages(problem: Problem, call: CallParams, backward: BackwardParams, *totals: Tensor) -> None:
     """A program cannot find the sequences that use a page. So they are computed apart, as many at once as would fill
     the cache, and summed by `index_add_`, which obeys `torch.use_deterministic_algorithms`.
     """
-    mask, call, count = problem.mask, call_of(problem), len(totals[0])
+    mask, count = problem.mask, len(totals[0])
     assert mask.block_tables is not None
     pages = mask.block_tables[: problem.sequences, : ceil_div(problem.key_capacity, mask.page_size)]
     at_once = max(1, count // max(pages.shape[1], 1))
@@ -126,10 +141,7 @@ def dkv_kernel(call: CallParams, backward: BackwardParams, results: Results, pla
             if first_key < sequence.keys:
                 _sum_over_queries(call, backward, results, region, sequence, first_key, plan)
 
-    ragged: tl.constexpr = (
-        call.tables.k_starts is not None or call.tables.k_ends is not None or call.tables.k_lengths is not None
-    )
-    if ragged and not results.add:
+    if has_ragged_keys(call) and not results.add:
         no_dk, no_dv = tl.zeros([plan.block_n, 1], tl.float32), tl.zeros([plan.block_n, 1], tl.float32)
         _write(results, region, columns, unclaimed, no_dk, no_dv)
 
@@ -156,8 +168,10 @@ def _sum_over_queries(
     for edge in tl.static_range(2):
         for member in range(call.heads_per_kv_head):
             head = Head(region.head.number + member, region.head.group, region.head.query + member, region.head.kv)
-            for step in range(tile_count(span, edge)):
-                queries, present = tile_positions(span, step, edge, plan.block_m)
+            walk = start_walk(call, sequence, head.number, tl.maximum(first_key, 0) // plan.block_n, span)
+            for step in range(step_count(call, walk, edge)):
+                tile = tile_at(call, walk, step, edge)
+                queries, present = tile_positions(span, tile, edge, plan.block_m)
                 q = load_operand(query_rows(call.query, sequence, head, queries, present), region.qk_dims)
                 dout = load_operand(query_rows(backward.dout, sequence, head, queries, present), region.v_dims)
                 lse, lse_residual, delta = load_row_terms(call, backward, sequence, head, queries, present)
@@ -166,10 +180,14 @@ def _sum_over_queries(
                 products = row_products(k, q, plan.block_sum, plan.precision)
                 dweights = row_products(v, dout, plan.block_sum, plan.precision)
                 scores = score(call, sequence, head, products, i, j, edge)
+                if edge:
+                    offsets = tl.arange(0, plan.block_m)[None, :]
+                    scores = hide_blocks(call, sequence, head, scores, j, tile, offsets, True)
                 weights = probabilities(call, scores, lse[None, :], lse_residual[None, :])
                 kept = drop(call, sequence, head, weights, i, j)
                 dv = add_product(dv, kept, dout.tile, plan.precision, plan.long_sums)
                 dscores = score_gradient(call, sequence, head, weights, dweights, delta[None, :], i, j)
+                dscores = through_score_mod(call, sequence, head, products, i, j, dscores)
                 dk = add_product(dk, through_softcap(call, products, dscores), q.tile, plan.precision, plan.long_sums)
 
     owned = (keys >= 0) & (keys < sequence.keys)

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import CallParams, View, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, view_of
 from attn.backends.triton.common.dropout import drop, keep_scale
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.rows import lse_offsets
 from attn.backends.triton.common.sequence import Head, Sequence, stream_of
 from attn.core.problem import OutputGradients, Outputs

@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton.common.amd import compiler_settings
-from attn.backends.triton.common.arguments import CallParams, View, call_of, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, view_of
 from attn.backends.triton.common.bad_tables import mark_bad_rows
+from attn.backends.triton.common.blocks import hide_blocks
 from attn.backends.triton.common.codes import load_features
 from attn.backends.triton.common.dropout import drop, keep_scale
+from attn.backends.triton.common.hidden import reveal
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.launch import launch
 from attn.backends.triton.common.numerics import add_product, dot_rows
@@ -16,7 +18,9 @@ from attn.backends.triton.common.schedule import query_program_count, take_query
 from attn.backends.triton.common.scores import score
 from attn.backends.triton.common.sequence import Head, Sequence
 from attn.backends.triton.common.softmax import advance_softmax, finish_softmax, start_softmax, store_lse
-from attn.backends.triton.common.visibility import key_span, tile_count, tile_positions
+from attn.backends.triton.common.tile_lists import Walker, with_tile_lists
+from attn.backends.triton.common.visibility import key_span, tile_positions
+from attn.backends.triton.common.walk import start_walk, step_count, tile_at
 from attn.backends.triton.tiled.plan import TiledPlan, plan_for
 from attn.core.problem import Outputs, Problem
 
@@ -25,7 +29,8 @@ def compute_output(problem: Problem, outputs: Outputs) -> None:
     plan, tiles = plan_for("output", problem)
     programs = query_program_count(problem, tiles.block_m, plan.parts.value)
     call, out = call_of(problem), view_of(outputs.out)
-    launch(output_kernel, programs, tiles, call, out, *outputs[1:], plan, settings=compiler_settings(problem))
+    listed = with_tile_lists(problem, call, Walker(tiles.block_m, tiles.block_m, tiles.block_n))
+    launch(output_kernel, programs, tiles, listed, out, *outputs[1:], plan, settings=compiler_settings(problem))
     mark_bad_rows(problem, call, out, outputs.lse)
 
 
@@ -43,13 +48,18 @@ def output_kernel(call: CallParams, out: View, lse: tl.tensor, lse_residual: tl.
     weighted = tl.zeros([plan.block_m, plan.block_v], tl.float32)
 
     span = key_span(sequence, first_query, plan.block_m, plan.block_n)
+    walk = start_walk(call, sequence, head.number, first_query // plan.block_m, span)
     for edge in tl.static_range(2):
-        for step in range(tile_count(span, edge)):
-            keys, present = tile_positions(span, step, edge, plan.block_n)
+        for step in range(step_count(call, walk, edge)):
+            tile = tile_at(call, walk, step, edge)
+            keys, present = tile_positions(span, tile, edge, plan.block_n)
             products = _products(call, sequence, head, q, keys, present, plan)
-            scores = score(call, sequence, head, products, queries[:, None], keys[None, :], edge)
+            i, j = queries[:, None], keys[None, :]
+            scores = score(call, sequence, head, products, i, j, edge)
+            if edge:
+                scores = hide_blocks(call, sequence, head, scores, i, tile, tl.arange(0, plan.block_n)[None, :], False)
             softmax, weights, decay = advance_softmax(call, softmax, scores)
-            weights = drop(call, sequence, head, weights, queries[:, None], keys[None, :])
+            weights = drop(call, sequence, head, weights, i, j)
             v = load_features(call, call.value, call.value_coding, sequence, head, keys, present, first_v, plan.block_v)
             weighted = add_product(weighted * decay[:, None], weights, v, plan.precision, plan.long_sums)
 

@@ -7,9 +7,12 @@ import triton.language as tl
 
 from attn.backends.triton.common.amd import is_plain
 from attn.backends.triton.common.launch import Tiles, launch_target, padded
+from attn.backends.triton.common.score_mod import gathered_bytes
 from attn.backends.triton.tiled.amd_tables import amd_tiles_for
-from attn.backends.triton.tiled.tables import Kernel, precision_for, tiles_for
+from attn.backends.triton.tiled.tables import Kernel, no_larger_than, precision_for, tiles_for
 from attn.core.arithmetic import ceil_div
+from attn.core.bound_tensor import broadcast_strides
+from attn.core.mask import MAX_LENGTH
 from attn.core.problem import Problem
 from attn.core.quantized import features_in
 
@@ -28,20 +31,36 @@ class TiledPlan(NamedTuple):
 
 
 def plan_for(kernel: Kernel, problem: Problem) -> tuple[TiledPlan, Tiles]:
-    query, mask = problem.query, problem.mask
+    query = problem.query
     head_dim, value_dim = query.shape[-1], features_in(problem.value)
     target = launch_target(query.device)
     width = padded(max(head_dim, value_dim))
     if target.platform == "rocm" and kernel != "tangent":
         tiles = amd_tiles_for(kernel, target, query.itemsize, width, is_plain(problem))
     else:
-        dense_bytes = sum(dense.itemsize for dense in mask.dense_terms)
-        tiles = tiles_for(kernel, target, query.itemsize, width, dense_bytes)
+        tiles = tiles_for(kernel, target, query.itemsize, width, _dense_bytes(problem))
+        tiles = no_larger_than(tiles, kernel, *_useful_sizes(problem))
     if kernel == "dkv":
         long_sums = problem.sums_many_queries(problem.sharing)
     else:  # An invariant sequence's bits must not change with the size of its cache.
         long_sums = kernel != "dbias" and (problem.sums_many_keys or problem.batch_invariant)
     return _plan(kernel, tiles, head_dim, value_dim, precision_for(query.dtype, target, width), long_sums), tiles
+
+
+def _dense_bytes(problem: Problem) -> int:
+    """That are loaded for each score. A score function counts for one at least, since it needs the registers."""
+    squares = sum(dense.itemsize for dense in problem.mask.dense_terms if broadcast_strides(dense)[3] != 0)
+    return max(squares + gathered_bytes(problem.score_mod), problem.score_mod is not None)
+
+
+def _useful_sizes(problem: Problem) -> tuple[int, int]:
+    """The queries and keys past which a tile would mostly hold what is hidden, or absent."""
+    mask = problem.mask
+    if mask.sparse_blocks is not None:
+        return mask.sparse_rows, mask.sparse_columns
+    if mask.bias is not None and not problem.batch_invariant and problem.longest_queries == problem.longest_keys == 64:
+        return 64, 64  # the windows of a vision model
+    return MAX_LENGTH, MAX_LENGTH
 
 
 @functools.cache

@@ -77,7 +77,8 @@ TABLES = {"sm_90": HOPPER, "sm_100": BLACKWELL, "sm_103": BLACKWELL, "cuda": NVI
 def tiles_for(kernel: Kernel, target: Target, itemsize: int, width: int, dense_bytes: int) -> Tiles:
     """`width` is the larger head dimension, and `dense_bytes` what a bias and a boolean mask hold for one score."""
     if kernel == "dbias":
-        return Tiles(64, 64, 4, 1, block_sum=0 if itemsize * width <= 256 else 128 // itemsize)
+        ahead = target.is_gpu and itemsize * width <= 128 and dense_bytes <= 4
+        return Tiles(64, 64, 4, 2 if ahead else 1, block_sum=0 if itemsize * width <= 256 else 128 // itemsize)
     if kernel == "tangent":
         column = HOPPER_TANGENT if target.arch == "sm_90" else SMALL_TANGENT
         dense_bytes *= 2  # a bias may have a tangent
@@ -86,6 +87,16 @@ def tiles_for(kernel: Kernel, target: Target, itemsize: int, width: int, dense_b
         column = {key: getattr(entry, kernel) for key, entry in table.items()}
     tiles = column[min(key for key in column if key >= (itemsize, width))]
     return _with_room_for_bias(tiles, kernel, dense_bytes) if dense_bytes and tiles.stages > 1 else tiles
+
+
+def no_larger_than(tiles: Tiles, kernel: Kernel, queries: int, keys: int) -> Tiles:
+    """Cuts to 64 each side that is longer than is useful. Four warps hold 64 of the rows that a program owns."""
+    cut = tiles._replace(
+        block_m=64 if tiles.block_m > max(queries, 64) else tiles.block_m,
+        block_n=64 if tiles.block_n > max(keys, 64) else tiles.block_n,
+    )
+    fewer_rows = cut.block_n < tiles.block_n if kernel == "dkv" else cut.block_m < tiles.block_m
+    return cut._replace(warps=4) if fewer_rows else cut
 
 
 def precision_for(dtype: torch.dtype, target: Target, width: int) -> str:

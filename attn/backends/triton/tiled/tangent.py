@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from attn.backends.triton.common.arguments import CallParams, View, call_of, dense_view_of, view_of
+from attn.backends.triton.common.blocks import hide_blocks
 from attn.backends.triton.common.dropout import drop, keep_scale
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
@@ -24,7 +25,9 @@ from attn.backends.triton.common.schedule import query_program_count, take_query
 from attn.backends.triton.common.scores import dense_elements, score, through_softcap
 from attn.backends.triton.common.sequence import Head, Sequence
 from attn.backends.triton.common.softmax import probabilities, subtractable
-from attn.backends.triton.common.visibility import key_span, tile_count, tile_positions
+from attn.backends.triton.common.tile_lists import Walker, with_tile_lists
+from attn.backends.triton.common.visibility import key_span, tile_positions
+from attn.backends.triton.common.walk import start_walk, step_count, tile_at
 from attn.backends.triton.tiled.plan import TiledPlan, plan_for
 from attn.core.problem import Outputs, Problem, Tangents
 
@@ -52,7 +55,8 @@ def compute_tangents(problem: Problem, saved: Outputs, tangents: Tangents, resul
     given = TangentParams(query, key, value, bias, second_bias, tangents.sinks, tl.constexpr(moves_scores))
     programs = query_program_count(problem, tiles.block_m, plan.parts.value)
     arguments = view_of(saved.out), saved.lse, saved.lse_residual, view_of(results.out), results.lse
-    launch(tangent_kernel, programs, tiles, call_of(problem), given, *arguments, plan)
+    call = with_tile_lists(problem, call_of(problem), Walker(tiles.block_m, tiles.block_m, tiles.block_n))
+    launch(tangent_kernel, programs, tiles, call, given, *arguments, plan)
 
 
 @entry_point
@@ -86,9 +90,11 @@ def tangent_kernel(
     mean = tl.zeros([plan.block_m], tl.float32)  # of the scores' tangents
     total = tl.zeros([plan.block_m, plan.block_v], tl.float32)
     span = key_span(sequence, first_query, plan.block_m, plan.block_n)
+    walk = start_walk(call, sequence, head.number, first_query // plan.block_m, span)
     for edge in tl.static_range(2):
-        for step in range(tile_count(span, edge)):
-            keys, present = tile_positions(span, step, edge, plan.block_n)
+        for step in range(step_count(call, walk, edge)):
+            tile = tile_at(call, walk, step, edge)
+            keys, present = tile_positions(span, tile, edge, plan.block_n)
             i, j = queries[:, None], keys[None, :]
             k = load_operand(key_rows(call, call.key, sequence, head, keys, present), qk_dims)
             products = row_products(q, k, plan.block_sum, plan.precision)
@@ -100,6 +106,8 @@ def tangent_kernel(
                 tproducts += row_products(q, tk, plan.block_sum, plan.precision)
 
             scores = score(call, sequence, head, products, i, j, edge)
+            if edge:
+                scores = hide_blocks(call, sequence, head, scores, i, tile, tl.arange(0, plan.block_n)[None, :], False)
             weights = probabilities(call, scores, row_lse[:, None], residual[:, None])
             if given.value is not None:
                 tv = load_tile(key_rows(call, given.value, sequence, head, keys, present), v_dims)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attn.backends.triton.common.arguments import CallParams, View, hide, reveal
+from attn.backends.triton.common.arguments import CallParams, View
+from attn.backends.triton.common.hidden import hide, reveal
 from attn.backends.triton.common.numerics import INFINITY
 from attn.backends.triton.common.rows import Rows, address, query_rows
 from attn.backends.triton.common.schedule import locate_query_tile, query_tile_count

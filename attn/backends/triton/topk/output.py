@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 
 from attn.backends.triton.common.amd import compiler_settings
-from attn.backends.triton.common.arguments import CallParams, View, call_of, hide, reveal, view_of
+from attn.backends.triton.common.arguments import CallParams, View, call_of, view_of
 from attn.backends.triton.common.bad_tables import mark_bad_rows
 from attn.backends.triton.common.codes import load_features
 from attn.backends.triton.common.dropout import drop, keep_scale
+from attn.backends.triton.common.hidden import hide, reveal
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.launch import Tiles, launch
 from attn.backends.triton.common.numerics import INFINITY, add_product, dot_rows
