@@ -2,8 +2,8 @@
 
     check(Case(queries=(19, 45), right=0, heads=4, kv_heads=2), "triton_tiled")
 
-`case` describes calls, `call` makes them, `backends` says who takes which, `oracle` and `tolerance` judge the
-results, and `catalogue` and `strategies` supply cases by name and at random.
+`case` and `formulas` describe calls, `call` makes them, `backends` says who takes which, `oracle` and `tolerance`
+judge the results, and `catalogue` and `strategies` supply cases by name and at random.
 """
 
 from tests.harness.backends import BACKENDS, on_backends, route, watching

@@ -15,6 +15,7 @@ from attn.core.target import target_of
 from attn.ops.preparing import Prepared
 from tests.harness.call import arguments
 from tests.harness.case import DEVICE, GPU, Case, make_inputs
+from tests.harness.formulas import LEARNED, names_in
 
 # A backend's last implementation is its most general.
 MACHINE_REFUSALS = {
@@ -40,8 +41,8 @@ def interpreted(backend):
 def route(case, backend):
     """How `backend` takes `case`, or None if it refuses. A (forward, backward) pair is taken as it is.
 
-    A backend that lacks only the bias's gradient gives the others. One with no backward pass for the case borrows
-    the reference's, which holds its LSE to account.
+    A backend that lacks only the gradient of the bias or of captured tensors gives the others. One with no backward
+    pass for the case borrows the reference's, which holds its LSE to account.
     """
     return _route(case, backend, torch.are_deterministic_algorithms_enabled())
 
@@ -52,8 +53,9 @@ def _route(case, backend, deterministic):
         options = [Route(case, *backend)]
     else:
         options = [Route(case, backend, backward) for backward in (backend, "reference") if case.gradients]
-        if case.bias is not None and {"query", "key", "value"}.intersection(case.gradients):
-            others = tuple(name for name in case.gradients if name != "bias")
+        learned = case.bias is not None or names_in(case.score_mod).intersection(LEARNED)
+        if learned and {"query", "key", "value"}.intersection(case.gradients):
+            others = tuple(name for name in case.gradients if name not in ("bias", *LEARNED))
             options.insert(1, Route(case.but(gradients=others), backend, backend))
         options.append(Route(case.but(gradients=()), backend, None))
     return next((option for option in options if refusal(option) is None), None)
@@ -102,7 +104,7 @@ def watching():
         def allocate(*arguments):
             results = prepared.allocate(*arguments)
             with torch.no_grad():
-                for tensor in results:
+                for tensor in (*results, *getattr(results, "dcaptured", ())):
                     if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                         tensor.fill_(torch.nan)
             return results

@@ -5,14 +5,14 @@ import itertools
 import torch
 
 import attn
-from tests.harness.oracle import DIFFERENTIABLE
+from tests.harness.formulas import function_of, names_in
 
 FAR = 2**31 - 1
 
 
 def arguments(case, inputs):
     """The tensors that need gradients, by name, and the keywords of `memory_efficient_attention`."""
-    tensors = {name: getattr(inputs, name) for name in DIFFERENTIABLE if getattr(inputs, name) is not None}
+    tensors = inputs.differentiable
     for name in ("query", "key", "value"):
         tensors[name] = restrided(tensors[name], case.strides)
     if inputs.bias is not None and case.strides == "unaligned":
@@ -31,6 +31,8 @@ def arguments(case, inputs):
         "sinks": tensors.get("sinks"),
         "output_dtype": case.output_dtype,
     }
+    if case.score_mod is not None:
+        keywords["score_mod"] = function_of(case.score_mod, "s, b, h, i, j", inputs.captured | tensors)
     return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}, keywords
 
 
@@ -64,6 +66,8 @@ def restrided(tensor, strides):
 
 def _combined(case, inputs, bias):
     combined = mask_of(case, inputs)
+    for mask in _block_masks(case, inputs):
+        combined = mask if combined is None else combined & mask
     alibi = None if inputs.slopes is None else attn.bias.ALiBi(inputs.slopes)
     for term in (alibi, None if bias is None else in_layout(case, bias, 1)):
         if term is not None:
@@ -74,6 +78,15 @@ def _combined(case, inputs, bias):
     if isinstance(combined, torch.Tensor):  # two tensors need a mask object to hold them
         combined = attn.bias.SequenceMask() + combined
     return keep if combined is None else combined & keep
+
+
+def _block_masks(case, inputs):
+    if case.rule is not None:
+        rule, names = function_of(case.rule, "b, h, i, j", inputs.captured), names_in(case.rule)
+        batch, heads = len(case.q_lengths) if "b" in names else None, case.heads if "h" in names else None
+        yield attn.bias.FunctionMask(rule, *case.longest, batch=batch, heads=heads, device=inputs.query.device)
+    if inputs.blocks is not None:
+        yield attn.bias.BlockSparseMask(in_layout(case, inputs.blocks, 1), case.block_size)
 
 
 def mask_of(case, inputs):

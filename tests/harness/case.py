@@ -2,9 +2,12 @@
 
 import dataclasses
 import itertools
+import math
 from typing import NamedTuple
 
 import torch
+
+from tests.harness.formulas import LEARNED, captured_by
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -44,6 +47,11 @@ class Case:
     cache: str | None = None  # one of CACHES: where keys lie, with NaN between them. None: end to end, or from row 0
     page_size: int = 16
 
+    rule: str | None = None  # a FunctionMask's, as in `formulas`
+    score_mod: str | None = None
+    blocks: str | None = None  # a BlockSparseMask's dimensions, as for a bias
+    block_size: tuple[int, int] = (64, 64)
+
     # The dimensions of "bhqk" that the tensor has in full; it is broadcast along the others.
     bias: str | None = None
     keep: str | None = None
@@ -57,7 +65,7 @@ class Case:
 
     layout: str = "BMHK"  # "BMGHK" has two groups; "expanded" has one for each KV head, with stride 0 inside it
     strides: str = "contiguous"
-    gradients: tuple[str, ...] = ("query", "key", "value", "bias", "sinks")
+    gradients: tuple[str, ...] = ("query", "key", "value", "bias", "sinks", *LEARNED)
     lse_gradient: bool = False
     seed: int = 0
 
@@ -89,6 +97,11 @@ class Case:
         if self.keys is None:
             return self.q_lengths
         return list(self.keys) if isinstance(self.keys, tuple) else [self.keys] * len(self.q_lengths)
+
+    @property
+    def longest(self):
+        """The queries and the keys that rules, blocks and captured tensors cover."""
+        return max([1, *self.q_lengths]), max([1, *self.k_lengths])
 
     @property
     def offsets(self):
@@ -178,6 +191,14 @@ class Inputs:
     slopes: torch.Tensor | None  # [H], or [sequences, H]
     sinks: torch.Tensor | None
     block_tables: torch.Tensor | None
+    blocks: torch.Tensor | None = None  # [sequences, H, query blocks, key blocks], each full or 1
+    captured: dict | None = None
+
+    @property
+    def differentiable(self):
+        tensors = {name: getattr(self, name) for name in ("query", "key", "value", "bias", "sinks")}
+        tensors |= {name: tensor for name, tensor in (self.captured or {}).items() if name in LEARNED}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def make_inputs(case, device=DEVICE, blank=False):
@@ -192,8 +213,8 @@ def make_inputs(case, device=DEVICE, blank=False):
             return torch.empty(shape, device=device, dtype=dtype)
         return torch.randn(shape, generator=generator, device=device, dtype=lse_dtype).to(dtype)
 
-    def dense(full_dimensions, dtype):
-        sizes = zip("bhqk", (batch, case.heads, rows, case.columns), strict=True)
+    def dense(full_dimensions, dtype, shape=(batch, case.heads, rows, case.columns)):
+        sizes = zip("bhqk", shape, strict=True)
         return normal(*(size if letter in full_dimensions else 1 for letter, size in sizes), dtype=dtype)
 
     inputs = Inputs(
@@ -207,7 +228,11 @@ def make_inputs(case, device=DEVICE, blank=False):
         slopes=2 ** -torch.linspace(2, 8, case.heads, device=device) if case.alibi else None,
         sinks=normal(case.heads, dtype=lse_dtype) + 2 if case.sinks else None,
         block_tables=case.block_tables.to(device) if case.paged else None,
+        captured=captured_by(case, device),
     )
+    if case.blocks is not None:
+        counts = (math.ceil(length / size) for length, size in zip(case.longest, case.block_size, strict=True))
+        inputs.blocks = dense(case.blocks, lse_dtype, (len(case.q_lengths), case.heads, *counts)) > 0
     if case.ragged and not blank:
         fill_unused_slots(case, inputs, torch.nan)
     return inputs

@@ -1,17 +1,19 @@
 """Attention as the textbook has it, with whole score matrices and autograd. It shares no code with the library."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
+from tests.harness.formulas import function_of
+
 SCORES_AT_ONCE = 1 << 22  # or one head's, if that is more
 
 
 class Answer(NamedTuple):
-    """Both map "out", "lse", "dquery", "dkey", "dvalue", "dbias" and "dsinks" to tensors."""
+    """Both map "out", "lse", "dquery", "dkey", "dvalue", "dbias" and so on to tensors."""
 
     values: dict
     noise: dict  # how far one rounding of each term of an element's sum moves it, as a root of summed squares
@@ -40,7 +42,7 @@ def _dropped_of_65536(p):
 def solve(case, inputs, dtype, dropout_seed=None, rounding=None):
     """Computes in `dtype`. `rounding` asks for the noise: it maps a row's reach to its weights' precision."""
     wide = torch.promote_types(dtype, torch.float32)
-    given = {name: getattr(inputs, name) for name in DIFFERENTIABLE if getattr(inputs, name) is not None}
+    given = inputs.differentiable
     # Gradients are summed over parts at full precision, as one product would sum them.
     leaves = {name: tensor.detach().to(wide, copy=True).requires_grad_() for name, tensor in given.items()}
     squares = {name: leaf.detach().square().requires_grad_() for name, leaf in leaves.items()} if rounding else {}
@@ -68,6 +70,37 @@ def solve(case, inputs, dtype, dropout_seed=None, rounding=None):
     for name, leaf in leaves.items():
         values[f"d{name}"] = gradient(leaf) if dtype == torch.float64 else gradient(leaf).to(given[name].dtype)
     return Answer(values, noise | {f"d{name}": gradient(leaf).sqrt() for name, leaf in squares.items()})
+
+
+def _clamped(indices, tensor):
+    sized = zip(indices, tensor.shape, strict=True)
+    return tuple((index + size * (index < 0)).clamp(0, size - 1) for index, size in sized)
+
+
+class _Table:
+    """A captured tensor. A negative index wraps, and each is then clamped. Loads that have a gradient are listed."""
+
+    def __init__(self, name, tensor, scores, loads):
+        self.name, self.tensor, self.scores, self.loads = name, tensor, scores, loads
+
+    def __getitem__(self, indices):
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        index = _clamped([torch.as_tensor(each, device=self.tensor.device) for each in indices], self.tensor)
+        loaded = self.tensor[index].expand(self.scores.shape)
+        if loaded.requires_grad:
+            self.loads.append((self.name, index, loaded))
+        return loaded
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype):
+    """Which is that of `i / 8`."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 class _Part:
@@ -116,12 +149,11 @@ class _Part:
         if inputs.slopes is not None:
             slopes = inputs.slopes if inputs.slopes.ndim == 1 else inputs.slopes[self.sequence.numbers]
             scores = (scores - slopes[..., self.heads, None, None].to(leaves["query"].dtype) * ahead.abs()).to(dtype)
-        if case.left is not None:
-            scores = scores.masked_fill(ahead < -case.left, -math.inf)
-        if case.right is not None:
-            scores = scores.masked_fill(ahead > case.right, -math.inf)
-        if inputs.keep is not None:
-            scores = scores.masked_fill(~self.of_scores(inputs.keep), -math.inf)
+        seen, self.slope, self.loads = self.seen(ahead), scores.new_ones(1, 1, 1, 1), []
+        if case.score_mod is None:
+            scores = scores.masked_fill(~seen, -math.inf)
+        else:
+            scores = self.modified(scores.to(leaves["query"].dtype), seen.expand(scores.shape), leaves).to(dtype)
 
         # One more column holds the sink. In a row that sees nothing it takes all the weight.
         scores = scores.to(leaves["query"].dtype)
@@ -133,7 +165,8 @@ class _Part:
         self.weights = scores.softmax(-1).to(dtype)
         # How large the numbers get on the way to a row's exponents: partial dot products, and the LSE.
         longest_key = key.detach().norm(dim=-1).amax(-1, keepdim=True) if nk else 0
-        self.reach = self.lse.detach().abs() + abs(self.scale) * query.detach().norm(dim=-1) * longest_key
+        steepest = self.slope.amax(-1) if nk else 0
+        self.reach = self.lse.detach().abs() + abs(self.scale) * query.detach().norm(dim=-1) * longest_key * steepest
 
         self.dropout = 1
         if case.p > 0:
@@ -142,6 +175,47 @@ class _Part:
             keeps = dropout_keeps(dropout_seed, case.p, streams, self.sequence.rows, self.sequence.columns)
             self.dropout = keeps.to(device, scores.dtype) * (65536 / max(1, 65536 - _dropped_of_65536(case.p)))
         self.out = (self.weights[..., :-1] * self.dropout).to(dtype) @ self.value
+
+    def indices(self):
+        """b, h, i and j, which broadcast against the scores."""
+        numbers, device = self.sequence.numbers, self.heads.device
+        b = torch.arange(numbers.start, numbers.stop, device=device)
+        i, j = (torch.arange(len(span), device=device) for span in (self.sequence.rows, self.sequence.slots))
+        return b[:, None, None, None], self.heads[:, None, None], i[:, None], j
+
+    def seen(self, ahead):
+        case, inputs = self.case, self.inputs
+        seen, (b, h, i, j) = torch.ones_like(ahead, dtype=torch.bool), self.indices()
+        if case.left is not None:
+            seen = seen & (ahead >= -case.left)
+        if case.right is not None:
+            seen = seen & (ahead <= case.right)
+        if inputs.keep is not None:
+            seen = seen & self.of_scores(inputs.keep)
+        if case.rule is not None:
+            seen = seen & function_of(case.rule, "b, h, i, j", inputs.captured)(b, h, i, j)
+        if inputs.blocks is not None:  # as in a table, a dimension of one has the same entry for every index
+            seen = (
+                seen & inputs.blocks[_clamped((b, h, i // case.block_size[0], j // case.block_size[1]), inputs.blocks)]
+            )
+        return seen
+
+    def modified(self, scores, seen, leaves):
+        """The score function meets only the scores that are seen, as one vector. Its slopes are kept for the noise."""
+        chosen, loads = scores[seen], []
+        indices = [index.expand(seen.shape)[seen] for index in self.indices()]
+        tables = {
+            name: _Table(name, leaves.get(name, tensor), chosen, loads) for name, tensor in self.inputs.captured.items()
+        }
+        captured = {name: table if table.tensor.ndim else table[()] for name, table in tables.items()}
+        with _default_dtype(scores.dtype):
+            values = function_of(self.case.score_mod, "s, b, h, i, j", captured)(chosen, *indices) + 0 * chosen
+        sources = [chosen, *(loaded for *_, loaded in loads)]
+        slopes = torch.autograd.grad(values.sum(), sources, retain_graph=True, materialize_grads=True)
+        slopes = [slope.abs().nan_to_num(0, posinf=0) for slope in slopes]
+        self.slope, self.chosen = torch.zeros_like(scores).masked_scatter(seen, slopes[0]), seen
+        self.loads = [(name, index, slope) for (name, index, _), slope in zip(loads, slopes[1:], strict=True)]
+        return torch.full_like(scores, -math.inf).masked_scatter(seen, values)
 
     def upstream(self):
         dout, dlse = self.of_queries(self.inputs.dout).to(self.out.dtype), self.inputs.dlse
@@ -167,8 +241,10 @@ class _Part:
         if self.case.gradients:
             scores = self.scale**2 * self.of_queries(squares["query"]) @ self.of_keys(squares["key"]).mT
             scores = scores + self.of_scores(squares["bias"]) if "bias" in squares else scores
-            total = (out * dout.square()).sum() + (scores * dscores).sum()
+            total = (out * dout.square()).sum() + (scores * dscores * self.slope.square()).sum()
+            for name, index, slope in self.loads:
+                total = total + (squares[name][index] * slope.square() * dscores[self.chosen]).sum()
             if "sinks" in squares:
                 total = total + (squares["sinks"][self.heads, None, None] * (sink_weight * delta).square()).sum()
             total.backward()
-        return out.sqrt(), (weights * self.products.abs().clamp(min=1)).norm(dim=-1)
+        return out.sqrt(), (weights * (self.products * self.slope).abs().clamp(min=1)).norm(dim=-1)
