@@ -57,7 +57,7 @@ SMALL: Table = {
 # Forward mode holds two tiles of queries, and loads four at each step.
 HOPPER_TANGENT = {
     (2, 64):  Tiles(128, 64, 8, 3),
-    (2, 128): Tiles(128, 64, 8, 2),
+    (2, 128): Tiles(128, 32, 8, 4),  # with two stages, loads would overlap only the last product
     (2, 512): Tiles(128, 32, 8, 2, 256, 64),
     (4, 512): Tiles(128, 32, 8, 2, 64, 32),
 }
