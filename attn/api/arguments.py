@@ -113,6 +113,9 @@ def unchecked_call(
             raise ValueError(
                 "ALiBi slopes have requires_grad=True, but get no gradient: detach them or use a tensor bias"
             )
+        # A trace is checked against one made without gradients. Its backward pass finds the LSE for itself.
+        if needs_gradient and torch.jit.is_tracing():
+            needs_gradient = needs_bias_gradient = False
 
     return Call(
         query,

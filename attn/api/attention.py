@@ -12,6 +12,7 @@ from torch import Tensor
 from attn import ops
 from attn.api import huge_fill
 from attn.api.arguments import KV, Bias, Op, checked_probability, make_call, unchecked_call
+from attn.api.scale import with_number_for_scale
 from attn.api.scored import run_scored, takes_score_mod
 from attn.api.seed import draw_seed
 from attn.bias._terms import with_one_bias
@@ -19,6 +20,7 @@ from attn.core import checks
 from attn.core.blockscaled import Precision
 from attn.core.dropout import SEED_OFFSET
 from attn.core.problem import Outputs
+from attn.core.symbolic import as_node, has_proxy
 from attn.ops import AttentionGradients, Call
 from attn.ops.checks import check_call
 from attn.ops.residual import with_residual
@@ -95,7 +97,7 @@ def memory_efficient_attention(
         attn_bias: A mask from `attn.bias`, or a tensor that broadcasts to [B, (G,) (H,) Mq, Mk]:
             a float one is added to the scores, and a bool one keeps the keys where it is True.
         p: The dropout probability. It applies whenever it is above 0.
-        scale: K ** -0.5 if None.
+        scale: K ** -0.5 if None. It may be a 0-d tensor, and then gets its gradient.
         op: A backend's name, or a (forward, backward) pair. None chooses the fastest that fits.
         output_dtype: The query's if None.
         softcap: Replaces each scaled score s by softcap * tanh(s / softcap), before the bias.
@@ -110,6 +112,10 @@ def memory_efficient_attention(
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
     """
+    if has_proxy(query, key, value):
+        return as_node(memory_efficient_attention, locals())
+    if scale is not None and type(scale) is not float:
+        query, scale = with_number_for_scale(query, scale)
     call = unchecked_call(
         query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out,
         batch_invariant, precision,
@@ -149,6 +155,8 @@ def memory_efficient_attention_forward(
     score_mod: ScoreFunction | None = None,
 ) -> Tensor:
     """`memory_efficient_attention` for inference: the result never requires grad."""
+    if has_proxy(query, key, value):
+        return as_node(memory_efficient_attention_forward, locals())
     # Cheaper by half than entering torch.no_grad(), and decoding calls this once a layer.
     with torch.set_grad_enabled(False):
         return memory_efficient_attention(

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from attn.api import huge_fill
 from attn.core import checks
+from attn.core.symbolic import as_node
 from attn.core.torch_private import is_in_forward_mode
 from attn.ops.checks import check_sinks
 from attn.ops.residual import huge_from, residual_of, with_residual
@@ -38,6 +40,8 @@ def merge_attentions(
     Returns:
         (output, lse or None).
     """
+    if any(isinstance(part, Proxy) for part in (attn_split if isinstance(attn_split, list | tuple) else [attn_split])):
+        return as_node(merge_attentions, locals())
     outs, lses = _stacked("attn_split", attn_split), _stacked("lse_split", lse_split)
     if not 4 <= outs.ndim <= 6 or outs.shape[0] == 0:
         raise ValueError(f"attn_split must hold one or more parts [B, M, (G,) (H,) K], not shape {list(outs.shape)}")
@@ -66,7 +70,12 @@ def merge_attentions(
         logits, origin = _rebased(logits, by_row(residuals, None if sinks is None else torch.zeros_like(sinks)))
 
     # A compiler derives and fuses its own backward, and Dynamo 2.11 loses this Function's first gradient.
-    own_backward = torch.is_grad_enabled() and not torch.compiler.is_compiling() and not is_in_forward_mode()
+    own_backward = (
+        torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and not is_in_forward_mode()
+        and not torch.jit.is_tracing()
+    )
     out, lse = (_Merge.apply if own_backward else _Merge.forward)(outs, logits, huge)
     out = out.to(output_dtype or outs.dtype)
     if not write_lse:

@@ -12,7 +12,7 @@ from attn.api.autocast import autocast_dtype
 from attn.core import checks
 from attn.core.blockscaled import KeyBlocks, Precision, QueryRows
 from attn.core.storage import Unstorable
-from attn.ops import Call, fp8_passes, layout, routes
+from attn.ops import Call, fp8_passes, layout, library
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,7 +92,7 @@ class QuantizedOperands(Unstorable):
 
 
 def _readable(call: Call, out: Tensor | None = None) -> Call:
-    if routes.needs_op(call, out):
+    if library.needs_op(call, out):
         raise NotImplementedError(
             "QuantizedOperands needs plain tensors, outside torch.compile and transforms; "
             "memory_efficient_attention(..., precision=...) works under those"

@@ -13,8 +13,8 @@ from attn.core.kinds import ON_AMD
 from attn.core.lost_writes import raise_pending
 from attn.core.torch_private import is_any_autocast_enabled, is_watched, is_zero_tensor
 from attn.ops import passes
+from attn.ops.library import needs_op
 from attn.ops.preparing import Prepared
-from attn.ops.routes import needs_op
 
 
 class RepeatedAttention:
@@ -29,7 +29,7 @@ class RepeatedAttention:
         self._last: tuple[Hashable, Any, Prepared] | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None) -> Tensor:
-        plain = type(query) is type(key) is type(value) is Tensor and type(scale) is not Tensor
+        plain = type(query) is type(key) is type(value) is Tensor and not isinstance(scale, Tensor)
         likeness = None
         if plain and not (torch.is_grad_enabled() or is_watched() or is_any_autocast_enabled()):
             shared = key.data_ptr() == value.data_ptr()

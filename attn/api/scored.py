@@ -59,6 +59,8 @@ def _trace_unseen() -> Any:
 
 
 def with_score_mod(call: Call, score_mod: ScoreMod) -> Call:
+    if torch.jit.is_tracing():
+        raise NotImplementedError("torch.jit.trace cannot record a score_mod: use torch.export")
     if not score_mod.learned:
         return call._replace(score_mod=score_mod)
     if call.key_scale is not None or call.value_scale is not None or call.precision is not None:

@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 from attn.api.arguments import KV, Bias, make_call
+from attn.api.scale import with_number_for_scale
+from attn.api.scored import run_scored, takes_score_mod
 from attn.core import checks
-from attn.ops import routes
+from attn.core.symbolic import as_node, has_proxy
+from attn.ops import Call, routes
+from attn.ops.checks import check_call
+from attn.scores.tracing import ScoreFunction
 
 
 def attention_weights(
@@ -21,6 +26,7 @@ def attention_weights(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     output_dtype: torch.dtype | None = None,
+    score_mod: ScoreFunction | None = None,
 ) -> Tensor:
     """softmax(scale * query @ key.T + bias), in memory linear in the lengths beyond that of the result.
 
@@ -35,13 +41,29 @@ def attention_weights(
         [B, (G,) (H,) rows, Mk], indexed like a tensor bias. A hidden key gets 0, and so does all of a row that sees
         none. With `sum_rows`, [B, (G,) (H,) Mk], whose first and last dimensions are the first two of `key`.
     """
+    if has_proxy(query, key):
+        return as_node(attention_weights, locals())
+    query, scale = with_number_for_scale(query, scale)
     call = make_call(query, key, key, attn_bias, 0, scale, None, output_dtype, softcap, sinks, False)
     call = call._replace(value=call.key.detach())  # which is never read
     chosen = _indices(rows, query)
-    if not sum_rows:
-        return routes.evaluate("weights", call, chosen)
-    sums = routes.evaluate("sums", call._replace(out_dtype=output_dtype or call.lse_dtype), chosen)
-    return (sums.flatten(-2) if query.ndim > 3 else sums[..., 0]).movedim(1, -1).contiguous()
+    function = _sums if sum_rows else _weights
+    if sum_rows and output_dtype is None:
+        call = call._replace(out_dtype=call.lse_dtype)
+    return (function(call, chosen) if score_mod is None else run_scored(function, score_mod, call, chosen))[0]
+
+
+@takes_score_mod
+def _weights(call: Call, rows: Tensor) -> tuple[Tensor]:
+    check_call(call)
+    return (routes.evaluate("weights", call, rows),)
+
+
+@takes_score_mod
+def _sums(call: Call, rows: Tensor) -> tuple[Tensor]:
+    check_call(call)
+    sums = routes.evaluate("sums", call, rows)
+    return ((sums.flatten(-2) if call.query.ndim > 3 else sums[..., 0]).movedim(1, -1).contiguous(),)
 
 
 def _indices(rows: slice | Sequence[int] | Tensor | None, query: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from attn.bias._seqinfo import _SeqLenInfo
 from attn.bias._terms import overlay
 from attn.bias._tracing import call_hiding
 from attn.core.mask import MaskSpec
+from attn.core.symbolic import node_of
 
 NO_MASK = MaskSpec()
 Shape = tuple[int, ...]
@@ -101,6 +102,9 @@ class AttentionBias:
             if func in _AND:
                 return bias.__and__(other)
         return NotImplemented
+
+    def __fx_create_arg__(self, tracer: Any) -> Any:
+        return node_of(tracer, self)
 
     def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
         """This bias for one call, checked against it. With no `device`, tables may lie anywhere."""

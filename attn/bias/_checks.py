@@ -16,7 +16,7 @@ class MaskError(ValueError, AssertionError, RuntimeError):
 
 
 def integer(name: str, value: Any, least: int | None, most: int | None = None) -> int:
-    if not isinstance(value, int):
+    if not isinstance(value, int | torch.SymInt):
         # Reading a tensor would synchronise, and freeze a value that the caller may mean to change.
         if isinstance(value, Tensor) or not hasattr(value, "__index__"):
             raise MaskError(f"{name} must be an int, got {value!r}")

@@ -7,6 +7,7 @@ travels along, but takes no part in comparing structures: one program serves all
 from typing import Any
 
 from torch import Tensor
+from torch.fx import Proxy
 
 from attn.bias._base import AttentionBias
 from attn.bias._seqinfo import _SeqLenInfo
@@ -42,7 +43,7 @@ def _flatten(node: Any) -> tuple[list[Any], _Structure]:
     for name, value in sorted(node.__dict__.items()):
         if name in _HOST_ATTRIBUTES or (isinstance(node, _SeqLenInfo) and name not in node._TABLES):
             host[name] = value
-        elif not isinstance(value, Tensor | AttentionBias | _SeqLenInfo | tuple):
+        elif not isinstance(value, Tensor | Proxy | AttentionBias | _SeqLenInfo | tuple):
             if value is not None or name not in _UNSET_BY_NONE:
                 rule[name] = value
         # Export takes one tensor passed twice for one input, so sharing has to be part of the structure.

@@ -1,6 +1,7 @@
 """Where the sequences of a packed tensor lie: tables on the device, and the host's copies of them."""
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate, pairwise
@@ -105,7 +106,9 @@ class _SeqLenInfo:
             # An inference tensor neither counts its writes nor can be saved for a backward pass.
             with torch.inference_mode(False):
                 values[name] = torch.tensor(values[name], dtype=torch.int32, device=home)
-        info = cls(max_seqlen=max(seqlens, default=0), min_seqlen=min(seqlens, default=0), **values)
+        # With these, symbolic lengths are not compared, so one compiled graph serves them all.
+        longest, shortest = (functools.reduce(pick, seqlens or [0]) for pick in (torch.sym_max, torch.sym_min))
+        info = cls(max_seqlen=longest, min_seqlen=shortest, **values)
         info._follows_inputs = device is None
         return info
 

@@ -10,7 +10,6 @@ from attn.bias import _steps as steps
 from attn.bias._base import AttentionBias, Shape
 from attn.bias._checks import MaskError
 from attn.core.mask import MAX_LENGTH, UNBOUNDED, MaskSpec
-from attn.core.torch_private import is_exporting
 
 
 @dataclass(eq=False, kw_only=True)
@@ -107,7 +106,7 @@ class SequenceMask(AttentionBias):
 
         left, right = self._band()
         offset, offsets = self._offsets(sequences, device)
-        max_q, max_k = self._bound("max_seqlen_q", self.max_seqlen_q), self._bound("max_seqlen_k", self.max_seqlen_k)
+        max_q, max_k = self._bounds()
         return MaskSpec(
             left, right, self.offset is None, offset, offsets, q_starts, starts, ends, lengths, self.block_tables,
             page_size, overlap, max_q, max_k, cumulative,
@@ -133,9 +132,15 @@ class SequenceMask(AttentionBias):
             offset = offset.expand(sequences).contiguous()
         return 0, checks.table("offset", offset, device, sequences)
 
-    @staticmethod
-    def _bound(name: str, value: int | None) -> int:
-        return 0 if value is None or is_exporting() else checks.integer(name, value, 0)
+    def _bounds(self) -> tuple[int, int]:
+        """Compiled code does without them: to read one would tie its graph to the value."""
+        if torch.compiler.is_compiling():
+            return 0, 0
+        max_q, max_k = self.max_seqlen_q, self.max_seqlen_k
+        return (
+            0 if max_q is None else checks.integer("max_seqlen_q", max_q, 0),
+            0 if max_k is None else checks.integer("max_seqlen_k", max_k, 0),
+        )
 
     def _dense_spec(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[MaskSpec, Shape]:
         batch = shape[0] if len(shape) > 2 and self.cu_seqlens_q is None else 1

@@ -8,5 +8,6 @@ def ceil_div(size: int, block: int) -> int:
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """With `|`, a size that depends on data need only be known to pass one of the two tests."""
     sizes = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size == 1 or size == full for size, full in sizes)
+    return len(shape) <= len(target) and all((size == 1) | (size == full) for size, full in sizes)

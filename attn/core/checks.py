@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn.core.blockscaled import SCORE_CODES
+from attn.core.torch_private import is_watched
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _NUMBERS: tuple[type[Any], ...] = (float, int, torch.SymFloat, numbers.Real)
@@ -43,13 +44,29 @@ def check_float_tensor(name: str, tensor: Any, shape: Sequence[int], device: tor
 def checked_number(name: str, value: Any) -> float:
     if type(value) is float and -3.4e38 <= value <= 3.4e38:
         return value
+    if not isinstance(value, _NUMBERS) and hasattr(value, "ndim"):
+        value = _number_in(name, value)
     if not isinstance(value, _NUMBERS) or not -math.inf < value < math.inf:
-        mend = ": pass its item()" if isinstance(value, Tensor) else ""
-        raise ValueError(f"{name} must be a finite number, not {value!r}{mend}")
+        raise ValueError(f"{name} must be a finite number, not {value!r}")
     # An int may be too large to convert, and a NumPy scalar would compare in its own precision.
     if not -3.4e38 <= (value if isinstance(value, int) else float(value)) <= 3.4e38:
         raise ValueError(f"{name} must fit in float32 (up to 3.4e38), as kernels take it, not {value!r}")
     return float(value)
+
+
+def check_scalar(name: str, array: Any) -> None:
+    if array.ndim != 0 or (isinstance(array, Tensor) and array.is_complex()):
+        raise ValueError(f"{name} must be one real number, not {array.dtype} of shape {list(array.shape)}")
+
+
+def _number_in(name: str, array: Any) -> Any:
+    """Of a tensor, or an array of NumPy's."""
+    check_scalar(name, array)
+    if isinstance(array, Tensor) and array.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} has requires_grad=True, but gets no gradient from this function: detach it")
+    if isinstance(array, Tensor) and (array.is_meta or is_watched()):
+        raise ValueError(f"under a compiler, tracer or transform, {name} must be a Python number, not a tensor")
+    return array.item()
 
 
 def check_precision(precision: Any) -> None:

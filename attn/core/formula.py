@@ -21,8 +21,17 @@ class Layout(enum.Enum):
     WHOLE = enum.auto()  # every tile reads all of it
 
 
-# Of the query, key, value, bias, sinks and second bias.
-OPERAND_LAYOUTS = Layout.ROWS, Layout.KEYS, Layout.KEYS, Layout.SCORES, Layout.HEADS, Layout.SCORES
+def operand_layouts(captured: int = 0) -> list[Layout]:
+    """Of the query, key, value, bias, sinks and second bias, and of so many tensors that a score function captures."""
+    return [
+        Layout.ROWS,
+        Layout.KEYS,
+        Layout.KEYS,
+        Layout.SCORES,
+        Layout.HEADS,
+        Layout.SCORES,
+        *[Layout.WHOLE] * captured,
+    ]
 
 
 class Step(NamedTuple):

@@ -26,6 +26,8 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 GetAttrKey = _pytree.GetAttrKey
 register_pytree_node = _pytree.register_pytree_node
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
 
 # A build without a GPU lacks these two.
 current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
@@ -38,7 +40,7 @@ def is_watched() -> bool:
         torch.compiler.is_compiling()
         or dispatch_mode_count() > 0
         or are_transforms_active()
-        or forward_ad._current_level >= 0
+        or (forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
         or torch._C._is_tracing()
     )
 
@@ -50,6 +52,41 @@ def is_in_forward_mode() -> bool:
 def sees_tangents() -> bool:
     """In forward mode, and not inside an `autograd.Function`, which answers for the tangents itself."""
     return is_in_forward_mode() and torch._C._is_fwd_grad_enabled()
+
+
+def is_only_under_jvp() -> bool:
+    """Whether one `torch.func.jvp` is all that watches."""
+    if torch.compiler.is_compiling() or dispatch_mode_count() > 0 or not sees_tangents():
+        return False
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return [each.key() for each in transforms] == [torch._C._functorch.TransformType.Jvp]
+
+
+def primal_and_tangent(tensor: Tensor) -> list[Any]:
+    """As they are outside that `jvp`. The tangent may be None."""
+    parts = forward_ad.unpack_dual(tensor)
+    return [part if part is None else torch._C._functorch._unwrap_for_grad(part, 1) for part in parts]
+
+
+@contextlib.contextmanager
+def outside_jvp() -> Iterator[None]:
+    transform = torch._C._functorch.pop_dynamic_layer_stack()
+    try:
+        with forward_ad._set_fwd_grad_enabled(False):
+            yield
+    finally:
+        torch._C._functorch.push_dynamic_layer_stack(transform)
+
+
+@contextlib.contextmanager
+def unseen_by_jit() -> Iterator[None]:
+    """`torch.jit.trace` makes every size a tensor, and warns whenever one is compared."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 def legacy_samples(batched: Tensor) -> Tensor:

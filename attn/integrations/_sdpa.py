@@ -13,6 +13,7 @@ from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTr
 from attn.bias._checks import is_causal_bias
 from attn.core.arithmetic import broadcasts_to
 from attn.core.checks import check_dense, check_device, check_float_dtype
+from attn.core.symbolic import as_node, has_proxy
 from attn.core.torch_private import is_contiguous_or_false, is_exporting, known_length_bounds, ragged_dim
 from attn.integrations._context_parallel import refuse_context_parallel
 
@@ -46,6 +47,8 @@ def scaled_dot_product_attention(
     Returns:
         [..., H, L, Ev], contiguous if `query` is. A row that sees no key is 0.
     """
+    if has_proxy(query, key, value):
+        return as_node(scaled_dot_product_attention, locals())
     refuse_context_parallel()
     _check_flag("is_causal", is_causal)
     _check_flag("enable_gqa", enable_gqa)
@@ -105,8 +108,8 @@ def _check_flag(name: str, flag: Any) -> None:
 
 
 def _is_contiguous(tensor: Tensor) -> bool:
-    """`Tensor.is_contiguous` also asks whether it is empty, which an exported program may not know."""
-    return is_contiguous_or_false(tensor) if is_exporting() else tensor.is_contiguous()
+    """`Tensor.is_contiguous` also asks whether it is empty, which a compiler may not know."""
+    return is_contiguous_or_false(tensor) if torch.compiler.is_compiling() else tensor.is_contiguous()
 
 
 def _would_be_copied(mask: Tensor, batch: tuple[int, ...]) -> bool:

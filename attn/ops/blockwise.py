@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn.backends.reference import formulas
+from attn.backends.reference import REFERENCE, formulas
 from attn.backends.reference.formulas import Placed
 from attn.core.bound import trace
-from attn.core.formula import OPERAND_LAYOUTS, Formula, Layout, parse
+from attn.core.formula import Formula, Layout, operand_layouts, parse
 from attn.core.prepared import CACHE, remember, restore
 from attn.core.problem import Problem
 from attn.ops import layout
@@ -41,7 +41,7 @@ def _outlines(formula: Formula, call: Call, rows: Any) -> tuple[list[Any], list[
     else:
         sharing = query.shape[-2] // max(key.shape[-2], 1) if query.ndim > 3 else 1
         results = [(Layout.KEYS, (*key.shape[:-1], sharing), call.out_dtype)]
-    operands = zip(OPERAND_LAYOUTS, call.differentiable, strict=True)
+    operands = zip(operand_layouts(len(call.captured)), call.differentiable, strict=True)
     return formula.follow(
         [None if tensor is None else _Outline(kind, tensor.shape, tensor.dtype) for kind, tensor in operands],
         [_Outline(*result) for result in results],
@@ -50,6 +50,8 @@ def _outlines(formula: Formula, call: Call, rows: Any) -> tuple[list[Any], list[
 
 def _blockwise(text: str, rows: Tensor | None, extras: list[Tensor], *flat: Any) -> list[Tensor]:
     formula, call = parse(text), unflatten(plain(flat))
+    if call.score_mod is not None or (call.mask.by_blocks and not REFERENCE.block_masks):
+        raise NotImplementedError("a score_mod, FunctionMask or BlockSparseMask has no weights or higher derivatives")
     operands, outlines = _outlines(formula, call, rows)
     if rows is not None:
         rows = _from_the_start(rows, call.query.shape[1])

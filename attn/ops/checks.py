@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from attn.core.arithmetic import broadcasts_to
 from attn.core.checks import (
     FLOAT_DTYPES,
     FLOAT_NAMES,
@@ -17,11 +19,14 @@ from attn.core.checks import (
 )
 from attn.core.mask import MAX_LENGTH, MaskSpec
 from attn.core.quantized import features_in
-from attn.core.torch_private import is_exporting
+from attn.core.torch_private import is_exporting, unseen_by_jit
 from attn.ops.call import Call
 
 
 def check_call(call: Call, out: Tensor | None = None) -> None:
+    if torch.jit.is_tracing():
+        with unseen_by_jit():
+            return check_call(call, out)
     query, key, value, mask = call.query, call.key, call.value, call.mask
     check_operands(query, key, value, call.key_scale is not None, call.value_scale is not None)
     check_mask(mask, query, key)
@@ -113,8 +118,7 @@ def _check_score_terms(mask: MaskSpec, query: Tensor, key: Tensor) -> None:
         check_device("attn_bias", dense, query.device)
         own_width = mask.paged and dense.ndim > 0 and (has_lengths or dense.shape[-1] > keys)
         scores = (batch, *heads, queries, max(dense.shape[-1], 1) if own_width else keys)
-        sizes = zip(reversed(dense.shape), reversed(scores), strict=False)
-        if dense.ndim > len(scores) or not all(size == full or size == 1 for size, full in sizes):
+        if not broadcasts_to(dense.shape, scores):
             raise ValueError(f"attn_bias of shape {list(dense.shape)} does not broadcast to the scores, {list(scores)}")
         if dense is not mask.keep:
             check_float_dtype("the dtype of a tensor attn_bias, unless bool,", dense.dtype)

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from attn.core.formula import Formula, Step
 from attn.core.problem import Outputs, Tangents
-from attn.core.torch_private import is_legacy_batched, legacy_batch, legacy_samples
+from attn.core.torch_private import is_legacy_batched, is_watched, legacy_batch, legacy_samples
 from attn.ops import library
 from attn.ops.blockwise import blockwise_op
-from attn.ops.call import DIFFERENTIABLE_POSITIONS, FLAT_FIELDS, AllGradients, Call, flatten, unflatten
-from attn.ops.tangent import tangent_op
+from attn.ops.call import DIFFERENTIABLE_POSITIONS, FLAT_FIELDS, AllGradients, Call, flatten, spread, unflatten
+from attn.ops.tangent import run_tangent, tangent_op
 
 ATTENTION = Formula("attention")
 _SLOPES = FLAT_FIELDS.index("slopes")
-_NOTHING_SAVED: Any = None, None, None
+_NOTHING_SAVED = Outputs(None)  # type: ignore[arg-type]
 
 
 class Evaluation(NamedTuple):
@@ -32,10 +32,28 @@ class Evaluation(NamedTuple):
     saved: Outputs = _NOTHING_SAVED
 
     def run(self) -> tuple[Tensor, ...]:
+        if torch.jit.is_tracing():  # which could not store a Function
+            return self.compute()
         if any(map(is_legacy_batched, self.extras)):
             return self._run_each_sample()
         frame = _Frame(self)
-        return _Differentiable.apply(frame, *frame.take_tensors())
+        tensors = frame.take_tensors()
+        if is_watched() or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            return _Differentiable.apply(frame, *tensors)
+        return self.compute()
+
+    def compute(self) -> tuple[Tensor, ...]:
+        formula, call, extras, rows, saved = self
+        if saved.out is None:
+            return tuple(blockwise_op(formula.text, rows, list(extras), *flatten(call)))
+        (step,) = formula.steps
+        if step.outputs is None:
+            given = dict(zip(step.inputs, extras, strict=True))
+            run = tangent_op if library.needs_op(call, *saved, *extras) else run_tangent
+            return run(*saved, *map(given.get, range(len(Tangents._fields))), *flatten(call))
+        dout, dlse, *_ = *extras, None
+        found = library.gradients_from(call, *library.backward_op(dout, dlse, *saved, *flatten(call)))
+        return tuple(gradient for gradient in (*found[:5], *found.dcaptured) if gradient is not None)
 
     def _run_each_sample(self) -> tuple[Tensor, ...]:
         """For `is_grads_batched=True` and `vectorize=True`, whose batches a Function would cut off from the graph."""
@@ -53,20 +71,24 @@ class Evaluation(NamedTuple):
 
 def gradients(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AllGradients:
     """The backward pass, differentiable. `saved` must be of this very call."""
-    inputs = [0, 1, 2, *[3] * call.needs_bias_gradient, *[4] * (call.sinks is not None)]
+    wanted = *call[:3], call.mask.bias if call.needs_bias_gradient else None, call.sinks, None, *call.learned
+    inputs = [index for index, tensor in enumerate(wanted) if tensor is not None]
     upstream = [dout] if dlse is None else [dout, dlse]
     formula = ATTENTION.then(Step(inputs, [0, 1][: len(upstream)]))
-    found = dict(zip(inputs, Evaluation(formula, call, upstream, saved=_detached(saved)).run(), strict=True))
-    return AllGradients(found[0], found[1], found[2], found.get(3), found.get(4))
+    found: Any = dict(zip(inputs, Evaluation(formula, call, upstream, saved=_detached(saved)).run(), strict=True))
+    dq, dk, dv, dbias, dsinks, _, *dcaptured = map(found.get, range(len(wanted)))
+    return AllGradients(dq, dk, dv, dbias, dsinks, tuple(dcaptured))
 
 
 def tangents(call: Call, saved: Outputs, flat_tangents: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    """Of the output and the LSE, given those of a flat call."""
+    """Of the output and the LSE, given those of a call that is `spread`."""
     refuse_slopes(flat_tangents[_SLOPES] is not None)
-    given = {index: flat_tangents[position] for index, position in enumerate(DIFFERENTIABLE_POSITIONS)}
+    given = {index: flat_tangents[position] for index, position in enumerate(_operand_positions(call))}
     varied = {index: tangent for index, tangent in given.items() if tangent is not None}
     derivative = Evaluation(ATTENTION, call).then(Step(list(varied)), list(varied.values()))
-    return derivative._replace(saved=_detached(saved)).run()
+    if max(varied) < len(Tangents._fields):  # the tangent pass has no place for those of captured tensors
+        derivative = derivative._replace(saved=_detached(saved))
+    return derivative.run()
 
 
 def refuse_slopes(varied: bool) -> None:
@@ -77,6 +99,11 @@ def refuse_slopes(varied: bool) -> None:
         )
 
 
+def _operand_positions(call: Call) -> list[int]:
+    """Of `Call.differentiable`, in a call that is `spread`."""
+    return [*DIFFERENTIABLE_POSITIONS, *range(len(FLAT_FIELDS), len(FLAT_FIELDS) + len(call.captured))]
+
+
 def _detached(saved: Outputs) -> Outputs:
     return Outputs(saved.out.detach(), *(each if each is None else each.detach() for each in saved[1:]))
 
@@ -85,10 +112,13 @@ class _Frame:
     """An Evaluation without its tensors. Transforms walk a Function's arguments many times, and do not look in here."""
 
     def __init__(self, evaluation: Evaluation) -> None:
-        self._formula = evaluation.formula
-        self._items: list[Any] = [*flatten(evaluation.call), evaluation.rows, *evaluation.saved, *evaluation.extras]
+        self._formula, self._call_length = evaluation.formula, len(FLAT_FIELDS) + len(evaluation.call.captured)
+        self._items: list[Any] = [*spread(evaluation.call), evaluation.rows, *evaluation.saved, *evaluation.extras]
         self._positions = [position for position, item in enumerate(self._items) if isinstance(item, Tensor)]
-        operands = [*DIFFERENTIABLE_POSITIONS, *range(len(self._items) - len(evaluation.extras), len(self._items))]
+        operands = [
+            *_operand_positions(evaluation.call),
+            *range(len(self._items) - len(evaluation.extras), len(self._items)),
+        ]
         self._operands = {position: index for index, position in enumerate(operands)}
 
     def take_tensors(self) -> list[Tensor]:
@@ -98,9 +128,9 @@ class _Frame:
 
     def filled(self, tensors: Sequence[Tensor]) -> Evaluation:
         items = self._with(tensors)
-        rows, out, lse, residual, *extras = items[len(FLAT_FIELDS) :]
+        rows, out, lse, residual, *extras = items[self._call_length :]
         return Evaluation(
-            self._formula, unflatten(items[: len(FLAT_FIELDS)]), extras, rows, Outputs(out, lse, residual)
+            self._formula, unflatten(items[: self._call_length]), extras, rows, Outputs(out, lse, residual)
         )
 
     def operands_among(self, varied: Sequence[bool]) -> dict[int, int]:
@@ -123,16 +153,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(frame: _Frame, *tensors: Tensor) -> tuple[Tensor, ...]:
-        formula, call, extras, rows, saved = frame.filled(tensors)
-        if saved.out is None:
-            return tuple(blockwise_op(formula.text, rows, list(extras), *flatten(call)))
-        (step,) = formula.steps
-        if step.outputs is None:
-            given = dict(zip(step.inputs, extras, strict=True))
-            return tangent_op(*saved, *map(given.get, range(len(Tangents._fields))), *flatten(call))
-        dout, dlse, *_ = *extras, None
-        found = library.backward_op(dout, dlse, *saved, *flatten(call))
-        return tuple(found[index] for index in step.inputs)
+        return frame.filled(tensors).compute()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:

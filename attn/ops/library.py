@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.core.kinds import PLAIN_TYPES
+from attn.core.kinds import PLAIN_TYPES, any_lazy
 from attn.core.problem import Outputs
-from attn.core.torch_private import sees_tangents
+from attn.core.torch_private import is_watched, sees_tangents
 from attn.ops import flops, passes
-from attn.ops.call import FLAT_SCHEMA, AllGradients, Call, unflatten
+from attn.ops.call import FLAT_SCHEMA, AllGradients, Call, flatten, tensors_of, unflatten
 from attn.ops.preparing import empty_outputs, keeps_residual
 
 LIBRARY = torch.library.Library("attn", "DEF")
@@ -49,6 +49,14 @@ def _joined(call: Call, dcaptured: Iterable[Tensor | None]) -> Tensor | None:
     if not _learns(call):
         return None
     return torch.cat([each.flatten().to(call.lse_dtype) for each in dcaptured if each is not None])
+
+
+def needs_op(call: Call, *others: Tensor | None) -> bool:
+    """Meta tensors, subclasses and lazy values need the op too: a backend could not read them from memory."""
+    if is_watched() or call.query.is_meta:
+        return True
+    tensors = [tensor for tensor in (*tensors_of(flatten(call)), *call.captured, *others) if tensor is not None]
+    return not PLAIN_TYPES.issuperset(map(type, tensors)) or any_lazy(tensors)
 
 
 def refuse_forward_mode(what: str) -> None:

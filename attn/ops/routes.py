@@ -4,6 +4,8 @@ plain tensors, no gradient    straight to the pass
 plain tensors, gradient       `EagerAttention` around the pass
 something is watching         the torch op, which has its own autograd rule
 torch.func, forward mode      `TransformedAttention` around the op, since transforms reject that rule
+torch.func.jvp alone          one of the first two, from outside the transform, whose own machinery is slow
+ONNX export                   plain operations
 DTensors                      one of those, with this rank's share
 """
 
@@ -12,18 +14,22 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import make_dual
 
 from attn.core.formula import Formula
-from attn.core.kinds import PLAIN_TYPES, UNREADABLE, any_lazy
+from attn.core.kinds import UNREADABLE, any_lazy
 from attn.core.problem import Outputs
 from attn.core.torch_private import (
     are_transforms_active,
     is_in_forward_mode,
     is_legacy_batched,
+    is_only_under_jvp,
     is_transform_wrapper,
     is_watched,
+    outside_jvp,
+    primal_and_tangent,
 )
-from attn.ops import derivatives, flops, library, passes
+from attn.ops import derivatives, flops, library, onnx, passes
 from attn.ops.call import (
     CAPTURED_POSITION,
     DIFFERENTIABLE_POSITIONS,
@@ -57,7 +63,9 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
         if share := _share_of(call):
             outputs = share.outputs(forward(share.call(), None if out is None else share.destination(out)))
             return outputs if out is None else outputs._replace(out=out)
-        return _forward_through_op(call, out)
+        if out is None and is_only_under_jvp():
+            return _forward_outside_jvp(call)
+        return onnx.forward(call, out) if onnx.is_exporting_to_onnx() else _forward_through_op(call, out)
     prepared = passes.prepared_forward(call, out, classes)
     if call.needs_gradient and torch.is_grad_enabled():
         return Outputs(*EagerAttention.apply(prepared, call, *call.differentiable))
@@ -66,7 +74,9 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
 
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_hand: bool = True) -> AllGradients:
     """`by_hand`, `saved` may be of more keys than the call has. Otherwise the gradients can be differentiated."""
-    if not (torch.is_grad_enabled() or needs_op(call, *saved, dout, dlse) or _only_look_plain(saved.out, dout, dlse)):
+    if not (
+        torch.is_grad_enabled() or library.needs_op(call, *saved, dout, dlse) or _only_look_plain(saved.out, dout, dlse)
+    ):
         return passes.run_backward(call, saved, dout, dlse)
     if share := _share_of(call):
         saved = Outputs(share.local_out("output", saved.out), *(share.local_lse("lse", each) for each in saved[1:]))
@@ -76,30 +86,22 @@ def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_h
     if by_hand and is_in_forward_mode():
         raise NotImplementedError("a backward pass run by hand has no forward-mode derivative: use autograd's")
     if not by_hand and (torch.is_grad_enabled() or is_in_forward_mode() or are_transforms_active()):
-        if call.score_mod is None:
-            return derivatives.gradients(call, saved, dout, dlse)
-        return library.gradients_from(call, *_FinalBackward.apply(dout, dlse, *saved, *spread(call)))
+        return derivatives.gradients(call, saved, dout, dlse)
     return library.gradients_from(call, *library.backward_op(dout, dlse, *saved, *flatten(call)))
 
 
 def evaluate(function: str, call: Call, rows: Tensor) -> Tensor:
     """A checked call's weights."""
+    if onnx.is_exporting_to_onnx():
+        raise NotImplementedError("attention_weights cannot be exported to ONNX")
     if torch.compiler.is_dynamo_compiling():
         import attn.ops.dynamo  # noqa: F401 (see `attn.ops.opaque`)
-    return _evaluate(function, rows, *flatten(call))
+    return _evaluate(function, rows, *spread(call))
 
 
 @opaque_to_dynamo
 def _evaluate(function: Any, rows: Tensor, *flat: Any) -> Tensor:
     return derivatives.Evaluation(Formula(function), unflatten(flat), rows=rows).run()[0]
-
-
-def needs_op(call: Call, *others: Tensor | None) -> bool:
-    """Meta tensors, subclasses and lazy values need the op too: a backend could not read them from memory."""
-    if is_watched() or call.query.is_meta:
-        return True
-    tensors = [tensor for tensor in (*tensors_of(flatten(call)), *call.captured, *others) if tensor is not None]
-    return not PLAIN_TYPES.issuperset(map(type, tensors)) or any_lazy(tensors)
 
 
 def _share_of(call: Call) -> "Share | None":
@@ -122,6 +124,20 @@ def _prepare_for_op() -> None:
         flops.register()
 
 
+def _forward_outside_jvp(call: Call) -> Outputs:
+    items = spread(call._replace(needs_lse=True))
+    primals, tangents = zip(
+        *[primal_and_tangent(x) if isinstance(x, Tensor) else (x, None) for x in items], strict=True
+    )
+    with outside_jvp():
+        call = unflatten(primals)
+        out, lse, residual = outputs = forward(call)
+        if all(tangent is None for tangent in tangents):
+            return outputs
+        of_out, of_lse = derivatives.tangents(call, outputs, tangents)
+    return Outputs(make_dual(out, of_out), make_dual(lse, of_lse), residual)
+
+
 def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     _prepare_for_op()
     if out is not None:
@@ -133,8 +149,6 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
         return Outputs(out, lse if call.needs_lse else None)
     run: Callable[..., Any]
     if is_in_forward_mode():
-        if call.score_mod is not None:
-            raise NotImplementedError("attention with a score_mod has no forward-mode derivative (jvp, jacfwd)")
         call = call._replace(needs_lse=True)
     if not (are_transforms_active() or is_in_forward_mode()):
         return library.outputs_from(call, *library.forward_op(*flatten(call)))
@@ -257,27 +271,6 @@ class TransformedAttention(torch.autograd.Function):
 def _transformed_attention(*flat: Any) -> tuple[Tensor, ...]:
     """Dynamo cannot see that a transform needs gradients, and would keep only the forward."""
     return TransformedAttention.apply(*flat)
-
-
-class _FinalBackward(torch.autograd.Function):
-    """A score function's backward pass, which raises when differentiated.
-
-    `once_differentiable` would not do: it drops the second derivative silently unless `dout` requires grad.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*arguments: Any) -> tuple[Tensor, ...]:
-        return library.backward_op(*arguments[:5], *flatten(unflatten(arguments[5:])))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise NotImplementedError("attention with a score_mod has no second derivative")
 
 
 def _refuse_derivative(ctx: Any, *_: Any) -> NoReturn:

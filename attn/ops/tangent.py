@@ -72,7 +72,7 @@ def _of_empty_rows(of_sinks: Tensor | None, results: Any) -> None:
     preparing.fill_empty_rows(results.lse.new_zeros(results.lse.shape[1:-1]) if of_sinks is None else of_sinks, results)
 
 
-def _tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
+def run_tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
     with torch.no_grad():
         out, lse, residual, *operands, bias, sinks, second_bias = plain(arguments[:_OWN])
         call = unflatten(plain(arguments[_OWN:]))
@@ -85,5 +85,5 @@ def _tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
         return (CACHE.get(key) or remember(key, _prepare(Key(*key)))).run(*given)[:2]
 
 
-LIBRARY.impl(tangent_op, _tangent, "CompositeExplicitAutograd")
+LIBRARY.impl(tangent_op, run_tangent, "CompositeExplicitAutograd")
 torch.library.register_fake(tangent_op, lambda *arguments: _empty_tangents(unflatten(arguments[_OWN:])), lib=LIBRARY)

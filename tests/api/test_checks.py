@@ -48,7 +48,7 @@ BAD_ARGUMENTS = {
     "p must be between 0 and 1, not nan": {"p": math.nan},
     "p must be a finite number, not None": {"p": None},
     "scale must be a finite number, not inf": {"scale": math.inf},
-    "scale must be a finite number, not tensor.*: pass its item": {"scale": torch.tensor(1.0)},
+    "scale must be one real number, not torch.float32 of shape": {"scale": torch.ones(2)},
     r"scale must fit in float32.* not -1e\+39": {"scale": -1e39},
     "softcap must fit in float32.* not 1000": {"softcap": 10**400},
     "attn_bias.* the class LowerTriangularMask": {"attn_bias": attn.bias.LowerTriangularMask},

@@ -81,6 +81,33 @@ def test_a_function_hides_tangents():
         assert private.sees_tangents() and not Asks.apply()
 
 
+def test_stepping_outside_a_jvp():
+    def function(x):
+        assert private.is_only_under_jvp() and not seen_under_vmap(lambda _: private.is_only_under_jvp())
+        primal, tangent = private.primal_and_tangent(x)
+        with private.outside_jvp():
+            assert not private.is_watched() and (primal.tolist(), tangent.tolist()) == ([1], [2])
+        return forward_ad.make_dual(primal, 2 * tangent)
+
+    assert not private.is_only_under_jvp()
+    assert torch.func.jvp(function, (torch.ones(1),), (torch.full((1,), 2.0),)) == (1, 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_hiding_from_the_jit_tracer():
+    def function(x):
+        with private.unseen_by_jit():
+            assert type(x.shape[0]) is int
+        return x + x.shape[0]
+
+    assert torch.jit.trace(function, torch.zeros(1))(torch.zeros(2)).tolist() == [2, 2]
+
+
+def test_trees():
+    leaves, structure = private.tree_flatten({"a": (1, 2)})
+    assert private.tree_unflatten(leaves[::-1], structure) == {"a": (2, 1)}
+
+
 def test_saved_tensor_hooks():
     assert not private.has_saved_tensor_hooks()
     with torch.autograd.graph.save_on_cpu():

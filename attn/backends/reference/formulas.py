@@ -16,7 +16,7 @@ from torch import Tensor
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import budget_for, bundles
 from attn.backends.reference.scores import DropoutTiles, add_biases_, modify_and_mask_
-from attn.core.formula import OPERAND_LAYOUTS, Formula, Layout, Step
+from attn.core.formula import Formula, Layout, Step, operand_layouts
 from attn.core.problem import Outputs, Problem, Tangents
 from attn.core.quantized import decode
 from attn.core.torch_private import has_saved_tensor_hooks
@@ -56,7 +56,7 @@ def evaluate_blind_rows(
     formula: Formula, blind: Tensor, operands: Sequence[Placed | None], results: Sequence[Placed], dtype: torch.dtype
 ) -> None:
     """Adds the share of the rows that no tile holds, which `blind` marks in the layout of the LSE."""
-    if formula.function == "attention" and operands[OPERAND_LAYOUTS.index(Layout.HEADS)] is not None:
+    if formula.function == "attention" and operands[operand_layouts().index(Layout.HEADS)] is not None:
         _evaluate_on(_BlindRows(blind), formula, operands, results, dtype)
 
 
@@ -79,8 +79,9 @@ def tangents(problem: Problem, given: Tangents, results: Outputs) -> None:
     assert results.lse is not None
     mask, varied = problem.mask, [index for index, tangent in enumerate(given) if tangent is not None]
     formula = Formula("attention", (Step(varied),))
-    tensors = *problem[:3], mask.bias, problem.sinks, mask.second_bias, *(given[index] for index in varied)
-    layouts, _ = formula.follow(OPERAND_LAYOUTS, ())
+    captured = () if problem.score_mod is None else problem.score_mod.tensors
+    tensors = *problem[:3], mask.bias, problem.sinks, mask.second_bias, *captured, *(given[index] for index in varied)
+    layouts, _ = formula.follow(operand_layouts(len(captured)), ())
     results.out.zero_()
     results.lse.zero_()
     operands = [None if x is None else Placed(layout, x) for layout, x in zip(layouts, tensors, strict=True)]
