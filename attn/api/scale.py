@@ -1,6 +1,6 @@
 """A `scale` that is a tensor. Kernels take a number, so one that cannot be read on the host multiplies the query."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ def with_number_for_scale(query: Tensor, scale: Any) -> tuple[Tensor, Any]:
     if torch.compiler.is_dynamo_compiling() and not isinstance(scale, Tensor) and hasattr(scale, "ndim"):
         scale = torch.as_tensor(scale)  # to Dynamo, a NumPy scalar is an array
     if isinstance(scale, torch.SymFloat):  # an op would freeze it
-        scale = torch.scalar_tensor(scale, dtype=torch.promote_types(query.dtype, torch.float32))
+        scale = torch.full((), cast(float, scale), dtype=torch.promote_types(query.dtype, torch.float32))
     if not isinstance(scale, Tensor):
         return query, scale
     checks.check_scalar("scale", scale)

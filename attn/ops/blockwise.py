@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn.backends.reference import REFERENCE, formulas
+from attn.backends.reference import formulas
 from attn.backends.reference.formulas import Placed
 from attn.core.bound import trace
 from attn.core.formula import Formula, Layout, operand_layouts, parse
@@ -50,8 +50,6 @@ def _outlines(formula: Formula, call: Call, rows: Any) -> tuple[list[Any], list[
 
 def _blockwise(text: str, rows: Tensor | None, extras: list[Tensor], *flat: Any) -> list[Tensor]:
     formula, call = parse(text), unflatten(plain(flat))
-    if call.score_mod is not None or (call.mask.by_blocks and not REFERENCE.block_masks):
-        raise NotImplementedError("a score_mod, FunctionMask or BlockSparseMask has no weights or higher derivatives")
     operands, outlines = _outlines(formula, call, rows)
     if rows is not None:
         rows = _from_the_start(rows, call.query.shape[1])

@@ -68,8 +68,9 @@ def _masked(scores: Tensor, mask: MaskSpec, rank: int) -> Tensor:
         return scores
 
     batch, groups, heads, rows, columns = scores.shape
+    queries: Any = rows
     row, column = (torch.arange(size, device=scores.device) for size in (rows, columns))
-    sequence, i, queries = torch.arange(batch, device=scores.device).view(-1, 1, 1, 1, 1), row[:, None], rows
+    sequence, i = torch.arange(batch, device=scores.device).view(-1, 1, 1, 1, 1), row[:, None]
     if (starts := mask.q_starts) is not None:
         sequence = (i >= starts[1:-1]).sum(-1, keepdim=True)
         i, queries = i - starts[sequence], starts[sequence + 1] - starts[sequence]

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.autograd.functional import jvp as by_reverse_mode
 from torch.func import grad, jacfwd, jacrev, jvp
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -17,7 +18,7 @@ from attn.backends.reference import formulas
 from tests.api.plain import assert_close, loss_of, normal, plain_attention, qkv
 from tests.harness import BACKENDS, DEVICE, GPU
 from tests.harness.catalogue import LARGE, SMALL
-from tests.ops.textbook import CASES, Pair, assert_near
+from tests.ops.textbook import CASES, SCORE_MOD, Pair, assert_near
 
 
 def ours(query, key, value, bias=None, sinks=None):
@@ -56,7 +57,7 @@ def test_hessian_vector_product_in_bfloat16(name):
 def test_tangents(name):
     pair = Pair(CASES[name])
     tangents = pair.like(pair.tensors, 1)
-    assert_near(jvp(pair.ours, pair.tensors, tangents)[1], jvp(pair.exact, pair.tensors, tangents)[1])
+    assert_near(jvp(pair.ours, pair.tensors, tangents)[1], by_reverse_mode(pair.exact, pair.tensors, tangents)[1])
 
 
 KERNEL_CASES = {
@@ -81,16 +82,16 @@ def assert_kernel_is_right(case, varied=None):
     varied = [pair.names.index(name) for name in varied or pair.names]
     primals = tuple(pair.tensors[index] for index in varied)
 
-    def tangents(function):
+    def tangents(function, push):
         def partial(*given):
             return function(*(dict(enumerate(pair.tensors)) | dict(zip(varied, given, strict=True))).values())
 
-        return jvp(partial, primals, pair.like(primals, 1))[1]
+        return push(partial, primals, pair.like(primals, 1))[1]
 
     with dispatch.recording() as launches:
-        found = tangents(pair.ours)
+        found = tangents(pair.ours, jvp)
     assert [launch.implementation for launch in launches[1:]] == ["triton_tangent"]
-    assert_near(found, tangents(pair.exact), case.dtype)
+    assert_near(found, tangents(pair.exact, by_reverse_mode), case.dtype)
 
 
 @needs_triton
@@ -103,6 +104,12 @@ def test_the_kernel(name):
 @pytest.mark.parametrize("varied", ["query", "key", "value", "bias", "sinks"])
 def test_the_kernel_with_one_tangent(varied):
     assert_kernel_is_right(SMALL["sinks"].but(queries=30, heads=1, bias="qk"), [varied])
+
+
+@needs_triton
+def test_the_kernel_with_blocks_and_a_score_mod():
+    case = SMALL["causal"].but(heads=1, blocks="qk", block_size=(16, 24), rule="j != 3", score_mod=SCORE_MOD, bias="k")
+    assert_kernel_is_right(case, ["query", "key", "value", "bias"])
 
 
 def scalar(function):
@@ -196,6 +203,18 @@ def test_two_biases_and_merged_parts():
     inputs = *qkv(1, 5, 2, 4), normal(5, 1), normal(5)
     for composition in ("grad of grad", "grad of jvp"):
         assert_close(COMPOSITIONS[composition](merged)(*inputs), COMPOSITIONS[composition](plain)(*inputs))
+
+
+def test_a_captured_tensor_under_transforms():
+    def scored(query, key, value, bias, sinks):
+        return attention(query, key, value, sinks=sinks, score_mod=lambda score, b, h, i, j: score + bias[i, j].sin())
+
+    def plain(query, key, value, bias, sinks):
+        return plain_attention(query, key, value, bias.sin(), sinks)[0]
+
+    inputs = small_inputs()
+    for composition in ("jacfwd", "grad of jvp", "jvp of grad", "hvp"):
+        assert_close(COMPOSITIONS[composition](scored)(*inputs), COMPOSITIONS[composition](plain)(*inputs))
 
 
 def test_a_top_k_mask():

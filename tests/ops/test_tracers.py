@@ -69,7 +69,7 @@ BEYOND_ONNX = {
 }
 
 
-@pytest.mark.parametrize("name", [*PROGRAMS, "forward", "weights"])
+@pytest.mark.parametrize("name", PROGRAMS | BEYOND_ONNX)
 def test_symbolic_trace(name):
     function, x = (PROGRAMS | BEYOND_ONNX)[name], normal(2, 7, 2, 8, grad=True)
     assert_close(with_gradients(torch.fx.symbolic_trace(Calls(function)), x), with_gradients(function, x))

@@ -9,7 +9,8 @@ import attn
 from tests.harness import DEVICE, arguments, make_inputs
 from tests.harness.call import _combined, in_layout
 from tests.harness.catalogue import EVERY_FEATURE, SMALL
-from tests.harness.oracle import DIFFERENTIABLE, _Part
+from tests.harness.formulas import function_of
+from tests.harness.oracle import _Part
 
 SEED = 0x0123_4567_89AB_CDEF
 CASES = {
@@ -23,14 +24,18 @@ CASES = {
 }
 CASES["equal_sequences"] = CASES["everything_packed"].but(queries=(9, 4, 9), keys=(12, 0, 12), value_dim=3)
 CASES["several_tiles"] = CASES["causal"].but(queries=300, bias="k", p=0.1, **EVERY_FEATURE)
+CASES["rule"] = CASES["causal"].but(queries=300, heads=1, rule="(j > i - 20) & (i % 5 != 0) & (i < 256)", sinks=True)
+CASES["blocks"] = CASES["everything_packed"].but(blocks="bhqk", block_size=(16, 24), rule="j != prefix[b]")
+# It is NaN at the hidden scores.
+SCORE_MOD = "(s * gain[h] + table[h, j - i]).tanh() * (i - j + 1.0).sqrt() * temperature"
+CASES["score_mod"] = CASES["packed_causal"].but(heads=2, score_mod=SCORE_MOD, bias="k", softcap=3.0)
 
 
 class Pair:
     def __init__(self, case, op=None):
         self.case, self.op, self.inputs = case, op, make_inputs(case)
         self._keywords = arguments(case.but(gradients=()), self.inputs)[1]
-        self.names = [name for name in DIFFERENTIABLE if getattr(self.inputs, name) is not None]
-        self.tensors = tuple(getattr(self.inputs, name) for name in self.names)
+        self.names, self.tensors = zip(*self.inputs.differentiable.items(), strict=True)
 
     def like(self, tensors, seed):
         generator = torch.Generator(DEVICE).manual_seed(seed)
@@ -42,6 +47,8 @@ class Pair:
         operands = {name: in_layout(case, given[name]) for name in ("query", "key", "value")}
         operands = {name: tensor.expand(keywords[name].shape) for name, tensor in operands.items()}
         bias = _combined(case, self.inputs, given["bias"]) if "bias" in given else keywords["attn_bias"]
+        if case.score_mod is not None:
+            operands["score_mod"] = function_of(case.score_mod, "s, b, h, i, j", self.inputs.captured | given)
         return keywords | operands | {"attn_bias": bias, "sinks": given.get("sinks")}
 
     def ours(self, *tensors):

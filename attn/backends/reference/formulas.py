@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attn.backends.reference.blocks import visited_keys
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import budget_for, bundles
-from attn.backends.reference.scores import DropoutTiles, add_biases_, modify_and_mask_
+from attn.backends.reference.scores import DropoutTiles, add_biases_, indices_of, modify_and_mask_
 from attn.core.formula import Formula, Layout, Step, operand_layouts
 from attn.core.problem import Outputs, Problem, Tangents
 from attn.core.quantized import decode
 from attn.core.torch_private import has_saved_tensor_hooks
+from attn.scores.evaluate import modified
 
 # Of a tile, counting every query head that shares the keys. With fewer, reading the keys would take most of the time.
 FEWEST_ROWS, MOST_ROWS = 64, 256
@@ -97,15 +99,17 @@ def _tiles(problem: Problem, chosen: Tensor | None) -> Iterator["_Tile"]:
         scores_a_row = bundle.numbers(bundle.sequences).numel() * groups * kv_heads * keys
         height = min(max(budget_for(problem.query.device).scores // scores_a_row, FEWEST_ROWS), MOST_ROWS)
         for rows in bundle._replace(rows_per_tile=max(1, height // problem.sharing)).row_blocks():
-            if chosen is None:
-                yield _Tile(bundle, rows)
-                continue
-            places = (chosen - bundle.first_row).expand(bundle.numbers(bundle.sequences).numel(), -1)
-            sequences, slots = ((places >= rows.start) & (places < rows.stop)).nonzero().unbind(1)
-            if len(slots):
+            picks = None
+            if chosen is not None:
+                places = (chosen - bundle.first_row).expand(bundle.numbers(bundle.sequences).numel(), -1)
+                sequences, slots = ((places >= rows.start) & (places < rows.stop)).nonzero().unbind(1)
+                if not len(slots):
+                    continue
                 places = places[sequences, slots]
                 rows = range(int(places.min()), int(places.max()) + 1)
-                yield _Tile(bundle, rows, _Picks(sequences, places - rows.start, slots))
+                picks = _Picks(sequences, places - rows.start, slots)
+            if visited := visited_keys(bundle, rows):
+                yield _Tile(bundle, rows, range(visited[0].start, visited[-1].stop), picks)
 
 
 class _Picks(NamedTuple):
@@ -119,9 +123,9 @@ class _Picks(NamedTuple):
 class _Tile:
     """Its public functions are those that a Formula names."""
 
-    def __init__(self, bundle: Bundle, rows: range, picks: Any = None) -> None:
+    def __init__(self, bundle: Bundle, rows: range, keys: range, picks: Any) -> None:
         self._bundle, self._problem, self._picks = bundle, bundle.problem, picks
-        self._rows, self._keys = rows, bundle.band.keys_of(rows)
+        self._rows, self._keys = rows, keys
 
     def attention(self, query: Tensor, key: Tensor, value: Tensor, *terms: Any) -> Sequence[Tensor]:
         weights, total, lse = self._softmax(query, key, *terms)
@@ -144,7 +148,13 @@ class _Tile:
         return (sums.unflatten(2, (key.shape[2], -1)).mT,)
 
     def _softmax(
-        self, query: Tensor, key: Tensor, bias: Tensor | None, sinks: Tensor | None, second_bias: Tensor | None
+        self,
+        query: Tensor,
+        key: Tensor,
+        bias: Tensor | None,
+        sinks: Tensor | None,
+        second_bias: Tensor | None,
+        *captured: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Weights, the sum that they are to be divided by, and the LSE."""
         problem = self._problem
@@ -153,8 +163,7 @@ class _Tile:
             scores = (scores / problem.softcap).tanh() * problem.softcap
         for term in (bias, second_bias):
             scores = scores if term is None else scores + term
-        place = self._bundle, self._rows, self._keys
-        scores = modify_and_mask_(add_biases_(scores, *place), *place)
+        scores = self._modified_and_masked(add_biases_(scores, self._bundle, self._rows, self._keys), captured)
         if problem.mask.indices is not None:
             listings = self._listings(problem.mask.indices).to(scores.dtype)
             scores = (scores + listings.log()).masked_fill(listings == 0, -math.inf)
@@ -170,6 +179,17 @@ class _Tile:
             total = total + (sinks - top).exp()
         total = total.masked_fill(empty, 1)
         return weights, total, (top + total.log()).masked_fill(empty, -math.inf)
+
+    def _modified_and_masked(self, scores: Tensor, captured: tuple[Tensor, ...]) -> Tensor:
+        place, score_mod = (self._bundle, self._rows, self._keys), self._problem.score_mod
+        if score_mod is None or not torch.is_grad_enabled():
+            return modify_and_mask_(scores, *place)
+        # At a hidden score the function's derivatives may be NaN, so autograd meets only the others.
+        with torch.no_grad():
+            seen = modify_and_mask_(scores, *place) != -math.inf
+        indices = [index.expand(seen.shape)[seen] for index in indices_of(*place)]
+        values = modified(score_mod._replace(tensors=captured), scores[seen], indices)
+        return torch.full_like(scores, -math.inf).masked_scatter(seen, values)
 
     def _listings(self, indices: Tensor) -> Tensor:
         """How many times a TopKMask lists each key."""
@@ -198,7 +218,7 @@ class _Tile:
                 shift = None if shift is None else bundle.read_keys(shift, self._keys)
                 block = decode(block, bundle.read_keys(scale, self._keys), shift, dtype)
         else:
-            return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+            return tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=tensor.is_inference())
         return block.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
     def add(self, result: Placed, block: Tensor) -> None:

@@ -57,6 +57,4 @@ TILED = Implementation(
     block_masks=True,
     score_mod=True,
 )
-TANGENT = dataclasses.replace(
-    TILED, name="triton_tangent", prepare=_prepare_tangent, forward_mode=True, score_mod=False
-)
+TANGENT = dataclasses.replace(TILED, name="triton_tangent", prepare=_prepare_tangent, forward_mode=True)

@@ -22,7 +22,7 @@ from attn.backends.triton.common.launch import launch
 from attn.backends.triton.common.numerics import add_product, widen
 from attn.backends.triton.common.rows import load_operand, load_tile, lse_offsets, query_rows, row_products, store_tile
 from attn.backends.triton.common.schedule import query_program_count, take_query_tile
-from attn.backends.triton.common.scores import dense_elements, score, through_softcap
+from attn.backends.triton.common.scores import dense_elements, score, through_score_mod, through_softcap
 from attn.backends.triton.common.sequence import Head, Sequence
 from attn.backends.triton.common.softmax import probabilities, subtractable
 from attn.backends.triton.common.tile_lists import Walker, with_tile_lists
@@ -117,6 +117,7 @@ def tangent_kernel(
                 tscores = through_softcap(call, products, tproducts * call.scale)
                 tscores = _with_bias(given.bias, sequence, head, tscores, weights, i, j)
                 moved = weights * _with_bias(given.second_bias, sequence, head, tscores, weights, i, j)
+                moved = through_score_mod(call, sequence, head, products, i, j, moved)
                 mean += tl.sum(moved, 1)
                 v = load_tile(key_rows(call, call.value, sequence, head, keys, present), v_dims)
                 total = add_product(total, drop(call, sequence, head, moved, i, j), v, plan.precision, plan.long_sums)
