@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attn import bias
+from attn import bias, memory_efficient_attention
 from attn.bias._lower import is_paged, lower
 from attn.core.mask import MAX_LENGTH, UNBOUNDED, MaskSpec
 from tests.bias.masks import BUILDERS, CPU, ints, keys_seen, sample
@@ -57,7 +57,8 @@ def test_huge_windows_are_clamped():
 def test_length_limits():
     for q_len, k_len in [(MAX_LENGTH + 1, 1), (1, MAX_LENGTH + 1)]:
         with pytest.raises(ValueError, match=str(MAX_LENGTH + 1)):
-            lower(None, 1, q_len, k_len, CPU)
+            query, key = (torch.empty(1, 1, 8).expand(1, rows, 8) for rows in (q_len, k_len))
+            memory_efficient_attention(query, key, key)
     paged = bias.PagedBlockDiagonalPaddedKeysMask.from_seqlens([1], [1], ints([0, 1]), 16)
     assert lower(paged, 1, 1, 4 * MAX_LENGTH, CPU).paged  # The limit is on a sequence, not on the cache.
     paged.page_size = MAX_LENGTH

@@ -213,6 +213,13 @@ def test_jagged_tensors():
     assert private.known_length_bounds(jagged()) == dict.fromkeys(bounds)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_strided_nested_tensors():
+    nested, values = torch.nested.nested_tensor([torch.zeros(2, 4), torch.zeros(3, 4)]), torch.arange(20.0).view(5, 4)
+    assert private.nested_lengths(nested) == [2, 3]
+    assert all(map(torch.equal, private.nested_like(nested, values).unbind(), values.split([2, 3])))
+
+
 @needs_gpu
 def test_the_current_device_and_stream():
     stream = torch.cuda.Stream()

@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 import attn
 from attn.bias import LowerTriangularMask
+from attn.core.prepared import CACHE
 from attn.distributed import context_parallel_attention, gather_sequence, shard_positions, shard_sequence
-from attn.ops.preparing import Prepared
+from attn.ops.preparing import Key, Prepared
 from tests.distributed.cases import BASE, CASES, ON_EVERY_SIZE, check_on_ranks
-from tests.harness import watching
 
 pytestmark = pytest.mark.xdist_group("ranks")
 strategies = pytest.mark.parametrize("strategy", ["ring", "ulysses"])
@@ -112,9 +112,17 @@ def test_helpers_deal_out_and_collect_a_sequence(ranks):
 
 def _spared(group, strategy):
     shards = [shard_sequence(x, group=group) for x in random_qkv()]
-    with watching() as launches:
+    spared, run = {"forward": [], "backward": []}, Prepared.run
+
+    def noting(prepared, *arguments):
+        [spare_sms] = [Key(*key).spare_sms for key, each in CACHE.items() if each is prepared]
+        for direction, _ in prepared.launches:
+            spared[direction].append(spare_sms)
+        return run(prepared, *arguments)
+
+    with mock.patch.object(Prepared, "run", noting):
         context_parallel_attention(*shards, CAUSAL, group=group, strategy=strategy, spare_sms=6).sum().backward()
-    return {way: [x.problem.spare_sms for x in launches if x[1] == way] for way in ("forward", "backward")}
+    return spared
 
 
 def test_spare_sms_reach_every_kernel_that_runs_beside_a_transfer(ranks):

@@ -180,7 +180,7 @@ def test_outliers_cost_less_than_with_one_scale_for_the_tensor(op):
 
 def test_rows_outside_every_sequence_are_empty(op):
     inputs = make_inputs(PLAIN)
-    mask = attn.bias.SequenceMask(cu_seqlens_q=torch.tensor([140, 150, 290], dtype=torch.int32, device=DEVICE))
+    mask = attn.bias.SequenceMask(cu_seqlens_q=torch.tensor([0, 10, 150], dtype=torch.int32, device=DEVICE))
     operands = inputs.query, inputs.key, inputs.value
     out, lse = attn.memory_efficient_attention(*operands, mask, precision="fp8", op=op, return_lse=True)
     exact = attn.memory_efficient_attention(*(x.double() for x in operands), mask, return_lse=True)

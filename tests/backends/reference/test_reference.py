@@ -10,10 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import attn
-from attn.backends import reference
 from attn.backends.reference import passes, plan
-from attn.core.problem import Gradients, OutputGradients, Outputs
-from tests.harness import Case, arguments, check, make_inputs, watching
+from attn.core.prepared import CACHE
+from tests.harness import Case, arguments, check, make_inputs
 from tests.harness.catalogue import CAUSAL, EVERY_FEATURE, PACKED
 from tests.harness.strategies import cases
 
@@ -54,17 +53,21 @@ class Meter(TorchDispatchMode):
 
 
 def metered(case):
-    """Calls the backend itself, since a dispatch mode does not see inside the library's operator."""
-    with watching() as launches:
-        attn.memory_efficient_attention(**arguments(case, make_inputs(case, "cpu"))[1], op="reference")
-    problem = launches[0].problem
-    rows = problem.query.detach().float().permute(0, 2, 3, 1, 4)[..., 0]
-    saved = Outputs(torch.empty_like(problem.query), rows.clone())
-    with Meter() as meter:
-        reference.forward(problem, saved)
-        reference.backward(
-            problem, saved, OutputGradients(saved.out), Gradients(*map(torch.empty_like, problem[:3]), rows.clone())
-        )
+    """Inside the passes themselves, since a dispatch mode does not see into the library's operator."""
+    meter = Meter()
+
+    def under_meter(function):
+        def metered_pass(*arguments):
+            with meter:
+                function(*arguments)
+
+        return metered_pass
+
+    case = case.but(gradients=("query",))
+    own = {name: under_meter(getattr(passes, name)) for name in ("forward", "backward")}
+    with mock.patch.dict(CACHE, clear=True), mock.patch.multiple(passes, **own):
+        out = attn.memory_efficient_attention(**arguments(case, make_inputs(case, "cpu"))[1], op="reference")
+        out.backward(torch.ones_like(out))
     return meter
 
 

@@ -4,7 +4,7 @@ With P the probabilities, S the scores and a prime for a tangent:
 
     lse' = sum(P * S')        out' = (P * S') @ V + P @ V' - lse' * out
 
-The forward pass has found the LSE, so there is no running softmax, and one accumulator.
+The forward pass has found the LSE, so there is no online softmax, and one accumulator.
 """
 
 from typing import NamedTuple

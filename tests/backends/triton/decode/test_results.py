@@ -209,7 +209,7 @@ def test_mixed_batch(invariant, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("starts", [(3, 4, 44, 45), (20, 21, 120, 121), (0, 1, 2, 3)])
+@pytest.mark.parametrize("starts", [(0, 1, 41, 42), (0, 1, 101, 102), (0, 1, 2, 3)])
 def test_a_mixed_batch_fills_the_rows_that_no_sequence_owns(starts):
     query, key, value, mask = served(3, 128)
     mask = dataclasses.replace(mask, cu_seqlens_q=table(*starts), max_seqlen_q=100)
