@@ -19,6 +19,7 @@ from attn.api.operands import QuantizedOperands
 from attn.api.weights import attention_weights
 from attn.core import storage as _storage
 from attn.core.quantized import QuantizedKV
+from attn.integrations._flex import flex_attention
 from attn.integrations._sdpa import scaled_dot_product_attention
 from attn.integrations._switch import sdpa_switch
 from attn.ops import AttentionGradients
@@ -37,6 +38,7 @@ __all__ = [
     "count_backends",
     "distributed",
     "explain",
+    "flex_attention",
     "memory_efficient_attention",
     "memory_efficient_attention_backward",
     "memory_efficient_attention_forward",

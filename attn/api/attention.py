@@ -128,7 +128,7 @@ def memory_efficient_attention(
 
 
 @takes_score_mod
-def _attend(call: Call, out: Tensor | None) -> Any:
+def _attend(call: Call, out: Tensor | None) -> Outputs:
     if out is not None and call.needs_gradient:
         raise ValueError("out cannot be used when score_mod captures a tensor that requires grad: use torch.no_grad()")
     if call.p > 0 and call.seed is None:

@@ -76,7 +76,7 @@ def explain(
     `target` ("sm_90", "gfx942", "cpu", "mps") asks about another machine; the tensors may then be CPU or meta ones.
     The backward pass is the one that would run if a gradient were needed.
     """
-    options = {"out": out, "batch_invariant": batch_invariant, "precision": precision}
+    options: dict[str, Any] = {"out": out, "batch_invariant": batch_invariant, "precision": precision}
     call = make_call(
         query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), **options
     )

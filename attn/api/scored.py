@@ -5,10 +5,9 @@ graph, between two opaque nodes. When a compiler later runs that graph, the firs
 of the tensors, and the last finds the function recorded. Dynamo guards all that the function reads, as for any code.
 """
 
-import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,14 +20,16 @@ from attn.scores.errors import FunctionError
 from attn.scores.expression import Expression, Node, ScoreMod
 from attn.scores.tape import INPUTS, Scalar, tape_in
 from attn.scores.tracing import ScoreFunction
-from attn.scores.vectorize import IndexingBy, take
+from attn.scores.vectorize import call_on_scalars, take
 
 _Pass = Callable[..., tuple[Any, ...]]  # of a call and some tensors
+_Function = TypeVar("_Function", bound=_Pass)
 _PASSES: dict[str, _Pass] = {}
+_trace = tracing.trace
 _UNCHANGED = Expression((Node("score", "float"), Node("constant", "float", (), 1.0)), 0, 1)
 
 
-def takes_score_mod(function: _Pass) -> _Pass:
+def takes_score_mod(function: _Function) -> _Function:
     """A graph can hold only its name."""
     _PASSES[function.__name__] = function
     return function
@@ -42,20 +43,17 @@ def run_scored(function: _Pass, score_mod: ScoreFunction, call: Call, *tensors: 
 
     for _ in range(1):  # Dynamo does not split a graph inside a loop, but gives up the whole frame
         inputs = _inputs(call.query)
-        with IndexingBy(_getitem):
-            result = score_mod(*inputs)
+        result = call_on_scalars(score_mod, inputs, _getitem)
         results = _run(function.__name__, inputs[0], result, tensors, *flatten(call))
     return results
 
 
 def traced(score_mod: ScoreFunction, query: Tensor) -> ScoreMod:
-    return (_trace_unseen() if "torch._dynamo" in sys.modules else tracing.trace)(score_mod, query)
-
-
-@functools.cache
-def _trace_unseen() -> Any:
-    """After a graph break, Dynamo would try to compile each frame of the tape."""
-    return torch.compiler.disable(tracing.trace)
+    """Hidden from Dynamo once that is loaded, which after a graph break would try to compile each frame of the tape."""
+    global _trace
+    if _trace is tracing.trace and "torch._dynamo" in sys.modules:
+        _trace = torch.compiler.disable(tracing.trace)
+    return _trace(score_mod, query)
 
 
 def with_score_mod(call: Call, score_mod: ScoreMod) -> Call:

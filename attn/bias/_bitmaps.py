@@ -88,14 +88,14 @@ def _stored(words_of: _Words, shape: Shape, device: torch.device) -> tuple[Tenso
         blocks = torch.where((words == 0).all(1), HIDDEN, torch.where((words == -1).all(1), FULL, own))
         return blocks.int().view(shape), _with_transposes(torch.cat([distinct, words]))
 
-    blocks, done = torch.empty(math.prod(shape), dtype=torch.int32, device=device), 0
+    blocks, done = torch.empty(shape, dtype=torch.int32, device=device), 0
     for words in _bands(words_of(box).flatten(0, 3) for box in _boxes(shape)):
         lowest, highest = words.aminmax(dim=1)
-        band = blocks[done : (done := done + len(words))].copy_(highest == -1)  # right for HIDDEN and FULL
+        band = blocks.view(-1)[done : (done := done + len(words))].copy_(highest == -1)  # right for HIDDEN and FULL
         partial = ((lowest != highest) | ((lowest != 0) & (lowest != -1))).nonzero()[:, 0]
         if len(partial):
             distinct, band[partial] = _extended(distinct, words[partial])
-    return blocks.view(shape), torch.cat([_with_transposes(part) for part in distinct.split(STRIP)])
+    return blocks, torch.cat([_with_transposes(part) for part in distinct.split(STRIP)])
 
 
 def _boxes(shape: Shape) -> Iterator[Box]:

@@ -11,9 +11,10 @@ from attn.bias import _bitmaps as bitmaps
 from attn.bias import _checks as checks
 from attn.bias._base import AttentionBias, is_user_defined
 from attn.bias._checks import MaskError
-from attn.bias._moving import Device
+from attn.bias._moving import Destination, Device
 from attn.bias._terms import sparse_spec
 from attn.core.mask import MAX_LENGTH, MAX_SPARSE_BLOCK, MIN_SPARSE_BLOCK, MaskSpec
+from attn.scores.vectorize import call_on_scalars, take
 
 
 class FunctionMask(AttentionBias):
@@ -25,7 +26,8 @@ class FunctionMask(AttentionBias):
         mask_mod: Any torch code that takes four 0-d int64 tensors, as under `torch.vmap`, and returns a bool.
         queries, keys: The lengths of the longest sequence. Shorter ones use the top left of the mask.
         batch, heads: The number of sequences and of query heads. If None all share a pattern, and `b` or `h` is 0.
-        device: Where the rule runs and the mask lies. By default, torch's default device.
+        device: Where the rule runs and the mask lies. If None, beside the tensors that the rule indexes, or else on
+            the current GPU if there is one; and then it also serves other devices, for a copy at each call.
     """
 
     _is_mask: ClassVar[bool] = False
@@ -47,30 +49,58 @@ class FunctionMask(AttentionBias):
         self.keys = checks.integer("keys", keys, 0, MAX_LENGTH)
         batch = 1 if batch is None else checks.integer("batch", batch, 0)
         heads = 1 if heads is None else checks.integer("heads", heads, 0)
-        where = torch.empty(0, device=device).device
-        self._blocks, self._bitmaps = bitmaps.evaluated(mask_mod, batch, heads, self.queries, self.keys, where)
+        self._follows_inputs = device is None
+        where = torch.empty(0, device=_device_for(mask_mod) if device is None else device).device
+        # A mask that is made in inference mode may later be saved for a backward pass.
+        with torch.inference_mode(False), torch.no_grad():
+            self._blocks, self._bitmaps = bitmaps.evaluated(mask_mod, batch, heads, self.queries, self.keys, where)
 
     def __repr__(self) -> str:
         batch, heads = self._blocks.shape[:2]
         return f"FunctionMask(queries={self.queries}, keys={self.keys}, batch={batch}, heads={heads})"
 
+    def to(self, device: Destination) -> "FunctionMask":
+        twin = super().to(device)
+        twin._follows_inputs = self._follows_inputs and isinstance(device, torch.dtype)
+        return twin
+
     def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
-        return MaskSpec(
-            rule_blocks=self._blocks, rule_bitmaps=self._bitmaps, covered_queries=self.queries, covered_keys=self.keys
-        )
+        blocks, words = self._tables(device)
+        return MaskSpec(rule_blocks=blocks, rule_bitmaps=words, covered_queries=self.queries, covered_keys=self.keys)
+
+    def _tables(self, device: torch.device | None) -> tuple[Tensor, Tensor]:
+        if self._follows_inputs and device is not None and device != self._blocks.device:
+            return self._blocks.to(device), self._bitmaps.to(device)
+        return self._blocks, self._bitmaps
 
     def _merged_with(self, other: Any) -> "FunctionMask | None":
         if not isinstance(other, FunctionMask) or is_user_defined(self) or is_user_defined(other):
             return None
+        device = (other if self._follows_inputs else self)._blocks.device
+        own, others = self._tables(device), other._tables(device)
         sizes = zip(self._blocks.shape[:2], other._blocks.shape[:2], strict=True)
-        if self._blocks.device != other._blocks.device or any(a != b and a != 1 and b != 1 for a, b in sizes):
-            raise MaskError(f"cannot combine {self} on {self._blocks.device} and {other} on {other._blocks.device}")
+        if own[0].device != others[0].device or any(a != b and a != 1 and b != 1 for a, b in sizes):
+            raise MaskError(f"cannot combine {self} on {own[0].device} and {other} on {others[0].device}")
         both = FunctionMask.__new__(FunctionMask)
         both.queries, both.keys = min(self.queries, other.queries), min(self.keys, other.keys)
-        both._blocks, both._bitmaps = bitmaps.intersected(
-            (self._blocks, self._bitmaps), (other._blocks, other._bitmaps)
-        )
+        both._follows_inputs = self._follows_inputs and other._follows_inputs
+        with torch.inference_mode(False):
+            both._blocks, both._bitmaps = bitmaps.intersected(own, others)
         return both
+
+
+def _device_for(rule: Callable[..., Any]) -> Device:
+    devices = []
+
+    def noting(tensor: Tensor, index: Any) -> Tensor:
+        devices.append(tensor.device)
+        return take(torch.ones((), dtype=tensor.dtype, device="cpu").expand(tensor.shape), index)
+
+    try:  # noqa: SIM105 (for Dynamo)
+        call_on_scalars(rule, [torch.ones((), dtype=torch.int64, device="cpu")] * 4, noting)
+    except (IndexError, RuntimeError):  # the real evaluation says what is wrong, if anything is
+        pass
+    return devices[0] if devices else "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @dataclass(eq=False)

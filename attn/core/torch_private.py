@@ -1,7 +1,7 @@
 """Every private name of torch that attn relies on. Each has a test, and no other module may use one."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -158,7 +158,14 @@ def unwatched() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recording_gradients() -> Iterator[None]:
-    """Also inside an op, where torch has turned autograd off in a way that `enable_grad` does not undo."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():
+def as_outside_an_op() -> Iterator[None]:
+    """Inside an op torch turns off autograd, in a way that `enable_grad` does not undo, and under a mode vmap too."""
+    keys = torch._C.DispatchKey
+    excluded = torch._C.DispatchKeySet(keys.AutocastCPU) | torch._C.DispatchKeySet(keys.AutocastCUDA)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
         yield
+
+
+def call_with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Lets Dynamo trace a function that enters and leaves a mode, also inside a checkpoint."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)

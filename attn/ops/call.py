@@ -133,9 +133,6 @@ _SCORE_TYPES = {"score_expression": str | None, "score_numbers": list | None, "c
 _OWN_TYPES = dict(list(get_type_hints(Call).items())[:_OWN_FIELDS])
 _FLAT_TYPES = _OWN_TYPES | get_type_hints(MaskSpec) | _SCORE_TYPES | {"score_learned": int}
 _NO_SCORE_MOD = *[None] * len(_SCORE_TYPES), 0
-# Stored programs lack the fields that came after theirs. Torch drops the last arguments of a call while they equal
-# their defaults, so the very last has one that no call gives it.
-_DEFAULTS = dict.fromkeys(_SCORE_TYPES) | MaskSpec._field_defaults | {"score_learned": -1}
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -150,10 +147,7 @@ _SCHEMA_TYPES = {
 }
 
 FLAT_FIELDS = tuple(_FLAT_TYPES)
-FLAT_SCHEMA = ", ".join(
-    f"{_SCHEMA_TYPES[kind]} {name}" + (f"={_DEFAULTS[name]}" if name in _DEFAULTS else "")
-    for name, kind in _FLAT_TYPES.items()
-)
+FLAT_SCHEMA = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in _FLAT_TYPES.items())
 TENSOR_POSITIONS = tuple(i for i, kind in enumerate(_FLAT_TYPES.values()) if kind in (Tensor, Tensor | None))
 MASK_TENSOR_POSITIONS = tuple(i - _OWN_FIELDS for i in TENSOR_POSITIONS if _OWN_FIELDS <= i < _SCORE_FIELDS)
 DIFFERENTIABLE_POSITIONS = tuple(
@@ -180,7 +174,7 @@ def spread(call: Call) -> tuple[Any, ...]:
 def unflatten(flat: Sequence[Any]) -> Call:
     """Undoes `flatten` or `spread`."""
     fields: tuple[Any, ...] = (*flat[:_OWN_FIELDS], MaskSpec(*flat[_OWN_FIELDS:_SCORE_FIELDS]))
-    if len(flat) <= _SCORE_FIELDS or flat[_SCORE_FIELDS] is None:
+    if flat[_SCORE_FIELDS] is None:
         return Call(*fields)
     text, numbers, listed, learned, *at_the_end = flat[_SCORE_FIELDS:]
     tensors = tuple(listed or at_the_end)

@@ -252,13 +252,13 @@ class TransformedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        """The inputs are `spread`, or as the op has them. A stored program may pass fewer."""
+        """The inputs are `spread`, or as the op has them."""
         needed, fields = ctx.needs_input_grad, len(FLAT_FIELDS)
         derivatives.refuse_slopes(needed[FLAT_FIELDS.index("slopes")])
-        listed = needed[CAPTURED_POSITION] if len(needed) == fields else False
+        listed = needed[CAPTURED_POSITION]
         wanted = [needed[position] for position in DIFFERENTIABLE_POSITIONS]
         found = _differentiate(ctx, dout, dlse, [*wanted, *(listed or needed[fields:])])
-        gradients: list[Any] = [None] * min(len(needed), fields)
+        gradients: list[Any] = [None] * fields
         for position, gradient in zip(DIFFERENTIABLE_POSITIONS, found, strict=False):
             gradients[position] = gradient
         if not listed:

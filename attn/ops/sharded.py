@@ -85,7 +85,8 @@ class Share:
                 f"placed like query ({self._query.placements}; key is {_placed(call.key)}): use autograd"
             )
         pairs = zip(local[:3], (call.query, call.key, call.value), strict=True)
-        return AllGradients(*(self._global(part, whole.shape, self._like_query) for part, whole in pairs))
+        dq, dk, dv = (self._global(part, whole.shape, self._like_query) for part, whole in pairs)
+        return AllGradients(dq, dk, dv)
 
     def _mask(self, mask: MaskSpec) -> MaskSpec:
         by_sequence = {} if mask.packed else {0: 0}

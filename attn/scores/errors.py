@@ -1,8 +1,6 @@
 """Errors in users' functions, which name the operation and its line."""
 
-import functools
 import os
-import re
 import sys
 import traceback
 from typing import Any
@@ -13,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 Line = tuple[str, int]
 
 _OURS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_RANDOM = re.compile(r"rand|dropout|bernoulli|normal_?$|poisson|multinomial|uniform|exponential|geometric|cauchy|rrelu")
+_RANDOM = ("rand", "bernoulli", "poisson", "multinomial", "uniform", "exponential", "geometric", "cauchy", "rrelu")
 
 
 class FunctionError(ValueError, TypeError):
@@ -44,9 +42,8 @@ def located(fault: str, line: Line) -> str:
     return f"{fault} ({line[0]}, line {line[1]})"
 
 
-@functools.cache
 def is_random(name: str) -> bool:
-    return _RANDOM.search(name) is not None
+    return name.startswith(_RANDOM) or "dropout" in name or name.rstrip("_") in ("normal", "log_normal")
 
 
 class RefusingRandomness(TorchFunctionMode):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.core.torch_private import recording_gradients
+from attn.core.torch_private import as_outside_an_op
 from attn.scores.expression import FUNCTIONS, INDICES, Node, ScoreMod
 
 # The functions that have no nodes, by name. Each takes the five scalars, the tensors and the numbers.
@@ -33,7 +33,8 @@ def modified(score_mod: ScoreMod, scores: Tensor, indices: Sequence[Tensor]) -> 
         return torch.empty_like(scores).copy_(value)
     flat = [each.expand(scores.shape).flatten() for each in (scores, *indices)]
     chunks = zip(*[each.split(CHUNK) for each in flat], strict=True)
-    return torch.cat([_replayed(score_mod, score_mod.tensors, *chunk) for chunk in chunks]).view(scores.shape)
+    with as_outside_an_op():
+        return torch.cat([_replayed(score_mod, score_mod.tensors, *chunk) for chunk in chunks]).view(scores.shape)
 
 
 def backpropagated(
@@ -123,7 +124,7 @@ def _by_autograd(
     learned = {slot: each for slot, each in enumerate(dcaptured) if each is not None}
     chosen = [each.expand(scores.shape)[seen].split(CHUNK) for each in (dmodified, scores, *indices)]
     parts = []
-    with recording_gradients():
+    with as_outside_an_op(), torch.enable_grad():
         tensors = [each.detach().requires_grad_(slot in learned) for slot, each in enumerate(score_mod.tensors)]
         for upstream, chunk, *places in zip(*chosen, strict=True):
             leaves = [chunk.detach().requires_grad_(), *[tensors[slot] for slot in learned]]

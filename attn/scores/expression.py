@@ -91,7 +91,9 @@ class Expression:
     @functools.cached_property
     def text(self) -> str:
         """The form in which it crosses a torch op."""
-        return json.dumps([self.nodes, self.value, self.dscore, self.dloads, self.beyond_kernels], separators=",:")
+        return json.dumps(
+            [self.nodes, self.value, self.dscore, self.dloads, self.beyond_kernels], separators=(",", ":")
+        )
 
     def needed_for(self, *results: int) -> list[int]:
         """The places of these nodes and of all that they are computed from, in order."""

@@ -65,9 +65,15 @@ def lower(steps: Sequence[TapeStep], result: Any, number_types: Sequence[str]) -
 def _lowered(program: Program, name: str, operands: list[Any], options: dict[str, Any]) -> Term | _Part:
     if name == "getitem":
         return _loaded(program, _indexed(*operands))
+    if name == "embedding" and _is_plain_lookup(**options):
+        return _indexed(operands[1], operands[0])
     if any(isinstance(each, _Part) for each in (*operands, *options.values())):
         raise BeyondKernels
     return OPERATIONS[name](*operands, **options)
+
+
+def _is_plain_lookup(padding_idx: Any = None, max_norm: Any = None, scale_grad_by_freq: Any = None, **_: Any) -> bool:
+    return padding_idx is None and max_norm is None and not (scale_grad_by_freq and scale_grad_by_freq.node.literal)
 
 
 def _indexed(part: _Part, index: Any) -> _Part:

@@ -99,6 +99,8 @@ def _remainder(input: Term, other: Term) -> Term:
 def _shift(op: str, input: Term, other: Term) -> Term:
     if _are_floats(input, other):
         raise TypeError("it takes integers, not floats")
+    if other.low >= 0 and other.high <= 63:
+        return combine(op, input, other)
     shifted = combine(op, input, _clamp(other, 0, 63))
     return where((other >= 0) & (other <= 63), shifted, where(input < 0, -1, 0) if op == "shr" else 0)
 

@@ -84,7 +84,7 @@ class Tape:
             if not -(1 << 63) <= value < 1 << 63:
                 self.refuse(f"gives `{name}` the number {value}, which does not fit 64 bits")
         known = name in _BY_POSITIVE and not isinstance(value, torch.SymInt)
-        if known and name == "pow" and value in SMALL_POWERS:
+        if (known and name == "pow" and value in SMALL_POWERS) or (kind == "int32" and name.endswith("shift")):
             return "literal", value, type(value)
         if known and value == 0 and kind != "float" and name != "div":
             self.refuse(f"divides by zero in `{name}`")

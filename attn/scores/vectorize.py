@@ -1,13 +1,17 @@
 """Runs users' functions of scalars on many at once, under `torch.vmap`."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from attn.core.torch_private import call_with_side_effects
 from attn.scores.errors import FunctionError, first_line, located, raised_at
+
+_GetItem = Callable[[Tensor, Any], Tensor]
 
 
 def take(tensor: Tensor, index: Any) -> Tensor:
@@ -31,14 +35,27 @@ def _is_scalar(item: Any) -> bool:
     return isinstance(item, Tensor) and item.ndim == 0 and item.dtype is not torch.bool and not item.is_floating_point()
 
 
-class IndexingBy(TorchFunctionMode):
-    def __init__(self, getitem: Callable[[Tensor, Any], Tensor] = take) -> None:
+def call_on_scalars(function: Callable[..., Any], scalars: Sequence[Any], getitem: _GetItem = take) -> Any:
+    """With `getitem` in place of a tensor's own indexing."""
+
+    def call() -> Any:
+        with _IndexingBy(getitem):
+            return function(*scalars)
+
+    return call_with_side_effects(call) if torch.compiler.is_dynamo_compiling() else call()
+
+
+class _IndexingBy(TorchFunctionMode):
+    def __init__(self, getitem: _GetItem) -> None:
         super().__init__()
         self._getitem = getitem
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == Tensor.__getitem__:
+        if func is Tensor.__getitem__ or func is operator.getitem:  # the second under a strict export
             return self._getitem(*args)
+        for name in ("rand", "randn", "randint", "randperm") if torch.compiler.is_dynamo_compiling() else ():
+            if func is getattr(torch, name):  # which no tape will see
+                raise FunctionError(f"a mask_mod or score_mod draws random numbers with `{name}`")
         return func(*args, **(kwargs or {}))
 
 
@@ -46,8 +63,7 @@ def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
     """A bool for every combination of the axes' entries. An axis of one is not mapped, which saves the host's time."""
 
     def on_scalars(*indices: Tensor) -> Tensor:
-        with IndexingBy():
-            seen = rule(*indices)
+        seen = call_on_scalars(rule, indices)
         if isinstance(seen, bool):
             return torch.full((), seen, device=axes[0].device)
         if not isinstance(seen, Tensor) or seen.dtype is not torch.bool or seen.numel() != 1:
@@ -60,7 +76,7 @@ def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
         if axes[dim].shape[0] != 1:
             mapped = torch.vmap(mapped, in_dims=tuple([0 if each == dim else None for each in range(len(axes))]))
     try:
-        seen = mapped(*[axis[0] if axis.shape[0] == 1 else axis for axis in axes])
+        seen = mapped(*[(axis[0] if axis.shape[0] == 1 else axis).clone() for axis in axes])  # a rule may write to them
     except RuntimeError as error:
         if not str(error).startswith("vmap"):
             raise

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from attn.core import torch_private as private
@@ -250,8 +251,19 @@ def test_unwatched_operations_reach_no_mode():
 def test_gradients_can_be_recorded_inside_an_op():
     @torch.library.custom_op("attn_tests::slope_of_square", mutates_args=())
     def slope_of_square(x: torch.Tensor) -> torch.Tensor:
-        with private.recording_gradients():
+        with private.as_outside_an_op(), torch.enable_grad():
             leaf = x.detach().requires_grad_()
-            return torch.autograd.grad(leaf * leaf, leaf)[0]
+            return torch.autograd.grad(torch.vmap(torch.square)(leaf[None]), leaf)[0]
 
-    assert slope_of_square(torch.tensor(3.0)) == 6
+    with FlopCounterMode(display=False):
+        assert slope_of_square(torch.tensor(3.0)) == 6
+
+
+def test_a_compiled_checkpoint_may_have_side_effects():
+    notes = []
+
+    def noting(x):
+        return private.call_with_side_effects(lambda x: notes.append(1) or x * 2, x)
+
+    compiled = torch.compile(lambda x: checkpoint(noting, x, use_reentrant=False), backend="eager", fullgraph=True)
+    assert (compiled(torch.ones(())), notes) == (2, [1])

@@ -129,6 +129,31 @@ def test_compiles_to_one_graph(ranks):
     ranks.run(4, _compiled)
 
 
+def _functions(_, layout):
+    heads, placements = ((4,), [BATCH, HEADS]) if layout == "BMHK" else ((2, 2), [BATCH, Shard(3)])
+    torch.manual_seed(0)
+    whole = [torch.randn(shape, requires_grad=True) for shape in [(2, 40, *heads, 8)] * 3 + [(4, 5)]]
+    sharded = [*(spread(tensor, placements) for tensor in whole[:3]), spread(whole[3], [R, R])]
+    mask = attn.bias.FunctionMask(lambda b, h, i, j: (i + j) % (2 + b + h) > 0, 40, 40, batch=2, heads=4, device="cpu")
+    mask &= attn.bias.BlockSparseMask(torch.rand(2, *heads, 3, 3) < 0.7, 16)
+
+    def attend(query, key, value, table):
+        def score_mod(s, b, h, i, j):
+            return s * (1 + b) + table[h, j % 5]
+
+        return attn.memory_efficient_attention(query, key, value, mask, score_mod=score_mod)
+
+    run = attend if layout == "BMHK" else torch.compile(attend, backend="aot_eager", fullgraph=True)
+    out, expected = run(*sharded), attend(*whole)
+    gradients = torch.autograd.grad(out, sharded, out.detach())
+    assert_same([out, *gradients], [expected, *torch.autograd.grad(expected, whole, expected.detach())])
+
+
+@pytest.mark.parametrize("layout", ["BMHK", "BMGHK"])
+def test_functions_see_the_whole_problems_indices(ranks, layout):
+    ranks.run(4, _functions, layout)
+
+
 def _dropout(_):
     ones, identity = torch.ones(4, 16, 4, 16), torch.eye(16)[:, None].expand(4, 16, 4, 16)
     torch.manual_seed(0)

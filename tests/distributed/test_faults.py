@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from attn import QuantizedKV, memory_efficient_attention, merge_attentions
-from attn.bias import ALiBi, BlockDiagonalCausalMask, LowerTriangularMask, SequenceMask
+from attn.bias import ALiBi, BlockDiagonalCausalMask, BlockSparseMask, LowerTriangularMask, SequenceMask
 from attn.distributed import context_parallel_attention, gather_sequence, shard_positions, shard_sequence
 from tests.distributed.cases import BASE, check_on_ranks
 from tests.distributed.ranks import Ranks
@@ -73,6 +73,7 @@ DISAGREEMENTS = {
     "few-heads": (qkv((1, 4, 2, 8)) | {"strategy": "ulysses"}, {}, "a head for each of 3 ranks, not 2"),
     "quantized": ({"key": QuantizedKV.quantize(torch.ones(1, 4, 4, 8), "int8")}, {}, "not take quantized keys"),
     "unfit-op": ({}, {"op": "cuda_tiled"}, "op='cuda_tiled' cannot run"),
+    "by-blocks": ({"attn_bias": BlockSparseMask(torch.ones(1, 1).bool(), 16)}, {}, "does not take a FunctionMask"),
     "paged": (
         {"attn_bias": SequenceMask(block_tables=torch.zeros(1, 1, dtype=torch.int32), page_size=12)},
         {},

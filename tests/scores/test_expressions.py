@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from attn.scores import evaluate
 from attn.scores.expression import parse
 from attn.scores.tracing import trace
-from attn.scores.vectorize import IndexingBy
+from attn.scores.vectorize import call_on_scalars
 
 QUERY = torch.zeros(1, 1, 1, dtype=torch.float64)
 GENERATOR = torch.Generator().manual_seed(0)
@@ -70,6 +70,7 @@ FUNCTIONS = {
     "far out": lambda s, b, h, i, j: torch.sigmoid(s * 1000) + F.softplus(s * 1000),
     "detach": lambda s, b, h, i, j: s * s.detach() + TABLE[h, j].detach(),
     "slices": lambda s, b, h, i, j: s + TABLE[:, j][h] + TABLE[..., i][1] + TABLE[h, SPANS[i, -1]] + (TABLE * 2)[h, 0],
+    "embedding": lambda s, b, h, i, j: s + F.embedding(h, TABLE)[j],
     "out of range": lambda s, b, h, i, j: s + TABLE[h, 3 * (i - j)] + TABLE[h - 2, j],
     "exact logarithms": lambda s, b, h, i, j: s + torch.log2((i + 1).double()).floor() + (2.0 ** j.double()).long(),
 }
@@ -86,12 +87,8 @@ def assert_as_torch(function):
     scores[:9] = torch.tensor([0, 1, -1, 0.5, 1.5, 2.5, 3, -3, 6])  # kinks
     upstream = scores.roll(11).cos()
 
-    def on_scalars(*scalars):
-        with IndexingBy():
-            return function(*scalars)
-
     leaf = scores.clone().requires_grad_()
-    expected = torch.vmap(on_scalars)(leaf + 0, *indices) + 0 * leaf
+    expected = torch.vmap(lambda *scalars: call_on_scalars(function, scalars))(leaf + 0, *indices) + 0 * leaf
     wanted = torch.autograd.grad(expected, (leaf, *LEARNED), upstream, materialize_grads=True)
 
     traced = trace(function, QUERY)
