@@ -34,7 +34,7 @@ def operand_layouts(captured: int = 0) -> list[Layout]:
     ]
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """One differentiation. It appends operands: a tangent for each of `inputs`, or a gradient for each of `outputs`."""
 
     inputs: Sequence[int]  # the operands that it differentiates by
@@ -49,9 +49,9 @@ class Formula(NamedTuple):
     """
 
     function: Literal["attention", "weights", "sums"]
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Operation, ...] = ()
 
-    def then(self, step: Step) -> "Formula":
+    def then(self, step: Operation) -> "Formula":
         return Formula(self.function, (*self.steps, step))
 
     def follow(self, operands: Sequence[_Item], results: Sequence[_Item]) -> tuple[list[_Item], list[_Item]]:
@@ -74,4 +74,4 @@ class Formula(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Formula:
     function, steps = json.loads(text)
-    return Formula(function, tuple(Step(*step) for step in steps))
+    return Formula(function, tuple(Operation(*step) for step in steps))

@@ -22,6 +22,7 @@ is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 is_zero_tensor = Tensor._is_zerotensor
 storage_at = torch._C._construct_storage_from_data_pointer
+unregister = torch.library.Library._destroy
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 GetAttrKey = _pytree.GetAttrKey

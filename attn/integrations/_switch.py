@@ -22,7 +22,7 @@ from attn.api.repeated import RepeatedAttention
 from attn.backends.triton import tiled
 from attn.bias import BlockDiagonalMask, LowerTriangularMask
 from attn.core.target import target_of
-from attn.core.torch_private import is_watched, nested_lengths, nested_like
+from attn.core.torch_private import is_watched, nested_lengths, nested_like, unregister
 from attn.integrations._sdpa import is_usual, scaled_dot_product_attention
 
 _LEFT_TO_TORCH = [("forward", "torch")]
@@ -69,7 +69,7 @@ class _Switch:
             blocks.remove(bool(always))
             self._change(blocks)
             if not blocks and self._library is not None:
-                self._library._destroy()
+                unregister(self._library)
 
     def _change(self, blocks: list[bool]) -> None:
         # The compiler's caches on disk know a graph by its call of torch's op, which looks the same either way.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn.core.formula import Formula, Step
+from attn.core.formula import Formula, Operation
 from attn.core.problem import Outputs, Tangents
 from attn.core.torch_private import is_legacy_batched, is_watched, legacy_batch, legacy_samples
 from attn.ops import library
@@ -61,7 +61,7 @@ class Evaluation(NamedTuple):
         runs = [self._replace(extras=sample).run() for sample in zip(*columns, strict=False)]
         return tuple(legacy_batch(torch.stack(parts)) for parts in zip(*runs, strict=True))
 
-    def then(self, step: Step, appended: Sequence[Tensor]) -> "Evaluation":
+    def then(self, step: Operation, appended: Sequence[Tensor]) -> "Evaluation":
         call = self.call
         if call.precision is not None or call.key_scale is not None or call.value_scale is not None:
             cause = "a QuantizedKV" if call.precision is None else f"precision={call.precision!r}"
@@ -74,7 +74,7 @@ def gradients(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> 
     wanted = *call[:3], call.mask.bias if call.needs_bias_gradient else None, call.sinks, None, *call.learned
     inputs = [index for index, tensor in enumerate(wanted) if tensor is not None]
     upstream = [dout] if dlse is None else [dout, dlse]
-    formula = ATTENTION.then(Step(inputs, [0, 1][: len(upstream)]))
+    formula = ATTENTION.then(Operation(inputs, [0, 1][: len(upstream)]))
     found: Any = dict(zip(inputs, Evaluation(formula, call, upstream, saved=_detached(saved)).run(), strict=True))
     dq, dk, dv, dbias, dsinks, _, *dcaptured = map(found.get, range(len(wanted)))
     return AllGradients(dq, dk, dv, dbias, dsinks, tuple(dcaptured))
@@ -85,7 +85,7 @@ def tangents(call: Call, saved: Outputs, flat_tangents: Sequence[Tensor | None])
     refuse_slopes(flat_tangents[_SLOPES] is not None)
     given = {index: flat_tangents[position] for index, position in enumerate(_operand_positions(call))}
     varied = {index: tangent for index, tangent in given.items() if tangent is not None}
-    derivative = Evaluation(ATTENTION, call).then(Step(list(varied)), list(varied.values()))
+    derivative = Evaluation(ATTENTION, call).then(Operation(list(varied)), list(varied.values()))
     if max(varied) < len(Tangents._fields):  # the tangent pass has no place for those of captured tensors
         derivative = derivative._replace(saved=_detached(saved))
     return derivative.run()
@@ -171,7 +171,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *given: Any) -> tuple[Tensor, ...]:
         varied = ctx.frame.operands_among([tangent is not None for tangent in given])
-        step = Step(list(varied.values()))
+        step = Operation(list(varied.values()))
         return ctx.frame.filled(ctx.saved_tensors).then(step, [given[place] for place in varied]).run()
 
 
@@ -183,5 +183,5 @@ def _pulled_back(
     given = {index: gradient for index, gradient in enumerate(upstream) if gradient is not None}
     if not varied or not given:
         return {}
-    step = Step(list(varied.values()), list(given))
+    step = Operation(list(varied.values()), list(given))
     return dict(zip(varied, frame.filled(tensors).then(step, list(given.values())).run(), strict=True))

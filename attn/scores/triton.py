@@ -1,6 +1,6 @@
 """Prints an `Expression` as Triton functions, which `attn.backends.triton.common.score_mod` compiles and calls.
 
-Each takes the score, the four indices and `captured`, a flat tuple whose order `Printed.captured` gives.
+Each takes the score, the four indices and `captured`, a flat tuple whose order `TritonSource.captured` gives.
 """
 
 from typing import Literal, NamedTuple
@@ -34,14 +34,14 @@ class Captured(NamedTuple):
     dim: int = 0
 
 
-class Printed(NamedTuple):
+class TritonSource(NamedTuple):
     """`value` and `slope` give the new score and its derivative. `learn` adds to the tensors' gradients."""
 
     source: str
     captured: tuple[Captured, ...]
 
 
-def printed(expression: Expression, learned: tuple[int, ...], unit_strides: frozenset[tuple[int, int]]) -> Printed:
+def printed(expression: Expression, learned: tuple[int, ...], unit_strides: frozenset[tuple[int, int]]) -> TritonSource:
     """`learned` has the slots whose gradients `learn` is given. `unit_strides` has each (slot, dim) of stride 1."""
     printer = _Printer(expression, unit_strides)
     loads = [(load, by) for load, by in expression.dloads if expression.nodes[load].literal in learned]
@@ -55,7 +55,7 @@ def printed(expression: Expression, learned: tuple[int, ...], unit_strides: froz
         printer.function("slope", "", [expression.dscore], [f"return x{expression.dscore}"]),
         printer.function("learn", ", dscores, dcaptured", addressed, [*additions, "return"]),
     ]
-    return Printed("\n\n".join(functions), tuple(printer.places))
+    return TritonSource("\n\n".join(functions), tuple(printer.places))
 
 
 class _Printer:

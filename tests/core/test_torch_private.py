@@ -193,6 +193,14 @@ def test_subclass_functions():
     assert type(x + 1) is Marked
 
 
+def test_unregistering_a_library():
+    library = torch.library.Library("attn_private_test", "DEF")
+    library.define("nothing() -> ()")
+    assert hasattr(torch.ops.attn_private_test, "nothing")
+    private.unregister(library)
+    assert not hasattr(torch.ops.attn_private_test, "nothing")
+
+
 def test_pytrees():
     class Box:
         content = 3

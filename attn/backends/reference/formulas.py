@@ -17,7 +17,7 @@ from attn.backends.reference.blocks import visited_keys
 from attn.backends.reference.bundle import Bundle
 from attn.backends.reference.plan import budget_for, bundles
 from attn.backends.reference.scores import DropoutTiles, add_biases_, indices_of, modify_and_mask_
-from attn.core.formula import Formula, Layout, Step, operand_layouts
+from attn.core.formula import Formula, Layout, Operation, operand_layouts
 from attn.core.problem import Outputs, Problem, Tangents
 from attn.core.quantized import decode
 from attn.core.torch_private import has_saved_tensor_hooks
@@ -80,7 +80,7 @@ def tangents(problem: Problem, given: Tangents, results: Outputs) -> None:
     """The tangent pass."""
     assert results.lse is not None
     mask, varied = problem.mask, [index for index, tangent in enumerate(given) if tangent is not None]
-    formula = Formula("attention", (Step(varied),))
+    formula = Formula("attention", (Operation(varied),))
     captured = () if problem.score_mod is None else problem.score_mod.tensors
     tensors = *problem[:3], mask.bias, problem.sinks, mask.second_bias, *captured, *(given[index] for index in varied)
     layouts, _ = formula.follow(operand_layouts(len(captured)), ())
@@ -281,7 +281,7 @@ def _shared_product(block: Tensor, per_kv_head: Tensor) -> Tensor:
     return (merged @ per_kv_head).reshape(*block.shape[:-1], -1)
 
 
-def _differentiated(function: _Function, step: Step) -> _Function:
+def _differentiated(function: _Function, step: Operation) -> _Function:
     def derivative(*arguments: Any) -> Sequence[Tensor]:
         appended = len(step.outputs or step.inputs)
         operands, given = list(arguments[:-appended]), arguments[-appended:]
