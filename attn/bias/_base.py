@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from attn.bias._checks import MaskError, refuse_causal_bias
 from attn.bias._moving import Destination, moved
@@ -161,6 +162,8 @@ class ALiBi(AttentionBias):
 
     def __post_init__(self) -> None:
         slopes = self.slopes
+        if isinstance(slopes, Proxy):  # the call checks them
+            return
         if not isinstance(slopes, Tensor):
             raise MaskError(f"slopes must be a float tensor, got {type(slopes).__name__}")
         if not slopes.is_floating_point() or slopes.ndim not in (1, 2):

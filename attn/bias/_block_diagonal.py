@@ -152,7 +152,7 @@ class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
     def __post_init__(self) -> None:
         super().__post_init__()
         for nq, nk in self._lengths():
-            if nq - self._window_size >= nk:
+            if checks.is_violated(nq - self._window_size >= nk):
                 raise MaskError(f"window_size {self._window_size} leaves the last of {nq} queries none of {nk} keys")
 
     def _band(self) -> varlen.Band:
@@ -166,7 +166,7 @@ class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
     def __post_init__(self) -> None:
         super().__post_init__()
         for nq, nk in self._lengths():
-            if nk < nq:
+            if checks.is_violated(nk < nq):
                 raise MaskError(f"kv_seqlen must be at least q_seqlen, got a sequence of {nk} keys and {nq} queries")
 
     def _band(self) -> varlen.Band:

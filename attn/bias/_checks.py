@@ -8,11 +8,23 @@ import torch
 from torch import Tensor
 
 from attn.core.mask import MAX_LENGTH, UNBOUNDED
-from attn.core.torch_private import is_exporting
+from attn.core.torch_private import check_when_run, is_exporting
 
 
 class MaskError(ValueError, AssertionError, RuntimeError):
     """Bad input, which code written for xformers expects as one of the other two."""
+
+
+def is_violated(fault: bool) -> bool:
+    """Whether `fault` holds. If that depends on data which a compiler cannot see, its program checks as it runs."""
+    if fault is False or not torch.compiler.is_compiling():
+        return fault
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if guard_or_false(fault):
+        return True
+    check_when_run(torch.sym_not(fault))
+    return False
 
 
 def integer(name: str, value: Any, least: int | None, most: int | None = None) -> int:
@@ -21,9 +33,9 @@ def integer(name: str, value: Any, least: int | None, most: int | None = None) -
         if isinstance(value, Tensor) or not hasattr(value, "__index__"):
             raise MaskError(f"{name} must be an int, got {value!r}")
         value = operator.index(value)
-    if least is not None and value < least:
+    if least is not None and is_violated(value < least):
         raise MaskError(f"{name} must be at least {least}, got {value}")
-    if most is not None and value > most:
+    if most is not None and is_violated(value > most):
         raise MaskError(f"{name} must be at most {most}, got {value}")
     return value
 

@@ -41,7 +41,7 @@ def _check_fields(mask: _Paged, key_type: type[_SeqLenInfo]) -> None:
     keys = mask.k_seqinfo
     checks.pages(mask.block_tables, mask.page_size, len(keys.seqlen), k_len=0, device=None)
     capacity = sequence_capacity(mask.block_tables, mask.page_size)
-    if keys._is_current() and any(end > capacity for end in keys.seqlen_py):
+    if keys._is_current() and any(checks.is_violated(end > capacity) for end in keys.seqlen_py):
         raise MaskError(
             f"kv_seqlen reaches position {max(keys.seqlen_py)}, but block_tables holds {capacity} keys a row"
         )

@@ -106,8 +106,7 @@ class _SeqLenInfo:
             # An inference tensor neither counts its writes nor can be saved for a backward pass.
             with torch.inference_mode(False):
                 values[name] = torch.tensor(values[name], dtype=torch.int32, device=home)
-        # With these, symbolic lengths are not compared, so one compiled graph serves them all.
-        longest, shortest = (functools.reduce(pick, seqlens or [0]) for pick in (torch.sym_max, torch.sym_min))
+        shortest, longest = _extremes(seqlens or [0])
         info = cls(max_seqlen=longest, min_seqlen=shortest, **values)
         info._follows_inputs = device is None
         return info
@@ -173,9 +172,10 @@ class _SeqLenInfo:
         return table.tolist() == list(getattr(self, f"{name}_py"))
 
     def _check_rows(self, name: str, rows: int, spare_allowed: bool = False) -> None:
-        if is_exporting() or (rows >= self._rows if spare_allowed or not self._exact else rows == self._rows):
+        if is_exporting():
             return
-        if self._is_current("seqstart"):
+        fault = rows < self._rows if spare_allowed or not self._exact else rows != self._rows
+        if checks.is_violated(fault) and self._is_current("seqstart"):
             raise MaskError(f"attn_bias covers {self._rows} rows of {name}, but {name} has {rows}")
 
     def _table(self, name: str, device: torch.device | None, entries: int | None = None) -> Tensor:
@@ -256,6 +256,13 @@ class _GappySeqInfo(_SpacedSeqInfo):
         if self.paged:
             return zip(self._values("seqstart"), self._values("seqlen"), strict=False)
         return super().intervals()
+
+
+def _extremes(seqlens: list[int]) -> tuple[int, int]:
+    if not is_compiling():
+        return min(seqlens), max(seqlens)
+    # These do not compare symbolic lengths, so one graph serves them all.
+    return functools.reduce(torch.sym_min, seqlens), functools.reduce(torch.sym_max, seqlens)
 
 
 def _storage_of(table: Tensor) -> Any:

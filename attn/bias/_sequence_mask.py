@@ -134,7 +134,7 @@ class SequenceMask(AttentionBias):
 
     def _bounds(self) -> tuple[int, int]:
         """Compiled code does without them: to read one would tie its graph to the value."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return 0, 0
         max_q, max_k = self.max_seqlen_q, self.max_seqlen_k
         return (

@@ -104,6 +104,12 @@ def test_hiding_from_the_jit_tracer():
     assert torch.jit.trace(function, torch.zeros(1))(torch.zeros(2)).tolist() == [2, 2]
 
 
+def test_a_check_that_a_compiler_can_put_off():
+    private.check_when_run(True)
+    with pytest.raises(RuntimeError):
+        private.check_when_run(False)
+
+
 def test_trees():
     leaves, structure = private.tree_flatten({"a": (1, 2)})
     assert private.tree_unflatten(leaves[::-1], structure) == {"a": (2, 1)}

@@ -73,7 +73,8 @@ if not GPU:  # the interpreter pays for each tile
         for name, case in KERNEL_CASES.items()
     }
 else:
-    KERNEL_CASES |= {f"large_{name}": LARGE[name] for name in ("causal_4k", "none_128", "two_sided_window")}
+    for name in ("causal_4k", "none_128", "two_sided_window"):
+        KERNEL_CASES[f"large_{name}"] = LARGE[name].but(batch=1, heads=1 if "4k" in name else 2)
 needs_triton = pytest.mark.skipif("triton_tiled" not in BACKENDS, reason="needs Triton")
 
 
@@ -90,7 +91,7 @@ def assert_kernel_is_right(case, varied=None):
 
     with dispatch.recording() as launches:
         found = tangents(pair.ours, jvp)
-    assert [launch.implementation for launch in launches[1:]] == ["triton_tangent"]
+    assert [launch.implementation for launch in launches if launch[0] == "tangent"] == ["triton_tangent"]
     assert_near(found, tangents(pair.exact, by_reverse_mode), case.dtype)
 
 

@@ -57,6 +57,7 @@ PROGRAMS = {
     "mask and bias": lambda x: attention(x, x, x, bias.LowerTriangularMask() + x[0, :, 0, 0], softcap=2.0),
     "lse and sinks": lambda x: attention(x, x, x, x[0, :, 0, 0] > 0, sinks=x[0, 0, :, 0], return_lse=True)[1],
     "key lengths": lambda x: attention(x, x, x, bias.SequenceMask(key_lengths=(x[:, :, 0, 0] > 0).sum(1).int())),
+    "alibi": lambda x: attention(x, x, x, bias.ALiBi(x[0, 0, :, 0].detach())),
     "sdpa": lambda x: sdpa(x, is_causal=True),
     "merged": merged,
 }
@@ -174,10 +175,8 @@ def test_bounds_on_lengths_never_recompile():
 
 
 def packed_by_data(x, kept):
-    count = kept.sum().item()
-    torch._check(count >= 0)
-    torch._check(count <= x.shape[1])
-    return attention(x, x, x, bias.BlockDiagonalCausalMask.from_seqlens([count, x.shape[1] - count]))
+    lengths = torch.stack([kept.sum(), (~kept).sum()]).tolist()
+    return attention(x, x, x, bias.BlockDiagonalMask.from_seqlens(lengths).make_causal_from_bottomright())
 
 
 BY_DATA = {
