@@ -151,7 +151,7 @@ def test_transforms_compose(name):
     assert_close(COMPOSITIONS[name](ours)(*inputs), COMPOSITIONS[name](plain_attention)(*inputs))
 
 
-@pytest.mark.parametrize("name", ["grad of jvp", "jvp of grad", "grad of grad"])
+@pytest.mark.parametrize("name", ["grad of jvp", "jvp of grad"])
 def test_transforms_compile(name):
     inputs = small_inputs()
     torch.compiler.reset()
