@@ -25,7 +25,12 @@ def _formula(key_products: int, value_products: int) -> Callable[..., int]:
     return count
 
 
-_FORMULAS = {"forward": _formula(1, 1), "forward_into": _formula(1, 1), "backward": _formula(3, 2)}
+_FORMULAS = {
+    "forward": _formula(1, 1),
+    "forward_into": _formula(1, 1),
+    "backward": _formula(3, 2),
+    "tangent": _formula(3, 2),
+}
 
 
 def register() -> None:
