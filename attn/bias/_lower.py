@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defined, tensor_spec, term_columns
+from attn.bias._blocks import BlockSparseMask
 from attn.bias._checks import MaskError
 from attn.bias._terms import overlay
+from attn.core.arithmetic import ceil_div
 from attn.core.mask import MaskSpec
 from attn.core.tables import check_covered
 
@@ -27,7 +29,7 @@ def lower(
     """
     spec = _lowered(attn_bias, batch, q_len, k_len, device, query)
     if spec.rule_blocks is not None or spec.sparse_blocks is not None:
-        _check_covered(attn_bias.mask if isinstance(attn_bias, _CombinedBias) else None, spec, q_len, k_len)
+        _check_covered(attn_bias, spec, q_len, k_len)
     return spec
 
 
@@ -59,11 +61,26 @@ def _lowered(
     return spec
 
 
-def _check_covered(mask: AttentionBias | None, spec: MaskSpec, q_len: int, k_len: int) -> None:
+def _check_covered(attn_bias: Any, spec: MaskSpec, q_len: int, k_len: int) -> None:
     """Against the lengths that the host knows."""
+    mask, terms = (attn_bias.mask, attn_bias.terms) if isinstance(attn_bias, _CombinedBias) else (None, (attn_bias,))
     queries = _longest(getattr(mask, "q_seqinfo", None)) if spec.packed else q_len
     keys = _longest(getattr(mask, "k_seqinfo", None)) if spec.ragged_keys or spec.paged else k_len
     check_covered(spec, queries, keys, "a sequence" if spec.places_rows else "the call")
+    for term in terms:
+        if isinstance(term, BlockSparseMask) and not spec.places_rows:
+            _check_no_spare_blocks(term._spec(0, 0, 0, None), q_len, k_len)
+
+
+def _check_no_spare_blocks(spec: Any, q_len: int, k_len: int) -> None:
+    """They would mean a wrong block size."""
+    rows, columns = spec.sparse_blocks.shape[-2:]
+    needed = [ceil_div(q_len, spec.sparse_rows), ceil_div(k_len, spec.sparse_columns)]
+    if (rows > 1 and rows > needed[0]) or (columns > 1 and columns > needed[1]):
+        raise MaskError(
+            f"attn_bias's BlockSparseMask has {[rows, columns]} blocks, but {q_len} queries and {k_len} keys make "
+            f"{needed} of {spec.sparse_rows} x {spec.sparse_columns}"
+        )
 
 
 def _longest(seqinfo: Any) -> int:

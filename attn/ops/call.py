@@ -129,10 +129,15 @@ class AllGradients(NamedTuple):
 
 _OWN_FIELDS = Call._fields.index("mask")
 _SCORE_FIELDS = _OWN_FIELDS + len(MaskSpec._fields)  # where they start
-_SCORE_TYPES = {"score_expression": str | None, "score_numbers": list | None, "captured": list[Tensor] | None}
+_SCORE_TYPES = {
+    "score_expression": str | None,
+    "score_integers": list[int] | None,  # after `ScoreMod.learned`: an op may have only 64 arguments
+    "score_floats": list[float] | None,
+    "captured": list[Tensor] | None,
+}
 _OWN_TYPES = dict(list(get_type_hints(Call).items())[:_OWN_FIELDS])
-_FLAT_TYPES = _OWN_TYPES | get_type_hints(MaskSpec) | _SCORE_TYPES | {"score_learned": int}
-_NO_SCORE_MOD = *[None] * len(_SCORE_TYPES), 0
+_FLAT_TYPES = _OWN_TYPES | get_type_hints(MaskSpec) | _SCORE_TYPES
+_NO_SCORE_MOD = (None,) * len(_SCORE_TYPES)
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -142,7 +147,8 @@ _SCHEMA_TYPES = {
     bool: "bool",
     str | None: "str?",
     list[Tensor] | None: "Tensor[]?",
-    list | None: "Scalar[]?",
+    list[int] | None: "SymInt[]?",
+    list[float] | None: "float[]?",
     torch.dtype: "ScalarType",
 }
 
@@ -162,7 +168,9 @@ def flatten(call: Call) -> tuple[Any, ...]:
     if call.score_mod is None:
         return *call[:_OWN_FIELDS], *call.mask, *_NO_SCORE_MOD
     expression, tensors, numbers, learned = call.score_mod
-    return *call[:_OWN_FIELDS], *call.mask, expression.text, list(numbers) or None, list(tensors) or None, learned
+    floats = [each for each in numbers if type(each) is float]
+    integers = [learned, *[each for each in numbers if type(each) is not float]]
+    return *call[:_OWN_FIELDS], *call.mask, expression.text, integers, floats or None, list(tensors) or None
 
 
 def spread(call: Call) -> tuple[Any, ...]:
@@ -176,6 +184,7 @@ def unflatten(flat: Sequence[Any]) -> Call:
     fields: tuple[Any, ...] = (*flat[:_OWN_FIELDS], MaskSpec(*flat[_OWN_FIELDS:_SCORE_FIELDS]))
     if flat[_SCORE_FIELDS] is None:
         return Call(*fields)
-    text, numbers, listed, learned, *at_the_end = flat[_SCORE_FIELDS:]
-    tensors = tuple(listed or at_the_end)
-    return Call(*fields)._replace(score_mod=ScoreMod(parse(text), tensors, tuple(numbers or ()), learned))
+    text, (learned, *integers), floats, listed, *at_the_end = flat[_SCORE_FIELDS:]
+    expression, by_type = parse(text), (iter(integers), iter(floats or ()))
+    numbers = tuple([next(by_type[kind == "float"]) for kind in expression.number_types])
+    return Call(*fields)._replace(score_mod=ScoreMod(expression, tuple(listed or at_the_end), numbers, learned))

@@ -10,7 +10,7 @@ from torch import Tensor
 from attn.core.torch_private import as_outside_an_op
 from attn.scores.expression import FUNCTIONS, INDICES, Node, ScoreMod
 
-# The functions that have no nodes, by name. Each takes the five scalars, the tensors and the numbers.
+# The functions that are beyond the kernels, by name. Each takes the five scalars, the tensors and the numbers.
 BEYOND_KERNELS: dict[str, Callable[..., Any]] = {}
 CHUNK = 1 << 16  # scores at once for those, since each may take a vector's memory
 

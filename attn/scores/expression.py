@@ -82,7 +82,7 @@ class Expression:
     dscore: int  # its derivative by the score
     # For each load of a float that the value varies with: the load, and the derivative by what it read.
     dloads: tuple[tuple[int, int], ...] = ()
-    # A function that no kernel can run has no nodes. This names what it uses, and only `evaluate` can run it.
+    # A function that no kernel can run has only its numbers for nodes. By this name `evaluate` finds it.
     beyond_kernels: str | None = None
 
     def __hash__(self) -> int:
@@ -107,7 +107,7 @@ class Expression:
         """Which of "score", "b", "h", "i" and "j" a node is computed from."""
         return {self.nodes[each].op for each in self.needed_for(place)} & {"score", *INDICES}
 
-    @property
+    @functools.cached_property
     def number_types(self) -> list[str]:
         """Of each of `ScoreMod.numbers`. Each has one node, although no result may need it."""
         return [kind for _, kind in sorted((node.literal, node.type) for node in self.nodes if node.op == "number")]
@@ -154,7 +154,8 @@ def parse(text: str) -> Expression:
 def _is_valid(expression: Expression) -> bool:
     nodes, dloads = expression.nodes, expression.dloads
     if expression.beyond_kernels is not None:
-        return isinstance(expression.beyond_kernels, str) and not nodes and not dloads
+        only_numbers = all(node == ("number", node.type, (), slot) for slot, node in enumerate(nodes))
+        return isinstance(expression.beyond_kernels, str) and only_numbers and not dloads
     if len(nodes) > MAX_NODES or not all(
         _is_place(each, at) for at, node in enumerate(nodes) for each in node.operands
     ):

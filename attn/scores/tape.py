@@ -73,17 +73,14 @@ class Tape:
         return self._number(value, name)
 
     def _number(self, value: Any, name: str) -> Any:
-        kind = "int64"  # a symbolic size: comparing it would tie a graph to its value
-        if isinstance(value, (float, torch.SymFloat)) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
-            if not isinstance(value, (float, torch.SymFloat, numbers.Real)):
-                self.refuse(f"gives `{name}` a {type(value).__name__}, where it needs a tensor or a number")
-            value, kind = float(value), "float"
-        elif not isinstance(value, torch.SymInt):
-            value = int(value)
-            kind = "int32" if abs(value) < MAX_LENGTH else "int64"
-            if not -(1 << 63) <= value < 1 << 63:
+        if isinstance(value, torch.SymInt):  # a symbolic size: comparing it would tie a graph to its value
+            kind, known = "int64", False
+        else:
+            value = value if type(value) in (int, float) else self._plain(value, name)
+            kind = "float" if type(value) is float else "int32" if abs(value) < MAX_LENGTH else "int64"
+            known = name in _BY_POSITIVE
+            if kind == "int64" and not -(1 << 63) <= value < 1 << 63:
                 self.refuse(f"gives `{name}` the number {value}, which does not fit 64 bits")
-        known = name in _BY_POSITIVE and not isinstance(value, torch.SymInt)
         if (known and name == "pow" and value in SMALL_POWERS) or (kind == "int32" and name.endswith("shift")):
             return "literal", value, type(value)
         if known and value == 0 and kind != "float" and name != "div":
@@ -91,6 +88,11 @@ class Tape:
         self.numbers.append(value)
         self.number_types.append(kind)
         return "number", len(self.numbers) - 1, kind, known and value > 0
+
+    def _plain(self, value: Any, name: str) -> int | float:
+        if not isinstance(value, (torch.SymFloat, numbers.Real)):
+            self.refuse(f"gives `{name}` a {type(value).__name__}, where it needs a tensor or a number")
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
 
     def refuse(self, fault: str, step: int | None = None) -> NoReturn:
         raise FunctionError(self.located(fault, step))

@@ -12,7 +12,7 @@ from torch import Tensor
 from attn.core.checks import check_captured
 from attn.scores import evaluate
 from attn.scores.errors import FunctionError, RefusingRandomness, first_line, is_random, located
-from attn.scores.expression import MAX_NODES, MAX_NUMBERS, MAX_TENSORS, Expression, ScoreMod
+from attn.scores.expression import MAX_NODES, MAX_NUMBERS, MAX_TENSORS, Expression, Node, ScoreMod
 from attn.scores.lowering import Unlowered, lower
 from attn.scores.operations import OPERATIONS
 from attn.scores.tape import INPUTS, Scalar, Tape, replay
@@ -108,4 +108,5 @@ def _beyond_kernels(tape: Tape, result: Any, place: int) -> Expression:
         fault = f"uses `{operation}`, {usage} the kernels lack, so it runs on the far slower reference backend"
         warnings.warn(tape.located(fault, place if steps else None), stacklevel=2)
         evaluate.BEYOND_KERNELS[name] = lambda *arguments: replay(steps, result, *arguments)
-    return Expression((), 0, 0, (), name)
+    numbers = tuple(Node("number", kind, (), slot) for slot, kind in enumerate(tape.number_types))
+    return Expression(numbers, 0, 0, (), name)

@@ -149,6 +149,7 @@ def test_a_mask_that_does_not_fit_is_named_after_one_that_does():
         (FunctionMask(prefix, 40, 40, batch=3, heads=4), r"is for \[3, 4\] sequences and heads"),
         (FunctionMask(prefix, 40, 40, device=DEVICE).to("meta"), "is on meta"),
         (BlockSparseMask(coins(3, 2, 3, 2), 16), "covers 32 keys, but the call has 40"),
+        (BlockSparseMask(coins(3, 3), 32), r"has \[3, 3\] blocks, but 40 queries and 40 keys make \[2, 2\]"),
         (BlockSparseMask(coins(3, 3, 3).to(DEVICE), 16), r"is for \[3\] sequences and heads"),
         (BlockSparseMask(coins(2, 2), 24) & BlockSparseMask(coins(2, 2), 32), "share no divisor"),
     ]:

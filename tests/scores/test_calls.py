@@ -210,12 +210,13 @@ def test_it_is_checkpointed(qkv, table, compiled):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_it_is_exported_and_then_trained(qkv, table, strict):
+def test_it_is_exported_and_then_trained(qkv, table, strict, tmp_path):
     class Layer(torch.nn.Module):
         def forward(self, qkv, table):
             return layer(qkv, table)
 
-    program = torch.export.export(Layer(), (qkv.detach(), table.detach()), strict=strict).module()
+    torch.export.save(torch.export.export(Layer(), (qkv.detach(), table.detach()), strict=strict), tmp_path / "a.pt2")
+    program = torch.export.load(tmp_path / "a.pt2").module()
     assert_same(program(qkv, table), layer(qkv, table), qkv, table)
 
 
