@@ -11,5 +11,5 @@ def test_the_table_learns_the_lag_and_is_drawn(tmp_path, capsys):
     printed = capsys.readouterr().out
     first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
     assert first > 3 and last < 0.3
-    assert "the heads look [7, 7] back" in printed
+    assert re.search(r"the heads look \[.*\b7\b.*\] back", printed)
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")

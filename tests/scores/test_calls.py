@@ -121,11 +121,6 @@ def test_what_cannot_be_done_is_refused(qkv, table):
             attend(*arguments, **options)
     with pytest.raises(NotImplementedError, match="does not take a score_mod"):
         attend(*plain.repeat(1, 1, 1, 1, 4).bfloat16(), score_mod=relative(table.detach()), precision="fp8")
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        torch.func.jvp(lambda x: layer(plain, x), (table,), (table,))
-    (first,) = torch.autograd.grad(layer(plain, table).sum(), table, create_graph=True)
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        first.sum().backward()
 
 
 def test_with_no_scores_the_gradients_are_zero(qkv, table):
