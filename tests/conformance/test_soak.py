@@ -140,14 +140,16 @@ def test_soak(device, calls, longest, monkeypatch):
     def memory_after(calls):
         if device == "cuda":
             torch.cuda.synchronize()
-        for job in [threads.submit(worker.work, calls // 2, streams) for worker in workers]:
+        for job in [threads[each].submit(workers[each].work, calls // 2, streams) for each in range(2)]:
             job.result()
         for worker in workers:
             worker.check_samples()
         on_gpu = (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) if device == "cuda" else (0, 0)
         return held.live_tensors(), *on_gpu
 
-    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+    # Each worker keeps to one thread, since on a CPU its cache has a page table for each that it meets.
+    with concurrent.futures.ThreadPoolExecutor(1) as first, concurrent.futures.ThreadPoolExecutor(1) as second:
+        threads = first, second
         with dispatch.recording() as launches:
             tensors, allocated, reserved = memory_after(calls // 10)  # loads the backends, which have limits too
         held.shrink_caches(monkeypatch, CAPACITY)
