@@ -1,6 +1,7 @@
 """Attention under a `TopKMask`. A program takes one query, with heads for the rows of its tile, and gathers its keys.
 
-`plan` chooses tiles, `lists` finds a program's query and keys, and `output` and `gradients` are the two passes.
+`plan` chooses tiles, `lists` finds a program's query and keys, `slices` holds wide tiles, and `output` and `gradients`
+are the two passes.
 """
 
 from collections.abc import Iterator

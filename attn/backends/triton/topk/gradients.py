@@ -13,7 +13,7 @@ from attn.backends.triton.common.dropout import drop, keep_scale
 from attn.backends.triton.common.hopper import entry_point
 from attn.backends.triton.common.keys import key_rows
 from attn.backends.triton.common.launch import launch
-from attn.backends.triton.common.numerics import INFINITY, add_product, dot
+from attn.backends.triton.common.numerics import INFINITY, dot
 from attn.backends.triton.common.rows import (
     Rows,
     elements,
@@ -22,7 +22,6 @@ from attn.backends.triton.common.rows import (
     lse_offsets,
     paired_products,
     row_products,
-    store_tile,
 )
 from attn.backends.triton.common.scores import through_softcap
 from attn.backends.triton.common.sequence import locate_head
@@ -30,6 +29,7 @@ from attn.backends.triton.common.softmax import probabilities, subtractable
 from attn.backends.triton.topk import lists as listing
 from attn.backends.triton.topk.lists import ListParams, head_rows, listed_keys, listed_scores, step_count, take_work
 from attn.backends.triton.topk.plan import TopKPlan, plan_for
+from attn.backends.triton.topk.slices import add_products, load_slices, store_slices, zero_slices
 from attn.core.bound import run
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 
@@ -74,7 +74,7 @@ def scatter_kernel(
     sequence, work = take_work(call, tl.program_id(0), plan)
     if work.query >= sequence.queries:
         return
-    dims, some = tl.arange(0, plan.block_k), tl.arange(0, plan.block_sum)
+    some = tl.arange(0, plan.block_sum)
     q = load_operand(head_rows(call, call.query, sequence, work), some)
     do = load_operand(head_rows(call, dout, sequence, work), some)
 
@@ -88,10 +88,7 @@ def scatter_kernel(
         residual = tl.load(per_row.lse_residual + offsets)
     delta = tl.where(lse == INFINITY, 0.0, delta)  # a loss that meets an empty row's LSE may send back NaN
 
-    total = tl.zeros([plan.block_m, plan.block_k], tl.float32)
-    if plan.block_tail > 0:
-        tail = tl.arange(0, plan.block_tail) + plan.block_k
-        tail_total = tl.zeros([plan.block_m, plan.block_tail], tl.float32)
+    total = zero_slices(plan.block_m, plan.block_k)
     heads = locate_head(call, work.numbers[:, None])
     for step in range(step_count(lists, plan)):
         keys, present = listed_keys(lists, sequence, work, step, plan)
@@ -106,13 +103,9 @@ def scatter_kernel(
         dscores = kept * row_products(do, v, plan.block_sum, plan.precision) - weights * delta[:, None]
         dscores = through_softcap(call, products, dscores)
         _scatter(key_rows(call, dk, sequence, work.leader, keys, present), dscores, q.rows, call.scale, plan)
-        total = add_product(total, dscores, load_tile(k.rows, dims), plan.precision, plan.long_sums)
-        if plan.block_tail > 0:
-            tail_total = add_product(tail_total, dscores, load_tile(k.rows, tail), plan.precision, plan.long_sums)
+        total = add_products(total, 1.0, dscores, load_slices(k.rows, plan.block_k), plan)
 
-    store_tile(head_rows(call, dq, sequence, work), dims, total * call.scale)
-    if plan.block_tail > 0:
-        store_tile(head_rows(call, dq, sequence, work), tail, tail_total * call.scale)
+    store_slices(head_rows(call, dq, sequence, work), total, call.scale)
 
 
 @triton.jit

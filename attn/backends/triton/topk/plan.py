@@ -13,6 +13,8 @@ from attn.core.target import Target
 
 KB = 1024
 LEAST_TILE, MOST_TILE = 16, 64  # heads or keys
+# Features. A thread that loads a wider slice has pieces of more keys, and spills their addresses.
+SLICE = tl.constexpr(128)
 
 
 class TileBudget(NamedTuple):
@@ -21,7 +23,7 @@ class TileBudget(NamedTuple):
     buffers: int  # such steps in shared memory
 
 
-HOPPER = TileBudget(64 * 576, 36 * KB, 3)
+HOPPER = TileBudget(64 * 512, 36 * KB, 3)  # steps of 64 MLA keys would spill
 NVIDIA = TileBudget(16 * 576, 18 * KB, 2)  # for 100 KB of shared memory
 SMALL = TileBudget(16 * 576, 18 * KB, 1)  # for 64 KB, and for float32 anywhere
 
@@ -30,12 +32,10 @@ class TopKPlan(NamedTuple):
     heads: tl.constexpr  # that share a KV head and a list. They fill one tile or several.
     block_m: tl.constexpr
     block_n: tl.constexpr
-    # K's features are a block and perhaps a tail, so that 576 of them cost 512 + 64 and not 1024.
-    block_k: tl.constexpr
-    block_tail: tl.constexpr
+    block_k: tl.constexpr  # features, in slices of SLICE and a last one that is a power of two
     block_v: tl.constexpr
     block_sum: tl.constexpr  # as in `Tiles`
-    value_in_key: tl.constexpr  # V is K's first block, and is loaded once
+    value_in_key: tl.constexpr  # V is K's first slices, which are loaded once
     precision: tl.constexpr
     long_sums: tl.constexpr
     stages: tl.constexpr
@@ -46,21 +46,22 @@ def plan_for(problem: Problem, backward: bool) -> tuple[TopKPlan, Tiles]:
     assert indices is not None
     target, heads = launch_target(query.device), problem.sharing_a_list
     budget = SMALL if query.itemsize > 2 else _budget(target)
-    block_k, block_tail = _blocks(query.shape[-1])
-    block_v = padded(features_in(problem.value))
-    value_in_key = problem.value_in_key and not problem.quantized and features_in(problem.value) == block_k
-    width = max(block_k + block_tail, block_v)
+    key_dim, value_dim = query.shape[-1], features_in(problem.value)
+    block_k, block_v = _in_slices(key_dim), _in_slices(value_dim)
+    whole_slices = value_dim == key_dim or (value_dim < key_dim and value_dim % SLICE.value == 0)
+    value_in_key = problem.value_in_key and whole_slices and not problem.quantized
 
-    held = block_k + block_tail + (0 if value_in_key else block_v)
+    held = block_k + (0 if value_in_key else block_v)
+    width = max(block_v, block_k if backward else block_k // 2)  # the forward pass holds Q in 16 bits
     block_m = min(padded(heads), _tile(budget.results // width))
     block_n = _tile(budget.step_bytes // (held * query.itemsize))
     fits = block_n * held * query.itemsize <= budget.step_bytes
-    block_sum = min(block_k, 128 // query.itemsize) if backward or not fits else 0
+    block_sum = min(padded(block_k), 128 // query.itemsize) if backward or not fits else 0
     # Triton shares the stages among the loads that wait for each other: the list, the page table, and the keys.
     stages = 1 if block_sum else 1 + (budget.buffers - 1) * (3 if problem.mask.paged else 2)
     long_sums = problem.batch_invariant or most(indices.shape[-1]) > problem.long_sum
 
-    constants = heads, block_m, block_n, block_k, block_tail, block_v, block_sum, value_in_key
+    constants = heads, block_m, block_n, block_k, block_v, block_sum, value_in_key
     plan = TopKPlan(*map(tl.constexpr, (*constants, dot_precision(query.dtype, target), long_sums, stages)))
     options = mfma_options() if target.platform == "rocm" and family_of(target).startswith("gfx9") else ()
     return plan, Tiles(block_m, block_n, 8 if block_m * width > 64 * 128 else 4, budget.buffers, options=options)
@@ -70,9 +71,9 @@ def _budget(target: Target) -> TileBudget:
     return HOPPER if target.arch == "sm_90" else NVIDIA if target.platform == "cuda" else SMALL
 
 
-def _blocks(features: int) -> tuple[int, int]:
-    half = padded(features) // 2
-    return (half, tail) if half >= 64 and (tail := padded(features - half)) < half else (padded(features), 0)
+def _in_slices(features: int) -> int:
+    whole = (features - 1) // SLICE.value * SLICE.value
+    return whole + padded(features - whole)
 
 
 def _tile(room: int) -> int:
