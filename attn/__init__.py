@@ -17,6 +17,7 @@ from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
 from attn.api.operands import QuantizedOperands
 from attn.api.weights import attention_weights
+from attn.api.warming import warm_up
 from attn.core import storage as _storage
 from attn.core.quantized import QuantizedKV
 from attn.integrations._flex import flex_attention
@@ -46,6 +47,7 @@ __all__ = [
     "memory_efficient_attention_partial",
     "merge_attentions",
     "scaled_dot_product_attention",
+    "warm_up",
     "sdpa_switch",
 ]
 
