@@ -2,12 +2,14 @@
 #
 #   make demo [FILES="book.txt src/"]   train a small GPT on attn and on PyTorch's SDPA
 #   make test [ARGS="-k dropout"]       run the tests
+#   make vllm [VLLM=0.26.0]             real vLLM on attn against transformers, on the CPU
 #   make lint                           ruff and mypy
 #   make bench [ARGS="grid features"]   run the benchmarks
 #   make rocm                           on an AMD GPU: the conformance suite, then the benchmarks
 
 PYTHON ?= python3
 VENV ?= .venv
+VLLM ?= 0.36.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
@@ -27,7 +29,7 @@ quoted = '$(subst ','\'',$(1))'
 NAMES = $(subst \ ,?s,$(subst ?,?q,$(value FILES)))
 FILE_ARGUMENTS = $(foreach name,$(NAMES),$(call quoted,$(if $(filter -%,$(name)),./)$(subst ?q,?,$(subst ?s, ,$(name)))))
 
-.PHONY: demo test lint bench rocm
+.PHONY: demo test vllm lint bench rocm
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.demo $(ARGS) $(FILE_ARGUMENTS)
@@ -37,6 +39,9 @@ bench: $(VENV)/.base
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
+
+vllm: $(VENV)/vllm-$(VLLM)/.installed
+	PYTHONPATH=$(<D) CUDA_VISIBLE_DEVICES= ATTN_TEST_VLLM=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/in_vllm $(ARGS)
 
 rocm: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.hip and torch.cuda.is_available() \
@@ -74,4 +79,10 @@ ifeq ($(NVIDIA_GPU)$(AMD_GPU),)
 	$(INSTALL) --upgrade --target $(VENV)/nvrtc/newest "cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"
 endif
 endif
+	@touch $@
+
+# In a folder of its own, which nothing else imports from.
+$(VENV)/vllm-$(VLLM)/.installed: tests/in_vllm/requirements.txt | $(VENV)/.dev
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --no-compile --target $(@D) vllm==$(VLLM) --requirement $<
 	@touch $@
