@@ -107,7 +107,7 @@ def test_only_one_module_uses_private_names_of_torch():
 
     def private_names(module):
         yield from (name for name in imports_in(module) if re.match(r"torch(\.\w+)*\._[^_]", name))
-        of_another_library = re.search(r"\.(transformers|_diffusers)\b", module)
+        of_another_library = re.search(r"\.(transformers|_diffusers|vllm)\b", module)
         for node in modules()[module]:
             if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
                 foreign = node.attr not in known and not of_another_library

@@ -23,6 +23,7 @@ class TopKMask(AttentionBias):
     indices: Tensor
 
     _is_mask: ClassVar[bool] = False
+    _by_blocks: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         indices = self.indices

@@ -33,7 +33,7 @@ def test_entries_count_inside_the_sequence():
     packed = BlockDiagonalMask.from_seqlens([1, 2], [2, 4]) + TopKMask(INDICES)
     assert counts(packed, (3, 6)) == [[1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 0, 1], [0, 0, 1, 3, 0, 0]]
     pages = SequenceMask(block_tables=torch.tensor([[1, 0]], dtype=torch.int32), page_size=2)
-    assert counts(TopKMask(INDICES) + pages, (3, 4)) == [[2, 0, 1, 0], [0, 1, 0, 0], [0, 0, 1, 3]]
+    assert counts(TopKMask(INDICES) & pages, (3, 4)) == [[2, 0, 1, 0], [0, 1, 0, 0], [0, 0, 1, 3]]
 
 
 def test_neighbouring_heads_share_a_list():

@@ -8,10 +8,12 @@ import torch
 import transformers
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.v1.sample.ops import topk_topp_sampler
 
 import attn.integrations.vllm
 
 GPU = torch.cuda.is_available()
+topk_topp_sampler.HAS_TRITON = GPU  # the interpreter cannot run 0.26's kernel
 VOCABULARY, NEW_TOKENS, TOKENS_PER_STEP = 128, 5, 48
 # Weights large enough that attention decides the tokens.
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+import vllm
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as attention_with_sinks
 from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import Attention, mla_attention
@@ -74,6 +75,7 @@ def test_sinks(tmp_path, monkeypatch):
     assert_greedy(model, served(tmp_path))
 
 
+@pytest.mark.skipif(not GPU and vllm.__version__ == "0.26.0", reason="Triton's interpreter cannot run its drafter")
 def test_speculative_decoding(tmp_path, calls):
     model = saved_model(tmp_path, "qwen2", num_key_value_heads=2)
     drafts = {
@@ -111,7 +113,7 @@ def test_mla_with_contexts_in_several_chunks(tmp_path, monkeypatch, kv_cache_dty
     monkeypatch.setattr(mla_attention, "get_mla_prefill_backend", mock.Mock())
     monkeypatch.setattr(_mla, "CHUNK_STEP", 24)
     monkeypatch.setattr(_mla.MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", lambda config: 48)
-    with mock.patch.object(_mla, "Chunk", wraps=_mla.Chunk) as chunks:
+    with mock.patch.object(_mla, "ContextChunk", wraps=_mla.ContextChunk) as chunks:
         results = served(tmp_path, kv_cache_dtype=kv_cache_dtype, dtype="bfloat16" if GPU else "float32")
     assert chunks.call_count > 3
     if kv_cache_dtype == "auto" and not GPU:

@@ -20,12 +20,12 @@ _WARMED: dict[str, set[Hashable]] = {}
 
 
 @dataclasses.dataclass
-class Metadata:
+class StepMetadata:
     num_actual_tokens: int
     mask: SequenceMask
 
 
-class Builder(AttentionMetadataBuilder[Metadata]):
+class PagedBuilder(AttentionMetadataBuilder[StepMetadata]):
     _cudagraph_support = AttentionCGSupport.ALWAYS
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
@@ -37,11 +37,11 @@ class Builder(AttentionMetadataBuilder[Metadata]):
                 self._warm_up(layer)
                 warmed.add(variant)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> StepMetadata:
         batch = common_attn_metadata
         _cache.skip_null_page(batch.slot_mapping, self.kv_cache_spec.block_size)
         mask = _cache.mask_of(batch, self.kv_cache_spec.block_size, batch.num_reqs, batch.max_query_len)
-        return Metadata(batch.num_actual_tokens, mask)
+        return StepMetadata(batch.num_actual_tokens, mask)
 
     @torch.inference_mode()
     def _warm_up(self, layer: Any) -> None:
@@ -57,13 +57,13 @@ class Builder(AttentionMetadataBuilder[Metadata]):
             impl.do_kv_cache_update(layer, key, key, cache, key.new_full((most_tokens,), -1, dtype=torch.long)[:tokens])
 
         def step(tokens: int, mask: SequenceMask) -> None:
-            impl.forward(layer, query, key, key, cache, Metadata(tokens, mask), out)
+            impl.forward(layer, query, key, key, cache, StepMetadata(tokens, mask), out)
 
         largest = _cache.largest_mask(config, page_size, most_tokens, self.device)
         attn.warm_up(step, largest, most_tokens)
 
 
-class Impl(AttentionImpl[Metadata]):
+class PagedImpl(AttentionImpl[StepMetadata]):
     supports_dcp = False
 
     def __init__(
@@ -117,7 +117,7 @@ class Impl(AttentionImpl[Metadata]):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Metadata | None,
+        attn_metadata: StepMetadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,  # given only to a backend that offers to quantize its output
         output_block_scale: Tensor | None = None,

@@ -14,7 +14,7 @@ from attn.integrations.vllm import _attention, _cache, _mla
 
 def backend_for_model() -> type[AttentionBackend]:
     config = get_current_vllm_config_or_none()
-    return MLABackend if config is not None and config.model_config and config.model_config.use_mla else Backend
+    return MLABackend if config is not None and config.model_config and config.model_config.use_mla else PagedBackend
 
 
 class _Common(AttentionBackend):
@@ -45,17 +45,17 @@ class _Common(AttentionBackend):
         return None
 
 
-class Backend(_Common):
+class PagedBackend(_Common):
     supported_kv_cache_dtypes = (*_cache.PLAIN, *_cache.FP8, *_cache.PER_TOKEN)
     forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_impl_cls() -> type:
-        return _attention.Impl
+        return _attention.PagedImpl
 
     @staticmethod
     def get_builder_cls() -> type:
-        return _attention.Builder
+        return _attention.PagedBuilder
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:

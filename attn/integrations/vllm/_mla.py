@@ -26,7 +26,7 @@ from attn.integrations.vllm import _cache
 CHUNK_STEP = 512  # a chunk's rows are a multiple of this, so that no short one selects a kernel of its own
 
 
-class Chunk(NamedTuple):
+class ContextChunk(NamedTuple):
     pages: Tensor  # of each of its keys
     rows: Tensor  # in those pages
     mask: SequenceMask
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
 
 class Prefill(NamedTuple):
     mask: SequenceMask  # over the new tokens
-    context: list[Chunk]
+    context: list[ContextChunk]
 
 
 @dataclasses.dataclass
@@ -83,7 +83,7 @@ class MLABuilder(AttentionMetadataBuilder[MLAMetadata]):
         lengths, tables = batch.seq_lens[first:end] - starts.diff(), batch.block_table_tensor[first:end]
         return Prefill(own, list(self._chunks(own, lengths, tables, int(cached.sum()))))
 
-    def _chunks(self, own: SequenceMask, lengths: Tensor, tables: Tensor, most_rows: int) -> Iterator[Chunk]:
+    def _chunks(self, own: SequenceMask, lengths: Tensor, tables: Tensor, most_rows: int) -> Iterator[ContextChunk]:
         """The host has only a bound on the rows. Those past the last context belong to no sequence."""
         edges = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
         page_size = self.kv_cache_spec.block_size
@@ -93,7 +93,7 @@ class MLABuilder(AttentionMetadataBuilder[MLAMetadata]):
             sequence = torch.searchsorted(edges[1:-1], rows, right=True)
             position = (rows - edges[sequence]) * (rows < edges[-1])
             mask = _context_mask(own, (edges - first).clamp(0, count).int())
-            yield Chunk(tables[sequence, position // page_size], position % page_size, mask)
+            yield ContextChunk(tables[sequence, position // page_size], position % page_size, mask)
 
     def _warm_up_decodes(self, layer: Any) -> None:
         impl, config, page_size = layer.impl, self.vllm_config, self.kv_cache_spec.block_size
@@ -121,9 +121,9 @@ class MLABuilder(AttentionMetadataBuilder[MLAMetadata]):
         def step(tokens: int, own: SequenceMask) -> None:
             assert own.cu_seqlens_q is not None and own.max_seqlen_q is not None
             if own.max_seqlen_q >= min(self.reorder_batch_threshold, most_tokens):
+                context = _context_mask(own, torch.zeros_like(own.cu_seqlens_q))
                 own = dataclasses.replace(own, max_seqlen_k=own.max_seqlen_q)
                 impl.attend(key[:tokens], key[:tokens], value[:tokens], own)
-                context = _context_mask(own, torch.zeros_like(own.cu_seqlens_q))
                 impl.attend(key[:tokens], key[:CHUNK_STEP], value[:CHUNK_STEP], context)
 
         attn.warm_up(step, SequenceMask(cu_seqlens_q=starts, causal=True, max_seqlen_q=most_tokens), most_tokens)
