@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from attn.core.mask import MaskSpec
 from attn.integrations.transformers import register
+from attn.ops import Call
 from attn.ops.preparing import Prepared
 
 transformers = pytest.importorskip("transformers")
@@ -83,7 +83,7 @@ def masks_seen():
 
     def spy(prepared, call, *arguments):
         if any(direction == "forward" for direction, _ in prepared.launches):
-            masks.append(MaskSpec(*call[-1]))
+            masks.append(Call._make(call).mask)
         return run(prepared, call, *arguments)
 
     with mock.patch.object(Prepared, "run", spy):

@@ -50,11 +50,11 @@ def test_hopper_converts_fp8_in_hardware_unless_the_benchmark_forbids_it():
     assert ["e4m3" in kernel.assembly for kernel in kernels if kernel.name == "split_kernel"] == [True, False]
 
 
-def test_decoding_from_length_1_to_4000_compiles_three_kernels_and_none_after_warm_up():
+def test_decoding_from_length_1_to_4000_compiles_four_kernels_and_none_after_warm_up():
     """The cache grows by a token a step. Lengths that change on the device alone never reach the compiler."""
     kernels = compile_for("sm_90", decoding, 4000, (1, 3, 16, 64))
     warm = {kernel.key for kernel in kernels if kernel.label == "warm-up"}
     later = [kernel.key for kernel in kernels if kernel.label == "decoding"]
-    assert len(warm) == 3
+    assert len(warm) == 4  # the splits, two shapes of their combine, and the check of the tables
     assert len(later) >= 4000
     assert set(later) == warm
