@@ -16,8 +16,8 @@ from attn.api.counting import count_backends
 from attn.api.explanation import Explanation, explain
 from attn.api.merge import merge_attentions
 from attn.api.operands import QuantizedOperands
-from attn.api.weights import attention_weights
 from attn.api.warming import warm_up
+from attn.api.weights import attention_weights
 from attn.core import storage as _storage
 from attn.core.quantized import QuantizedKV
 from attn.integrations._flex import flex_attention
@@ -47,8 +47,8 @@ __all__ = [
     "memory_efficient_attention_partial",
     "merge_attentions",
     "scaled_dot_product_attention",
-    "warm_up",
     "sdpa_switch",
+    "warm_up",
 ]
 
 _storage.publish(__name__, AttentionGradients, Explanation, QuantizedKV)
