@@ -1,19 +1,20 @@
 """`count_backends`: where a block of code ran its attention."""
 
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from attn import dispatch
 
 
-class _Tally(NamedTuple):
+@dataclasses.dataclass
+class _Tally:
     """Takes launches as a recording's list does, in memory that does not grow with them."""
 
     counts: Counter[tuple[str, str]]
 
-    def __iadd__(self, launches: Iterable[dispatch.Launch]) -> "_Tally":  # type: ignore[misc]
+    def __iadd__(self, launches: Iterable[dispatch.Launch]) -> "_Tally":
         self.counts.update((direction, backend) for direction, backend in launches)
         return self
 

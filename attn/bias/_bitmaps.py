@@ -14,7 +14,7 @@ from torch import Tensor
 from attn.bias._checks import MaskError
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import FULL, HIDDEN, RULE_BLOCK
-from attn.core.torch_private import is_watched
+from attn.core.torch_private import hides_values
 from attn.scores.vectorize import on_grid
 
 STRIP = 1 << 12  # blocks that a rule sees at once: each int64 that it makes of their scores takes 128 MiB
@@ -39,8 +39,8 @@ def evaluated(
     j = torch.arange(shape[3] * RULE_BLOCK, device=device).clamp(max=keys - 1).view(-1, RULE_BLOCK)
 
     def words(box: Box) -> Tensor:
-        seen = on_grid(rule, b[box[0]], h[box[1]], i[box[2]].flatten(), j[box[3]].flatten())
-        return _packed(seen).unflatten(2, (-1, RULE_BLOCK)).transpose(3, 4)
+        seen = on_grid(rule, b[box[0]], h[box[1]], i[box[2]], j[box[3]].flatten())
+        return _packed(seen).transpose(3, 4)
 
     return _stored(words, shape, device)
 
@@ -60,7 +60,7 @@ def is_seen(blocks: Tensor, bitmaps: Tensor, b: Tensor, h: Tensor, i: Tensor, j:
 
 def can_wait(device: torch.device) -> bool:
     """Whether the host may read values, as it must to find equal blocks."""
-    if is_watched() or device.type == "meta":
+    if hides_values() or device.type == "meta":
         return False
     return device.type != "cuda" or not torch.cuda.is_current_stream_capturing()
 

@@ -47,6 +47,13 @@ def is_watched() -> bool:
     )
 
 
+def hides_values() -> bool:
+    """Whether what watches is a tracer or a transform, and not a mode that only looks on, as a profiler's does."""
+    if torch.compiler.is_compiling() or are_transforms_active() or torch._C._is_tracing():
+        return True
+    return any(mode.is_infra_mode() for mode in dispatch_modes())
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

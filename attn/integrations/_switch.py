@@ -154,7 +154,7 @@ def _multi_head(torchs: Any, keys: Any, *arguments: Any) -> tuple[Tensor, Tensor
     """What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call for inference."""
     query, key, value, width, heads, in_weight, in_bias, out_weight, out_bias, *rest = arguments
     # The dispatcher leaves out the last arguments if they have their defaults.
-    hidden, need_weights, _, mask_type = *rest, *(None, True, True, None)[len(rest) :]
+    hidden, need_weights, _, mask_type = rest + [None, True, True, None][len(rest) :]
     fits = query is key is value and query.dim() == 3 and not (query.is_nested and hidden is not None)
     if need_weights or not (fits and _is_ours(query, width // heads, width // heads)):
         _count_as_torchs()

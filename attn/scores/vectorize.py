@@ -60,7 +60,7 @@ class _IndexingBy(TorchFunctionMode):
 
 
 def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
-    """A bool for every combination of the axes' entries. An axis of one is not mapped, which saves the host's time."""
+    """A bool for every combination of the axes' entries. A size of one is not mapped, which saves the host's time."""
 
     def on_scalars(*indices: Tensor) -> Tensor:
         seen = call_on_scalars(rule, indices)
@@ -72,16 +72,17 @@ def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
         return seen.reshape(())
 
     mapped = on_scalars
+    squeezed = [axis.squeeze() for axis in axes]
     for dim in reversed(range(len(axes))):
-        if axes[dim].shape[0] != 1:
+        for _ in range(squeezed[dim].ndim):
             mapped = torch.vmap(mapped, in_dims=tuple([0 if each == dim else None for each in range(len(axes))]))
     try:
-        seen = mapped(*[(axis[0] if axis.shape[0] == 1 else axis).clone() for axis in axes])  # a rule may write to them
+        seen = mapped(*[axis.clone() for axis in squeezed])  # a rule may write to them
     except RuntimeError as error:
         if not str(error).startswith("vmap"):
             raise
         raise FunctionError(_why_unmapped(error)) from error
-    return seen.to(axes[0].device).reshape([axis.shape[0] for axis in axes])
+    return seen.to(axes[0].device).reshape([size for axis in axes for size in axis.shape])
 
 
 def _why_unmapped(error: RuntimeError) -> str:

@@ -42,6 +42,14 @@ def test_transforms():
     assert seen_under_vmap(lambda x: private.is_watched())
 
 
+def test_only_tracers_and_transforms_hide_values():
+    assert seen_under_vmap(lambda x: private.hides_values())
+    with FlopCounterMode(display=False):
+        assert private.is_watched() and not private.hides_values()
+    with torch._subclasses.FakeTensorMode():
+        assert private.hides_values()
+
+
 def test_batched_gradients():
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 2

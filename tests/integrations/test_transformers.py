@@ -73,7 +73,7 @@ def test_a_layer_that_does_not_say_whether_it_is_causal_sees_every_key():
 @pytest.mark.parametrize("kind", ["plain", "left"])
 def test_an_unknown_mask_is_evaluated(kind):
     masks = check_against_eager(tiny("llama4_text"), batch(kind))
-    assert masks[0].bias.shape[-2:] == (LENGTH, LENGTH)
+    assert masks[0].rule_blocks is not None and masks[0].bias is None
 
 
 @pytest.mark.parametrize("overlay", ["and_mask_function", "or_mask_function"])
@@ -87,7 +87,8 @@ def test_an_overlay_is_never_dropped(overlay):
 
     with using(model, "eager"):
         expected = build()
-    assert torch.equal(build(), expected)
+    with pytest.warns(UserWarning, match="build it in full"):
+        assert torch.equal(build(), expected)
 
 
 def test_a_users_4d_mask_is_used_as_it_is():
@@ -185,8 +186,6 @@ def test_a_layer_called_with_no_mask_keeps_its_window_and_row_sinks():
     attend = transformers.AttentionInterface()["attn"]
     out, _ = attend(None, query, key, value, None, scaling=1.0, is_causal=True, sliding_window=3, sinks=sinks)
     torch.testing.assert_close(out, expected.transpose(1, 2))
-    with pytest.raises(NotImplementedError, match="block_indices"):
-        attend(None, query, key, value, None, block_indices=torch.zeros(1))
 
 
 def test_registering_twice_changes_nothing():

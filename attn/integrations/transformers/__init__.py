@@ -9,7 +9,8 @@ transformers builds a mask once for each forward pass, and hands it to every lay
     _attention  what a layer calls
     _deferred   the same under a compiler, which cannot know how a batch is padded or packed
 
-`_models` looks at a model when it is loaded.
+`_models` looks at a model when it is loaded. `_selection` is for those that select keys, and `_batching` for
+continuous batching.
 """
 
 import importlib.util
@@ -25,9 +26,10 @@ def register() -> None:
         )
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from attn.integrations.transformers import _attention, _mask, _models, _rules
+    from attn.integrations.transformers import _attention, _batching, _mask, _models, _rules
 
     _rules.label_mask_functions()
+    _batching.allow_continuous_batching()
     _models.check_models_at_load()
     AttentionInterface.register("attn", _attention.attend)
     AttentionMaskInterface.register("attn", _mask.build_mask)

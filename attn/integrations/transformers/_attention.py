@@ -1,18 +1,21 @@
 """The attention function that each layer of a transformers model calls."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.utils.output_capturing import _active_collector
 
-from attn import memory_efficient_attention
+from attn import attention_weights, memory_efficient_attention
 from attn.api.repeated import RepeatedAttention
-from attn.bias import AttentionBias
+from attn.bias import AttentionBias, TopKMask
 from attn.integrations._context_parallel import refuse_context_parallel
+from attn.integrations.transformers._batching import requests_of
 from attn.integrations.transformers._deferred import deferred_attention
 from attn.integrations.transformers._mask import LazyMask, with_values
+from attn.integrations.transformers._models import is_tower
 from attn.integrations.transformers._pattern import Pattern, end_to_end
+from attn.integrations.transformers._selection import selected_blocks, selected_keys
 
 Window = int | tuple[int, int] | None
 
@@ -24,7 +27,8 @@ class _Layer(NamedTuple):
     device: torch.device
     causal: bool
     window: Window
-    has_row_terms: bool  # a position bias or sinks, which need the batch to stay in rows
+    in_rows: bool  # as it must stay for a position bias, a sink for each row, selected keys or returned weights
+    selects: bool
 
 
 class _Choice(NamedTuple):
@@ -51,20 +55,36 @@ def attend(
     position_ids: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
+    indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
+    output_attentions: bool | None = None,
+    return_weights: bool | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, None]:
-    """From [B, H, M, K] to [B, M, H, K]. `s_aux` holds a sink for each head, and `sinks` one for each row."""
-    if attention_mask is None and (kwargs.get("indices") is not None or kwargs.get("block_indices") is not None):
-        raise NotImplementedError("attn cannot select keys by indices or block_indices, and the model gave no mask")
-    if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
-        warnings.warn("attn returns no attention weights: use attn_implementation='eager' for those", stacklevel=2)
+) -> tuple[Tensor, Tensor | None]:
+    """From [B, H, M, K] to [B, M, H, K], and the weights if they are asked for.
+
+    `s_aux` holds a sink for each head, and `sinks` one for each row.
+    """
+    if "read_index" in kwargs:
+        key, value, mask = requests_of(module, key, value, cu_seq_lens_q, cu_seq_lens_k, sliding_window, kwargs)
+        query = query.transpose(1, 2)
+        return memory_efficient_attention(query, key, value, mask, dropout, scaling, softcap=softcap, sinks=s_aux), None
     batch, _, queries, _ = query.shape
     # Layers that do not say, such as Splinter's and Mllama's cross-attention, see every key under eager attention.
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-    has_row_terms = position_bias is not None or sinks is not None
-    layer = (batch, queries, key.shape[2]), query.device, causal, sliding_window, has_row_terms
+    selection = (
+        None
+        if indices is None and block_indices is None
+        else _selection(module, attention_mask, indices, block_indices)
+    )
+    wants_weights = (output_attentions or return_weights or _records_weights()) and not _drops_weights(
+        module, cu_seq_lens_q
+    )
+    in_rows = position_bias is not None or sinks is not None or selection is not None or wants_weights
+    layer = (batch, queries, key.shape[2]), query.device, causal, sliding_window, in_rows, selection is not None
     packing = position_ids, cu_seq_lens_q, cu_seq_lens_k
-    mask, flattens, deferred, repeated = _choose_once(module, attention_mask, layer, packing)
+    bias: Any
+    bias, flattens, deferred, repeated = _choose_once(module, attention_mask, layer, packing)
 
     if repeated is not None and not dropout and s_aux is None:
         return repeated(query, key, value, scaling, softcap), None
@@ -73,15 +93,40 @@ def attend(
         return deferred_attention(query, key, value, deferred, dropout, scaling, softcap, s_aux), None
     if flattens:
         query, key, value = end_to_end(query), end_to_end(key), end_to_end(value)
-    bias = mask if position_bias is None else position_bias if mask is None else mask + position_bias
+    for term in (selection, position_bias):
+        if term is not None:
+            bias = term if bias is None else bias + term
+    weights = None
+    if wants_weights:
+        counted = None if type(module).__name__.startswith("Granite") else s_aux  # it reports them before its sinks
+        weights = attention_weights(query, key, bias, scaling, softcap=softcap, sinks=counted)
     if sinks is None:
         out = memory_efficient_attention(query, key, value, bias, dropout, scaling, softcap=softcap, sinks=s_aux)
-        return out.view(batch, queries, *out.shape[2:]) if flattens else out, None
+        return out.view(batch, queries, *out.shape[2:]) if flattens else out, weights
     out, lse = memory_efficient_attention(
         query, key, value, bias, dropout, scaling, softcap=softcap, sinks=s_aux, return_lse=True
     )
-    share = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
-    return (out * share).to(out.dtype), None
+    share = torch.sigmoid(lse[..., None] - sinks)
+    return (out * share.transpose(1, 2)).to(out.dtype), None if weights is None else (weights * share).to(out.dtype)
+
+
+def _records_weights() -> bool:
+    """Not every model hands `output_attentions` to its layers."""
+    # The compiler cannot read a context variable, so transformers keeps a copy for it.
+    collected = _active_collector.global_var if torch.compiler.is_dynamo_compiling() else _active_collector.get()
+    return bool(collected) and "attentions" in collected
+
+
+def _drops_weights(module: Any, cu_seq_lens_q: Tensor | None) -> bool:
+    """A tower of windows does, and they would be those of all its windows against each other."""
+    return cu_seq_lens_q is not None and is_tower(getattr(module, "config", None))
+
+
+def _selection(module: Any, mask: Tensor | None, indices: Tensor | None, blocks: Tensor | None) -> AttentionBias | None:
+    """None if the model has made it part of the mask."""
+    if isinstance(mask, LazyMask) and isinstance(mask.pattern.sparse, TopKMask):
+        return None
+    return selected_keys(indices) if blocks is None else selected_blocks(blocks, module.indexer.block_size)  # type: ignore[arg-type]
 
 
 def _choose_once(module: Any, mask: Tensor | None, layer: tuple[Any, ...], packing: tuple[Any, ...]) -> _Choice:
@@ -92,7 +137,7 @@ def _choose_once(module: Any, mask: Tensor | None, layer: tuple[Any, ...], packi
     first, chosen_for, choice, _ = mask.memo
     if first == id(module) or chosen_for != call:
         choice = _choose(module, mask, facts := _Layer(*layer), *packing)
-        if mask.dense is None and not (choice.flattens or choice.deferred or facts.has_row_terms):
+        if mask.dense is None and not (choice.flattens or choice.deferred or facts.in_rows):
             choice = choice._replace(repeated=RepeatedAttention(choice.mask))
         mask.memo = id(module), call, choice, packing  # held, so that no other tensor gets their ids
     return choice
@@ -108,16 +153,18 @@ def _choose(
 ) -> _Choice:
     refuse_context_parallel()
     batch, queries, keys = layer.shape
-    pattern, dense = _band_of(layer) if mask is None else getattr(mask, "pattern", None), None
+    pattern = _band_of(layer) if mask is None else getattr(mask, "pattern", None)
     # A mask that was built for another shape is meant to broadcast.
     is_ours = pattern is not None and (pattern.batch, pattern.queries, pattern.keys) == layer.shape
     if pattern is None or not is_ours:
         pattern = Pattern(*layer.shape, offset=keys - queries)
     elif mask is not None and mask.device != layer.device:
         pattern = pattern.to(layer.device)
+    whole: Tensor | AttentionBias | None = pattern.sparse
     if mask is not None and not (is_ours and isinstance(mask, LazyMask) and mask.dense is None):
-        dense = with_values(mask)
-        # The values hold the builder's documents. The band only says whether the keys may lie in a cache.
+        whole = with_values(mask)
+    if whole is not None:
+        # It holds the builder's documents. The band only says whether the keys may lie in a cache.
         pattern = pattern._replace(right=0 if layer.causal else None, documents=None, tally=None)
 
     if cu_seq_lens_q is not None:
@@ -128,15 +175,19 @@ def _choose(
     elif is_ours and position_ids is not None and _may_pack(position_ids, pattern):
         pattern = pattern.packed_by_positions(position_ids.to(layer.device))
 
-    if dense is not None:  # it holds the band and the padding
+    if whole is not None:  # it holds the band and the padding
         pattern = Pattern(*layer.shape, documents=pattern.documents)
-    if (pattern.extents is not None or pattern.tally is not None) and not layer.has_row_terms:
+    elif layer.selects:
+        pattern = pattern.from_first_slots()
+    if (pattern.extents is not None or pattern.tally is not None) and not layer.in_rows:
         return _Choice(deferred=pattern)
     flattens = pattern.documents is not None and batch > 1
-    if dense is None and not (flattens and layer.has_row_terms):
+    if whole is None and not (layer.in_rows and pattern.documents is not None):
         return _Choice(pattern.fastest(), flattens)
-    chosen = (None if flattens else pattern.fastest()) or pattern.by_row()
-    return _Choice(chosen if dense is None else _combined(chosen, dense))
+    # A tensor is indexed by rows of Q and K, but a sparse mask by positions in a sequence, which packing would move.
+    packs = isinstance(whole, Tensor) and not (flattens or layer.in_rows)
+    chosen = (pattern.fastest() if packs else None) or pattern.by_row()
+    return _Choice(chosen if whole is None else _combined(chosen, whole))
 
 
 def _band_of(layer: _Layer) -> Pattern:
@@ -173,7 +224,9 @@ def _check_lengths(cu_seq_lens_q: Tensor, cu_seq_lens_k: Tensor) -> None:
         )
 
 
-def _combined(mask: AttentionBias, dense: Tensor) -> AttentionBias:
+def _combined(mask: AttentionBias, dense: Tensor | AttentionBias) -> AttentionBias:
+    if isinstance(dense, AttentionBias):
+        return mask + dense
     if dense.dtype is not torch.bool and not dense.is_floating_point():
         raise ValueError(f"a 4-D attention_mask must be bool (True keeps a key) or float (added), not {dense.dtype}")
     return mask & dense if dense.dtype is torch.bool else mask + dense

@@ -51,7 +51,7 @@ def _resolve(arguments: tuple[Any, ...], *others: Tensor) -> tuple[list[Tensor],
     band = left, right, offset if offsets is None else offsets
     documents = None if tables[0] is None else Documents(*tables)
     shape = query.shape[0], query.shape[1], key.shape[1]
-    pattern = Pattern(*shape, *band, padding, starts, ends, holes, documents, extents, tally).settled()
+    pattern = Pattern(*shape, *band, padding, starts, ends, holes, documents, None, extents, tally).settled()
     tensors = [x if pattern.documents is None else end_to_end(x) for x in (*others, query, key, value)]
     mask = pattern.fastest()
     return tensors, {"attn_bias": mask, "p": p, "scale": scale, "softcap": softcap, "sinks": sinks, "seed": seed}

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attn.bias import AttentionBias, FunctionMask
+
 
 class Documents(NamedTuple):
     """int32 tables over the rows of a batch laid end to end."""
@@ -17,14 +19,20 @@ class Documents(NamedTuple):
         ends = None if self.key_ends is None else self.key_ends[:count]
         return Documents(self.cu_seqlens_q[: count + 1], self.key_starts[: count + 1], ends)
 
-    def dense(self, batch: int, queries: int, keys: int) -> Tensor:
-        """bool [B, 1, Mq, Mk]."""
+    def apart(self, mask: AttentionBias, batch: int, queries: int, keys: int) -> AttentionBias:
+        """`mask`, for a batch that stays in rows, with each query kept to its document."""
         device = self.cu_seqlens_q.device
-        rows = torch.arange(batch * queries, dtype=torch.int32, device=device).view(batch, 1, queries, 1)
-        columns = torch.arange(batch * keys, device=device).view(batch, 1, 1, keys)
+        rows = torch.arange(batch * queries, dtype=torch.int32, device=device).view(batch, queries)
         ends = self.key_starts[1:] if self.key_ends is None else self.key_ends
         document = torch.searchsorted(self.cu_seqlens_q[1:-1], rows, right=True)
-        return (self.key_starts[document] <= columns) & (columns < ends[document])
+        row_starts = keys * torch.arange(batch, device=device)[:, None]
+        first, end = self.key_starts[document] - row_starts, ends[document] - row_starts
+        if torch.compiler.is_compiling():
+            columns = torch.arange(keys, device=device)
+            return mask & ((first[:, None, :, None] <= columns) & (columns < end[:, None, :, None]))
+        return mask + FunctionMask(
+            lambda b, h, i, j: (first[b, i] <= j) & (j < end[b, i]), queries, keys, batch=batch, device=device
+        )
 
 
 def cu_seqlens_from(opens: Tensor) -> Tensor:

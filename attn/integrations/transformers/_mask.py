@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_fake_tensor
 
+from attn.bias import FunctionMask
 from attn.core.torch_private import without_subclass_functions
 from attn.integrations.transformers._pattern import Pattern
 from attn.integrations.transformers._rules import MaskFunction, rule_of
@@ -34,8 +35,10 @@ class LazyMask(Tensor):
     memo: tuple[Any, ...] = (None,) * 4  # what the first layer of a forward pass made of it
 
     @staticmethod
-    def of(pattern: Pattern, dtype: torch.dtype, device: torch.device | str, dense: Tensor | None) -> "LazyMask":
-        shape = pattern.batch, 1, pattern.queries, pattern.keys
+    def of(
+        pattern: Pattern, dtype: torch.dtype, device: torch.device | str, dense: Tensor | None, heads: int = 1
+    ) -> "LazyMask":
+        shape = pattern.batch, heads, pattern.queries, pattern.keys
         # NaN, so that anything which reaches around `__torch_function__` cannot go unnoticed.
         mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
         mask.pattern, mask.dense = pattern, dense
@@ -55,7 +58,9 @@ class LazyMask(Tensor):
                 return mask
             if name == "to" and (like := _empty_like(mask).to(*args[1:], **kwargs)).is_floating_point():
                 dense = None if mask.dense is None else mask.dense.to(*args[1:], **kwargs)
-                return LazyMask.of(mask.pattern.to(like.device), like.dtype, like.device, dense)
+                return LazyMask.of(mask.pattern.to(like.device), like.dtype, like.device, dense, mask.shape[1])
+            if name == "repeat_interleave" and mask.dense is None and mask.shape[1] > 1 and kwargs == {"dim": 1}:
+                return LazyMask.of(mask.pattern, mask.dtype, mask.device, None, mask.shape[1] * args[1])  # for GQA
         return func(*with_values(args), **{key: with_values(value) for key, value in kwargs.items()})
 
 
@@ -71,9 +76,26 @@ def with_values(argument: Any) -> Any:
     if argument.dense is None:
         if not torch.compiler.is_compiling():
             warnings.warn("this model computes with its attention mask, so attn has to build it in full", stacklevel=1)
-        dense = argument.pattern.by_row().materialize(argument.shape, argument.dtype, argument.device)
+        mask = argument.pattern.sparse or argument.pattern.by_row()
+        dense = mask.materialize(argument.shape, argument.dtype, argument.device)
         argument.dense = dense.clamp(min=torch.finfo(argument.dtype).min)
     return argument.dense
+
+
+def is_traced_with_fakes() -> bool:
+    """A fake tensor, which torch.export traces with, cannot become a `LazyMask`."""
+    return not torch.compiler.is_dynamo_compiling() and is_fake_tensor(torch.empty(0))
+
+
+def _function_mask(
+    function: MaskFunction, place: tuple[Any, ...], padding: Tensor | None, device: torch.device | str
+) -> FunctionMask:
+    batch, queries, keys, q_offset, kv_offset = place
+    if padding is not None:
+        padding = masking_utils.prepare_padding_mask(padding, keys, kv_offset).to(device, torch.bool).expand(batch, -1)
+        function = masking_utils.and_masks(function, masking_utils.padding_mask_function(padding))
+    function = masking_utils.add_offsets_to_mask_function(function, q_offset, kv_offset)
+    return FunctionMask(function, queries, keys, batch=batch, device=device)
 
 
 def build_mask(
@@ -88,7 +110,7 @@ def build_mask(
     device: torch.device | str = "cpu",
     **hints: Any,
 ) -> Tensor | None:
-    """A `LazyMask`, which holds eager attention's values as well if the function is not one that we know."""
+    """A `LazyMask`, with a band for a function that we know, and otherwise with a `FunctionMask`."""
     rule = rule_of(mask_function)
     if rule is not None and rule.documents is not None:
         # Under `use_vmap` the numbers are a model's own, and one document may then lie in several places.
@@ -96,12 +118,13 @@ def build_mask(
         rule = rule if alone and not hints.get("use_vmap") else None
     if rule is not None and rule.restarts and rule.documents is None:
         rule = None
-    # A fake tensor, which torch.export traces with, cannot become a `LazyMask`.
-    is_fake = not torch.compiler.is_dynamo_compiling() and is_fake_tensor(torch.empty(0))
-    is_empty = 0 in (batch_size, q_length, kv_length)
-    dense = None
-    if rule is None or is_fake or is_empty:
-        place = batch_size, q_length, kv_length, q_offset, kv_offset
+    is_fake, is_empty = is_traced_with_fakes(), 0 in (batch_size, q_length, kv_length)
+    place = batch_size, q_length, kv_length, q_offset, kv_offset
+    dense = sparse = None
+    # One query's values are few, and quicker to build.
+    if rule is None and q_length > 1 and not (is_fake or is_empty or torch.compiler.is_compiling()):
+        sparse = _function_mask(mask_function, place, attention_mask, device)
+    elif rule is None or is_fake or is_empty:
         dense = masking_utils.eager_mask(*place, mask_function, attention_mask, dtype, device=device, **hints)
         if dense is None or is_empty:
             return dense
@@ -110,9 +133,9 @@ def build_mask(
     if isinstance(offset, Tensor):
         offset = offset.to(device, torch.int32).expand(batch_size).contiguous()
     left, right = (None, None) if rule is None else (rule.left, rule.right)
-    pattern = Pattern(batch_size, q_length, kv_length, left, right, offset)
+    pattern = Pattern(batch_size, q_length, kv_length, left, right, offset, sparse=sparse)
     unmasked_is_none = hints.get("allow_is_bidirectional_skip", False)
-    # Beside a dense mask the padding serves only to find documents, and one query has none.
+    # Beside such a mask the padding serves only to find documents, and one query has none.
     if attention_mask is not None and (dense is None or q_length > 1):
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         padding = padding[:, kv_offset : kv_offset + kv_length].to(device, torch.bool).expand(batch_size, -1)
@@ -125,6 +148,6 @@ def build_mask(
         dense.pattern = pattern  # type: ignore[union-attr]
         return dense
     hides_nothing = pattern.padding is None and pattern.documents is None and left is None and right is None
-    if unmasked_is_none and hides_nothing and dense is None:
+    if unmasked_is_none and hides_nothing and rule is not None:
         return None
     return LazyMask.of(pattern, dtype, device, dense)

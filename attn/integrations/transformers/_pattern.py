@@ -23,6 +23,7 @@ class Pattern(NamedTuple):
     ends: Tensor | None = None
     holes: bool = True  # whether padding may lie between real tokens
     documents: Documents | None = None
+    sparse: AttentionBias | None = None  # a FunctionMask or a TopKMask, which holds the band and the padding too
 
     # What `settled` reads to choose a faster mask. A compiled graph cannot branch on them, so it leaves them here.
     extents: Tensor | None = None  # [3, B]: `starts`, `ends`, and the number of real tokens
@@ -105,14 +106,23 @@ class Pattern(NamedTuple):
     def to(self, device: torch.device) -> "Pattern":
         moved = {name: field.to(device) for name, field in self._asdict().items() if isinstance(field, Tensor)}
         pattern = self._replace(**moved)._replace(extents=self.extents, tally=self.tally)  # type: ignore[arg-type]
+        if self.sparse is not None:
+            pattern = pattern._replace(sparse=self.sparse.to(device))
         if self.documents is None:
             return pattern
         cu_seqlens_q, starts, ends = self.documents
         ends = None if ends is None else ends.to(device)
         return pattern._replace(documents=Documents(cu_seqlens_q.to(device), starts.to(device), ends))
 
+    def from_first_slots(self) -> "Pattern":
+        """The same pattern with keys counted from a row's first slot, as the model's sparse masks count them."""
+        return self._replace(starts=None, ends=None, holes=True)
+
     def by_row(self) -> AttentionBias:
-        """The mask with each row of the batch as one sequence. Documents then need a dense tensor."""
+        """The mask with each row of the batch as one sequence."""
+        if self.documents is not None:
+            mask = self._replace(documents=None).from_first_slots().by_row()
+            return self.documents.apart(mask, self.batch, self.queries, self.keys)
         offset: int | Tensor | None = self.offset
         # The bottom-right diagonal needs no table, and no number that changes with each step of decoding.
         aligned = self.ends is None and not isinstance(offset, Tensor) and offset == self.keys - self.queries
@@ -120,11 +130,9 @@ class Pattern(NamedTuple):
             offset = None
         elif self.starts is not None:
             offset = self.offset - self.starts
-        mask: AttentionBias = SequenceMask(
+        mask = SequenceMask(
             key_starts=self.starts, key_ends=self.ends, window_left=self.left, window_right=self.right, offset=offset
         )
-        if self.documents is not None:
-            mask = mask & self.documents.dense(self.batch, self.queries, self.keys)
         return mask & self.padding[:, None, None, :] if self.padding is not None and self.holes else mask
 
     def fastest(self) -> AttentionBias | None:
