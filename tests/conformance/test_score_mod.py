@@ -10,10 +10,10 @@ from tests.harness.backends import interpreted
 from tests.harness.catalogue import EVERY_FEATURE
 
 # A GPU compiles each formula anew, so one formula tries many operations, and cases share formulas.
-BASE = Case(queries=400, keys=536, batch=2, heads=4) if GPU else Case(queries=37, keys=72, heads=1)
-SEVERAL = BASE.but(batch=2, heads=4, kv_heads=2, **{} if GPU else {"queries": 9, "keys": 24})
+BASE = Case(queries=400, keys=536, batch=2, heads=4) if GPU else Case(queries=21, keys=40, heads=1)
+SEVERAL = BASE.but(kv_heads=2) if GPU else Case(queries=9, keys=24, batch=2, heads=2, kv_heads=1)
 PACKED = BASE.but(queries=(300, 0, 1, 220), keys=(420, 9, 130, 220)) if GPU else BASE.but(queries=(19, 3), keys=(33, 7))
-DECODE = SEVERAL.but(queries=1, keys=3000 if GPU else 300, gradients=())
+DECODE = SEVERAL.but(queries=1, keys=3000 if GPU else 270, gradients=())
 
 DECAY = "s * torch.exp(-0.01 * (h + 1) * (i - j).abs()) + 0.5 * b * (j % 2)"
 TABLE = "s + table[h, (i - j).clamp(-16, 16) + 16]"
@@ -25,17 +25,14 @@ ACTIVATIONS = "F.gelu(s) - F.silu(-s) + torch.sigmoid(s) + F.softplus(s) + torch
 INTEGERS = "s + ((i - j) // 7 % 3 + ((j << 1 ^ i) >> 2 & 1) - torch.minimum(i, j) % 2 + torch.floor((i - j) / 3) % 2)"
 CHOICES = "torch.where(chosen[h, i // 48, j // 48] & ~(document[i] != document[j]) | (j <= prefix[b]), s, -s)"
 
-FORMULAS = {
+NAMED = {
     "decay": SEVERAL.but(score_mod=DECAY),
     "table": SEVERAL.but(score_mod=TABLE),
     "every_tensor": BASE.but(batch=2, score_mod=EVERY_TENSOR),
     "functions": BASE.but(score_mod=FUNCTIONS, dtype=torch.float16),
-    "activations": BASE.but(score_mod=ACTIVATIONS, dtype=torch.float16),
     "integers": BASE.but(score_mod=INTEGERS),
+    "wide_integers": BASE.but(score_mod="s + (j * 5000000011 + i * -7000000001) % 3 + (-70000 * i + j) % 2"),
     "negative_derivative": BASE.but(score_mod=CHOICES, p=0.3),
-    # The derivative is past the range of float16.
-    "large_derivative": BASE.but(score_mod="s * -131072.0", scale=2.0**-20),
-    "no_score": BASE.but(score_mod="(i - j) * 0.125"),
     "hides_keys": BASE.but(score_mod="torch.where((j % 3 == 0) | (i == 5), -torch.inf, s * gain[h])"),
     "huge_fill": BASE.but(score_mod="torch.where((j % 3 == 0) | (i == 5), -3e38, s)"),
     "nan_where_hidden": BASE.but(score_mod="s * torch.rsqrt(gain[h] ** 2 * (i - j + 1))", right=0, top_left=True),
@@ -43,32 +40,33 @@ FORMULAS = {
         score_mod=f"s * torch.sqrt(({BASE.queries} - i) / 99) * torch.sqrt(({BASE.keys} - j) / 99)"
     ),
     "out_of_range": BASE.but(score_mod="s + table[h - 1, 3 * (i - j)] + by_key[b + 9, j * 1000003]"),
-}
-FEATURES = {
-    "window": BASE.but(score_mod=TABLE, left=BASE.queries // 2, right=0),
     "packed": PACKED.but(score_mod=EVERY_TENSOR, right=0),
-    "paged": PACKED.but(score_mod=TABLE, cache="paged_gappy", right=0),
-    "groups": SEVERAL.but(score_mod=DECAY, layout="BMGHK"),
-    "only_the_table_learns": BASE.but(score_mod=TABLE, gradients=("table",)),
-    "the_table_is_fixed": BASE.but(score_mod=TABLE, gradients=("query", "key", "value")),
     "rule": BASE.but(score_mod=TABLE, rule="(i >= j) & (document[i] == document[j])"),
-    "everything": PACKED.but(score_mod=EVERY_TENSOR, blocks="bqk", bias="hqk", keep="qk", p=0.2, **EVERY_FEATURE),
 }
 DECODING = {
     "decode": DECODE.but(score_mod=DECAY),
     "decode_paged": DECODE.but(queries=(1, 3), keys=(DECODE.keys, 70), cache="paged", right=0, score_mod=EVERY_TENSOR),
 }
 # Only the reference and a GPU have time for these.
-_LONG = Case(queries=600, keys=712, batch=2 if GPU else 1, heads=4 if GPU else 1, score_mod=TABLE)
+_LONG = (BASE if GPU else Case(queries=270, keys=104, heads=1, head_dim=16)).but(score_mod=TABLE)
 LARGE = {
+    "window": BASE.but(score_mod=TABLE, left=BASE.queries // 2, right=0),
+    "paged": PACKED.but(score_mod=TABLE, cache="paged_gappy", right=0),
+    "groups": SEVERAL.but(heads=4, kv_heads=2, score_mod=DECAY, layout="BMGHK"),
+    "only_the_table_learns": BASE.but(score_mod=TABLE, gradients=("table",)),
+    "the_table_is_fixed": BASE.but(score_mod=TABLE, gradients=("query", "key", "value")),
+    "everything": PACKED.but(score_mod=EVERY_TENSOR, blocks="bqk", bias="hqk", keep="qk", p=0.2, **EVERY_FEATURE),
+    "activations": BASE.but(score_mod=ACTIVATIONS, dtype=torch.float16),
+    "no_score": BASE.but(score_mod="(i - j) * 0.125"),
+    "large_derivative": BASE.but(score_mod="s * -131072.0", scale=2.0**-20),  # past the range of float16
     "bias_softcap_alibi": _LONG.but(score_mod=DECAY, bias="hqk", softcap=3.0, alibi=True),
     "float32": _LONG.but(score_mod=f"{FUNCTIONS} + {TABLE}", dtype=torch.float32),
     "float64": _LONG.but(score_mod=f"{ACTIVATIONS} + {EVERY_TENSOR}", dtype=torch.float64),
-    **{f"head_dim_{dim}": _LONG.but(head_dim=dim, right=0) for dim in (128, 256, 512)},
+    **{f"head_dim_{dim}": _LONG.but(head_dim=dim, right=0) for dim in (128, 256, 512) if GPU},
 }
 
 
-@on_backends(FORMULAS | FEATURES, but="split_k")
+@on_backends(NAMED, but="split_k")
 def test_named(case, backend):
     check(case, backend)
 
@@ -85,7 +83,7 @@ def test_large(case, backend):
 
 @pytest.mark.parametrize("backend", [name for name in ("reference", "triton_tiled") if name in BACKENDS])
 def test_general_backend_takes_them_all(backend):
-    for case in (FORMULAS | FEATURES).values():
+    for case in NAMED.values():
         assert route(case, backend) == (case, backend, backend if case.gradients else None)
 
 

@@ -54,10 +54,12 @@ def test_square_mask(case, backend, pattern):
     check(case, backend, inputs)
 
 
-_SHARED = Case(bias="hqk", head_dim=32, heads=3 if GPU else 2)
+_SHARED = Case(bias="hqk", head_dim=32, heads=3 if GPU else 1)
 SHARED = {
-    "windows": _SHARED.but(queries=49 if GPU else 9, batch=301 if GPU else 9),
-    "by_no_head": _SHARED.but(queries=64 if GPU else 9, batch=70 if GPU else 5, bias="qk", right=0),
+    "windows": _SHARED.but(queries=49 if GPU else 9, batch=301 if GPU else 17),
+    "by_no_head": _SHARED.but(
+        heads=3 if GPU else 2, queries=64 if GPU else 9, batch=70 if GPU else 2, bias="qk", right=0
+    ),
     "lengths_of_their_own": _SHARED.but(
         queries=20, keys=(40, 7, 33, 0, 21) * (9 if GPU else 1), batch=45 if GPU else 5
     ),

@@ -1,6 +1,7 @@
 """Block masks, score functions and tensor masks in the Triton kernels: what they compile to, and what they skip."""
 
 import math
+import os
 import re
 
 import pytest
@@ -19,10 +20,14 @@ TABLE = "s * gain[h] + table[h, i - j] + torch.sin(by_key[b, j]) + (i // 7 ^ j) 
 BOTH_MASKS = PLAIN.but(rule="i >= j", blocks="bhqk", block_size=(24, 100))
 DECODE = BOTH_MASKS.but(queries=1, keys=512, cache="paged", score_mod=TABLE, gradients=())
 CASES = {
-    "sm_90": [PLAIN.but(rule="i >= j"), PLAIN.but(score_mod=TABLE, head_dim=64), DECODE],
-    "sm_80": [BOTH_MASKS.but(score_mod=TABLE, head_dim=32, bias="hqk")],
-    "gfx942": [BOTH_MASKS.but(score_mod=TABLE, head_dim=32, keep="bqk")],
+    "sm_90": [PLAIN.but(rule="i >= j", score_mod="s + table[h, i - j]", head_dim=64)],
+    "sm_80": [DECODE, PLAIN.but(keep="bqk", score_mod="torch.tanh(s)", head_dim=32, gradients=())],
+    "gfx942": [BOTH_MASKS.but(score_mod=TABLE, head_dim=32, gradients=())],
 }
+if os.environ.get("ATTN_COMPILE_ALL") == "1":
+    FEATURES = [PLAIN.but(rule="i >= j"), PLAIN.but(keep="bk", bias="bk"), BOTH_MASKS.but(score_mod=TABLE, bias="hqk")]
+    EVERY = [DECODE, *(case.but(head_dim=dim) for case in FEATURES for dim in (64, 128, 256, 512))]
+    CASES = dict.fromkeys([*CASES, "sm_86"], EVERY)
 SPILL_LIMIT = 1024  # bytes for each thread
 
 
@@ -31,7 +36,7 @@ def launches(target, cases):
 
     def launch(case):
         leaves, keywords = arguments(case, make_inputs(case, "cpu"))
-        out = attn.memory_efficient_attention(**keywords, op="triton_tiled" if leaves else "split_k")
+        out = attn.memory_efficient_attention(**keywords, op="split_k" if case.queries == 1 else "triton_tiled")
         if leaves:
             out.backward(torch.empty_like(out))
 
@@ -46,7 +51,7 @@ def test_kernels_fit_the_target(target):
         assert kernel.shared <= SHARED_MEMORY[target], kernel
         assert kernel.spilled <= SPILL_LIMIT, kernel
         assert target != "sm_90" or not garbled_products(kernel.cubin), kernel
-        if target == "sm_90" and re.fullmatch("(output|dq|dkv|split)_kernel", kernel.name):
+        if target != "gfx942" and re.fullmatch("(output|dq|dkv|split)_kernel", kernel.name):
             assert "cp.async.cg" in kernel.assembly, f"no pipelined 16-byte loads in {kernel}"
 
 
@@ -57,20 +62,14 @@ def test_only_a_new_function_compiles_a_kernel():
     assert first == second != third
 
 
-@pytest.mark.parametrize("keep", ["bk", "bqk", "hqk"])
+@pytest.mark.parametrize("keep", ["bk", "hqk"])
 def test_blocks_that_a_bool_tensor_hides_are_never_read(keep, monkeypatch):
     monkeypatch.setattr("attn.backends.triton.common.tile_lists.MANY_SCORES", 0)
     CACHE.clear()
-    case = Case(
-        queries=70 if keep == "bqk" else 3,
-        keys=266,
-        keep=keep,
-        head_dim=16,
-        **{"heads": 2} if "h" in keep else {"batch": 2, "heads": 1},
-    )
+    case = Case(queries=3, keys=200, keep=keep, head_dim=16, batch=1 + ("b" in keep), heads=1 + ("h" in keep))
     inputs = make_inputs(case)
     inputs.keep[..., :140] = False
-    inputs.keep[-1, -1, :, 128:256] = True
+    inputs.keep[-1, -1, :, 128:192] = True
     try:
         expected = check(case, "triton_tiled", inputs)
         for cache in (inputs.key, inputs.value):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import linecache
 from typing import Any, NamedTuple
 
@@ -63,11 +64,12 @@ def _compiled(
     expression: Expression, learned: tuple[int, ...], unit_strides: frozenset[tuple[int, int]]
 ) -> tuple[ScoreFunctions, tuple[Captured, ...]]:
     source, captured = printed(expression, learned, unit_strides)
-    # Triton reads a function's source back by the name of its file, and tells functions apart by their module's.
-    module = f"{__name__}_{hashlib.sha256(source.encode()).hexdigest()[:32]}"
+    helpers = reveal, reveal_wide, tanh, widen, in_range, add_at
+    # Triton reads a function's source back by the name of its file, and its caches know only its module's name.
+    digest = hashlib.sha256("".join([source, *(inspect.getsource(each.fn) for each in helpers)]).encode())
+    module = f"{__name__}_{digest.hexdigest()[:32]}"
     linecache.cache[module] = (len(source), None, source.splitlines(keepends=True), module)
-    helpers = {each.fn.__name__: each for each in (reveal, reveal_wide, tanh, widen, in_range, add_at)}
-    namespace = {"__name__": module, "tl": tl, **helpers}
+    namespace = {"__name__": module, "tl": tl, **{each.fn.__name__: each for each in helpers}}
     exec(compile(source, module, "exec"), namespace)
     return ScoreFunctions(*(tl.constexpr(triton.jit(namespace[name])) for name in ScoreFunctions._fields)), captured
 

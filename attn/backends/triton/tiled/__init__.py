@@ -19,6 +19,9 @@ def refusals(spec: Spec, most_key_dims: int = MAX_HEAD_DIM) -> Iterator[Refusal]
     if query.shape[-1] > most_key_dims or out.shape[-1] > MAX_HEAD_DIM:
         keys = "" if most_key_dims == MAX_HEAD_DIM else f" ({most_key_dims} for keys)"
         yield Refusal(f"takes head dimensions up to {MAX_HEAD_DIM}{keys}, not {max(query.shape[-1], out.shape[-1])}")
+    mask = spec.problem.mask
+    if any(0 in blocks.shape for blocks in (mask.rule_blocks, mask.sparse_blocks) if blocks is not None):
+        yield Refusal("does not take a FunctionMask or a BlockSparseMask that has no blocks")
 
 
 def _refusals(spec: Spec) -> Iterator[Refusal]:

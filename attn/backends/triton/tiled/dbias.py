@@ -72,7 +72,7 @@ def compute_dbias(problem: Problem, call: CallParams, backward: BackwardParams, 
 
     axes = Axes(*map(hide, (result.shape[0], *kept))), Axes(*map(hide, (elements, *summed)))
     view, programs = dense_view_of(result, result.shape[4]), result.shape[0] * math.prod(kept)
-    launch(dbias_kernel, programs, tiles, call, backward, view, *axes, sum_rows, sum_columns, plan)
+    launch(dbias_kernel, programs, tiles, call, backward, view, *axes, sum_rows, sum_columns, tiles.stages, plan)
     if result is not dbias:
         run(lambda total, parts: total.copy_(parts.sum_to_size(total.shape)), dbias, result)
 
@@ -86,6 +86,7 @@ def dbias_kernel(
     summed: Axes,
     sum_rows: tl.constexpr,
     sum_columns: tl.constexpr,
+    stages: tl.constexpr,
     plan: TiledPlan,
 ) -> None:
     own = _unravel(tl.program_id(0), kept)
@@ -105,7 +106,7 @@ def dbias_kernel(
         if has_ragged_keys(call) or call.tables.offsets is not None:
             needed |= end_element - first_element > 1
         if needed:
-            for element in range(first_element, end_element):
+            for element in tl.range(first_element, end_element, num_stages=stages):
                 total += _tile_gradient(call, backward, element, head, tile, first_column, plan)
 
     columns = own.column_tile * plan.block_n + tl.arange(0, plan.block_n)
@@ -155,13 +156,14 @@ def _tile_gradient(
     dweights = row_products(dout, v, plan.block_sum, plan.precision)
 
     i, j = queries[:, None], keys[None, :]
-    lse, lse_residual, delta = load_row_terms(call, backward, sequence, head, i, owned[:, None])
+    lse, lse_residual, delta = load_row_terms(call, backward, sequence, head, queries, owned)
     scores, offsets = score(call, sequence, head, products, i, j, False), tl.arange(0, plan.block_m)[:, None]
     scores = hide_blocks(call, sequence, head, scores, j, first_query // plan.block_m, offsets, True)
-    dscores = score_gradient(
-        call, sequence, head, probabilities(call, scores, lse, lse_residual), dweights, delta, i, j
-    )
+    weights = probabilities(call, scores, lse[:, None], lse_residual[:, None])
+    dscores = score_gradient(call, sequence, head, weights, dweights, delta[:, None], i, j)
     dscores = through_score_mod(call, sequence, head, products, i, j, dscores)
+    if call.covered is not None:  # The keys of a hidden block may hold NaN.
+        dscores = tl.where(weights == 0, 0.0, dscores)
     return tl.where(owned[:, None] & visible(sequence, i, j), dscores, 0.0)
 
 

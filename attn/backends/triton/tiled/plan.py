@@ -38,7 +38,7 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[TiledPlan, Tiles]:
     if target.platform == "rocm" and kernel != "tangent":
         tiles = amd_tiles_for(kernel, target, query.itemsize, width, is_plain(problem))
     else:
-        tiles = tiles_for(kernel, target, query.itemsize, width, _dense_bytes(problem))
+        tiles = tiles_for(kernel, target, query.itemsize, width, _dense_bytes(kernel, problem))
         tiles = no_larger_than(tiles, kernel, *_useful_sizes(problem))
     if kernel == "dkv":
         long_sums = problem.sums_many_queries(problem.sharing)
@@ -47,10 +47,14 @@ def plan_for(kernel: Kernel, problem: Problem) -> tuple[TiledPlan, Tiles]:
     return _plan(kernel, tiles, head_dim, value_dim, precision_for(query.dtype, target, width), long_sums), tiles
 
 
-def _dense_bytes(problem: Problem) -> int:
+def _dense_bytes(kernel: Kernel, problem: Problem) -> int:
     """That are loaded for each score. A score function counts for one at least, since it needs the registers."""
-    squares = sum(dense.itemsize for dense in problem.mask.dense_terms if broadcast_strides(dense)[3] != 0)
-    return max(squares + gathered_bytes(problem.score_mod), problem.score_mod is not None)
+    terms = problem.mask.dense_terms
+    if kernel != "tangent":  # which loads a bias's tangent as a tile, even if the bias is one row
+        terms = [dense for dense in terms if broadcast_strides(dense)[3] != 0]
+    return max(
+        sum(dense.itemsize for dense in terms) + gathered_bytes(problem.score_mod), problem.score_mod is not None
+    )
 
 
 def _useful_sizes(problem: Problem) -> tuple[int, int]:

@@ -77,8 +77,9 @@ TABLES = {"sm_90": HOPPER, "sm_100": BLACKWELL, "sm_103": BLACKWELL, "cuda": NVI
 def tiles_for(kernel: Kernel, target: Target, itemsize: int, width: int, dense_bytes: int) -> Tiles:
     """`width` is the larger head dimension, and `dense_bytes` what a bias and a boolean mask hold for one score."""
     if kernel == "dbias":
-        ahead = target.is_gpu and itemsize * width <= 128 and dense_bytes <= 4
-        return Tiles(64, 64, 4, 2 if ahead else 1, block_sum=0 if itemsize * width <= 256 else 128 // itemsize)
+        room = 128 if target.arch == "sm_90" else 64  # for three stages, in the bytes of a row
+        ahead = target.is_gpu and itemsize * width <= room and dense_bytes <= 4
+        return Tiles(64, 64, 4, 3 if ahead else 1, block_sum=0 if itemsize * width <= 256 else 128 // itemsize)
     if kernel == "tangent":
         column = HOPPER_TANGENT if target.arch == "sm_90" else SMALL_TANGENT
         dense_bytes *= 2  # a bias may have a tangent
