@@ -154,12 +154,21 @@ def _lowered(attn_bias: Bias, query: Tensor, key: KV, value: KV) -> MaskSpec:
     codes = key.codes if isinstance(key, QuantizedKV) else key
     try:
         shape = query.shape
-        return lower(attn_bias, shape[0], shape[1], codes.shape[1], query.device, query)
+        mask = lower(attn_bias, shape[0], shape[1], codes.shape[1], query.device, query)
+        return mask if len(shape) != 5 else _in_groups(mask, shape[2], shape[3])
     except (IndexError, RuntimeError, ValueError) as error:
         failure = error
     # A fault in the tensors is the likelier cause, so it is named first.
     check_operands(query, codes, parts_of(value)[0], isinstance(key, QuantizedKV), isinstance(value, QuantizedKV))
     raise failure
+
+
+def _in_groups(mask: MaskSpec, groups: int, heads: int) -> MaskSpec:
+    """A tensor may be [B, G * H, Mq, Mk]. That cannot be taken for [G, H, Mq, Mk], unless both mean the same."""
+    for name, dense in (("bias", mask.bias), ("second_bias", mask.second_bias), ("keep", mask.keep)):
+        if dense is not None and dense.ndim == 4 and dense.shape[1] == groups * heads:
+            mask = mask._replace(**{name: dense.unflatten(1, (groups, heads))})  # type: ignore[arg-type]
+    return mask
 
 
 def parts_of(kv: KV) -> tuple[Tensor, Tensor | None, Tensor | None]:

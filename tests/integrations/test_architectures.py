@@ -23,11 +23,13 @@ class Largest(TorchDispatchMode):
         return results
 
 
-@pytest.mark.parametrize(
-    "kind", ["t5", "clip", "llama4_text", "deepseek_v32", "minimax_m3_vl_text", "falcon", "kimi_k25_vision"]
-)
+@pytest.mark.parametrize("kind", ["t5", "clip", "llama4_text", "deepseek_v32", "minimax_m3_vl_text", "kimi_k25_vision"])
 def test_the_sweep_finds_a_model_right(kind):
     assert sweep.verdict(kind)[0] == "runs on attn"
+
+
+def test_a_model_that_keeps_output_attentions_to_itself():
+    assert sweep.verdict("falcon")[0] in ("runs on attn", "says so at load")  # older releases give it its own code
 
 
 def test_the_sweep_notices_a_lost_mask(monkeypatch):

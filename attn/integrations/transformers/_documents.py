@@ -29,7 +29,8 @@ class Documents(NamedTuple):
         first, end = self.key_starts[document] - row_starts, ends[document] - row_starts
         if torch.compiler.is_compiling():
             columns = torch.arange(keys, device=device)
-            return mask & ((first[:, None, :, None] <= columns) & (columns < end[:, None, :, None]))
+            # By name: inside `LazyMask.__torch_function__` the compiler cannot trace the operator.
+            return mask.__and__((first[:, None, :, None] <= columns) & (columns < end[:, None, :, None]))
         return mask + FunctionMask(
             lambda b, h, i, j: (first[b, i] <= j) & (j < end[b, i]), queries, keys, batch=batch, device=device
         )

@@ -133,7 +133,7 @@ class Pattern(NamedTuple):
         mask = SequenceMask(
             key_starts=self.starts, key_ends=self.ends, window_left=self.left, window_right=self.right, offset=offset
         )
-        return mask & self.padding[:, None, None, :] if self.padding is not None and self.holes else mask
+        return mask.__and__(self.padding[:, None, None, :]) if self.padding is not None and self.holes else mask
 
     def fastest(self) -> AttentionBias | None:
         """The mask for a batch that is laid end to end if it has `documents`."""
