@@ -117,7 +117,7 @@ def unchecked_call(
         if needs_gradient and torch.jit.is_tracing():
             needs_gradient = needs_bias_gradient = False
 
-    return Call(
+    fields = (
         query,
         key,
         value,
@@ -139,7 +139,9 @@ def unchecked_call(
         value_scale,
         value_shift,
         mask,
+        None,
     )
+    return tuple.__new__(Call, fields)  # quicker than its own constructor
 
 
 def _checked_operands(query: Tensor, key: KV, value: KV, op: Op) -> tuple[KV, KV]:

@@ -46,8 +46,12 @@ def describer(record: type) -> Callable[..., tuple[Hashable, ...]]:
         if kind.classify is None:
             return path
         call = f"classify_{path}({', '.join([path, *map(variables.__getitem__, kind.reads)])})"
+        if (default := defaults.get(path)) is not None:  # most calls leave it so, and are spared a function
+            namespace[f"default_{path}"] = default
+            return f"{kind.classify(default)!r} if {path} is default_{path} else {call}"
         return f"None if {path} is None else {'True' if kind is BOUND else call}"
 
+    defaults = dict(_defaults(record, ""))
     classes = [class_of(*leaf) for leaf in leaves]
     nested = {name: kind for name, kind in declared(record).items() if not isinstance(kind, Kind)}
     lines = [f"{_pattern(kind, f'{name}__')} = {name}" for name, kind in nested.items()]
@@ -72,6 +76,14 @@ def restore(record: Any, classes: tuple[Hashable, ...]) -> Any:
 def _leaves(record: type, prefix: str) -> Iterator[tuple[str, Kind]]:
     for name, kind in declared(record).items():
         yield from [(prefix + name, kind)] if isinstance(kind, Kind) else _leaves(kind, f"{prefix}{name}__")
+
+
+def _defaults(record: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, kind in declared(record).items():
+        if not isinstance(kind, Kind):
+            yield from _defaults(kind, f"{prefix}{name}__")
+        elif kind is not BOUND:
+            yield prefix + name, record._field_defaults.get(name)
 
 
 def _pattern(record: type, prefix: str) -> str:

@@ -54,6 +54,11 @@ def hides_values() -> bool:
     return any(mode.is_infra_mode() for mode in dispatch_modes())
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Its `apply` without the Python around it, which serves only `torch.func`."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def is_in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

@@ -109,7 +109,8 @@ class _GradientSums:
     def _add_block(self, block: Block, keys: Tensors) -> Tensors:
         dlse = None if self._dlse is None else cut(self._dlse, block.rows, -1)
         saved, dout = rows_of(self._saved, block.rows), cut(self._dout, block.rows)
-        dq, dk, dv, dbias, *_ = passes.run_backward(_block_call(self._call, block, keys), saved, dout, dlse)
+        arguments = passes.backward_arguments(_block_call(self._call, block, keys), saved, dout, dlse)
+        dq, dk, dv, dbias, *_ = passes.run_backward(arguments)
         _add_to_rows((self._dq,), block.rows, (dq,))
         if self._dbias is not None and dbias is not None:
             block.part_of(self._dbias).add_(dbias)

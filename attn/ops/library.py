@@ -95,7 +95,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     with torch.no_grad():
         dout, dlse, out, lse, residual, *flat = plain(arguments)
         call = unflatten(flat)
-        found = passes.run_backward(call, Outputs(out, lse, residual), dout, dlse)
+        found = passes.run_backward(passes.backward_arguments(call, Outputs(out, lse, residual), dout, dlse))
         return _with_placeholders(call, (*found[:-1], _joined(call, found.dcaptured)))
 
 

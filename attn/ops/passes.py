@@ -72,13 +72,18 @@ def run_forward(call: Call, out: Tensor | None = None, prepared: Prepared | None
     return prepared.run(call, out)
 
 
-def run_backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> AllGradients:
+def backward_arguments(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None) -> tuple[Any, ...]:
+    """The fields of a `Backward`."""
     out, lse, residual = saved
     assert lse is not None
     lse, residual = lse.contiguous(), None if residual is None else residual.contiguous()
     dout = dout if dout.dtype is call.query.dtype else dout.to(call.query.dtype)
-    arguments = call, out, dout, lse, residual, None if dlse is None else dlse.contiguous()
-    key = key_of(describe_backward(*arguments), call)
+    return call, out, dout, lse, residual, None if dlse is None else dlse.contiguous()
+
+
+def run_backward(arguments: tuple[Any, ...], classes: tuple[Hashable, ...] | None = None) -> AllGradients:
+    call, _, _, lse, residual, _ = arguments
+    key = key_of(classes or describe_backward(*arguments), call)
     prepared = CACHE.get(key) or remember(key, preparing.prepare_backward(Key(*key)))
     dq, dk, dv, delta, dbias, dcaptured = prepared.run(*arguments)
     if dcaptured:

@@ -17,7 +17,7 @@ from attn.core.prepared import describer, restore
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.target import Target, target_of
 from attn.ops import layout
-from attn.ops.call import LIKE_QUERY, Call
+from attn.ops.call import LIKE_QUERY, TENSOR_POSITIONS, Call, flatten
 
 
 class ForwardArguments(NamedTuple):
@@ -58,6 +58,7 @@ class Prepared:
     launch: Callable[..., None]  # takes the results too
     gpu: int | None
     launches: Sequence[dispatch.Launch]
+    tensor_positions: Sequence[int]  # in the flat call, of the tensors that are there
 
     def run(self, *arguments: Any) -> Any:
         if self.gpu is not None and self.gpu != torch_private.current_device():
@@ -194,7 +195,9 @@ def traced(
 ) -> Prepared:
     device = call.query.device
     gpu = device.index if device.type == "cuda" else None
-    return Prepared(trace(lambda: results, parameters), trace(launch, (*parameters, "results")), gpu, launches)
+    flat = flatten(call._replace(score_mod=None))
+    present = [position for position in TENSOR_POSITIONS if flat[position] is not None]
+    return Prepared(trace(lambda: results, parameters), trace(launch, (*parameters, "results")), gpu, launches, present)
 
 
 def _check_tables_on_a_cpu(problem: Problem) -> None:

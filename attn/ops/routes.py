@@ -21,10 +21,9 @@ from attn.core.kinds import UNREADABLE, any_lazy
 from attn.core.problem import Outputs
 from attn.core.torch_private import (
     are_transforms_active,
+    bare_apply,
     is_in_forward_mode,
-    is_legacy_batched,
     is_only_under_jvp,
-    is_transform_wrapper,
     is_watched,
     outside_jvp,
     primal_and_tangent,
@@ -44,10 +43,12 @@ from attn.ops.call import (
 )
 from attn.ops.checks import check_call
 from attn.ops.opaque import opaque_to_dynamo
-from attn.ops.preparing import Prepared, describe_forward
+from attn.ops.preparing import Prepared, describe_backward, describe_forward
 
 if TYPE_CHECKING:
     from attn.ops.sharded import Share
+
+_new: Any = tuple.__new__  # quicker than a NamedTuple's own constructor
 
 
 def forward(call: Call, out: Tensor | None = None) -> Outputs:
@@ -68,16 +69,20 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
         return onnx.forward(call, out) if onnx.is_exporting_to_onnx() else _forward_through_op(call, out)
     prepared = passes.prepared_forward(call, out, classes)
     if call.needs_gradient and torch.is_grad_enabled():
-        return Outputs(*EagerAttention.apply(prepared, call, *call.differentiable))
+        return _new(Outputs, _eager_attention(prepared, call, *call.differentiable))
     return passes.run_forward(call, out, prepared)
 
 
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_hand: bool = True) -> AllGradients:
     """`by_hand`, `saved` may be of more keys than the call has. Otherwise the gradients can be differentiated."""
-    if not (
-        torch.is_grad_enabled() or library.needs_op(call, *saved, dout, dlse) or _only_look_plain(saved.out, dout, dlse)
-    ):
-        return passes.run_backward(call, saved, dout, dlse)
+    if not (torch.is_grad_enabled() or is_watched() or dout.is_meta):
+        try:
+            arguments = passes.backward_arguments(call, saved, dout, dlse)
+            classes = describe_backward(*arguments)
+        except UNREADABLE:
+            pass
+        else:
+            return passes.run_backward(arguments, classes)
     if share := _share_of(call):
         saved = Outputs(share.local_out("output", saved.out), *(share.local_lse("lse", each) for each in saved[1:]))
         dout, dlse = share.local_out("grad", dout), share.local_lse("grad_lse", dlse)
@@ -110,13 +115,6 @@ def _share_of(call: Call) -> "Share | None":
     from attn.ops.sharded import Share
 
     return Share(call)
-
-
-def _only_look_plain(out: Tensor, dout: Tensor, dlse: Tensor | None) -> bool:
-    """Neither has memory: what a finished `torch.func.vjp` saved, nor the batches of `is_grads_batched=True`."""
-    if is_transform_wrapper(out) or is_transform_wrapper(dout) or (dlse is not None and is_transform_wrapper(dlse)):
-        return True
-    return is_legacy_batched(dout) or (dlse is not None and is_legacy_batched(dlse))
 
 
 def _prepare_for_op() -> None:
@@ -161,23 +159,28 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     return library.outputs_from(call, *run(*spread(call)))
 
 
-def save_call(ctx: Any, call: Call, outputs: Outputs) -> None:
+def save_call(ctx: Any, call: Call, outputs: Outputs, positions: Sequence[int] = TENSOR_POSITIONS) -> None:
     """Every tensor goes through `save_for_backward`, so that checkpointing frees it and a change to it is caught."""
-    flat = flatten(call)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*outputs, *tensors_of(flat), *call.captured)
-    ctx.options = options = list(flat)
-    options[CAPTURED_POSITION] = None
-    for position in TENSOR_POSITIONS:
+    options, tensors = list(flatten(call)), list(outputs)
+    for position in positions:
+        tensors.append(options[position])
         options[position] = None
+    if call.score_mod is not None:
+        tensors += call.captured
+        options[CAPTURED_POSITION] = None
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+    ctx.options = options, positions
 
 
 def saved_call(ctx: Any) -> tuple[Call, Outputs]:
-    out, lse, residual, *tensors = ctx.saved_tensors
-    flat = list(ctx.options)
-    for position, tensor in zip(TENSOR_POSITIONS, tensors, strict=False):
-        flat[position] = tensor
-    return unflatten(flat + tensors[len(TENSOR_POSITIONS) :]), Outputs(out, lse, residual)
+    tensors, (options, positions) = ctx.saved_tensors, ctx.options
+    flat, count = options.copy(), len(Outputs._fields)
+    for position in positions:
+        flat[position] = tensors[count]
+        count += 1
+    flat += tensors[count:]
+    return unflatten(flat), _new(Outputs, tensors[:3])
 
 
 def _differentiate(
@@ -217,7 +220,7 @@ class EagerAttention(torch.autograd.Function):
         outputs = passes.run_forward(call, None, prepared)
         if outputs.lse_residual is not None:
             ctx.mark_non_differentiable(outputs.lse_residual)
-        save_call(ctx, call, outputs)
+        save_call(ctx, call, outputs, prepared.tensor_positions)
         ctx.spare_sms = passes.SPARE_SMS.get()  # the backward pass runs later, and on another thread
         return tuple(outputs)
 
@@ -227,6 +230,9 @@ class EagerAttention(torch.autograd.Function):
             return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[2:])
         with passes.sparing_sms(ctx.spare_sms):
             return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[2:])
+
+
+_eager_attention = bare_apply(EagerAttention)
 
 
 class TransformedAttention(torch.autograd.Function):

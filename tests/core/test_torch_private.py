@@ -50,6 +50,15 @@ def test_only_tracers_and_transforms_hide_values():
         assert private.hides_values()
 
 
+def test_bare_apply():
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(private.bare_apply(Doubling)(x), x) == (2,)
+
+
 def test_batched_gradients():
     x, seen = torch.ones(2, requires_grad=True), []
     y = x * 2

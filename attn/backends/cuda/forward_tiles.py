@@ -98,6 +98,10 @@ def choose(
         overlap=_overlaps(features),
         held_columns=_held_columns(features, groups),
     )
+    if variant.shared_bytes > SHARED_LIMIT:
+        variant = dataclasses.replace(
+            variant, block_keys=block_keys // 2, page_run=math.gcd(page_size, block_keys // 2) if page_size else 0
+        )
     return with_staging(variant)
 
 

@@ -164,10 +164,12 @@ def schedule(
     """`streamed_bytes` is what all the tiles of one head read again and again."""
     batches, _, groups, heads, _ = problem.query.shape
     bias = problem.mask.bias
-    shared_bias = bias is not None and batches != 1 and byte_strides(bias)[0] == 0 and not is_by_key(bias)
+    card = torch.cuda.get_device_properties(problem.query.device)
+    # A small one stays in L2 in any order, and neighbouring heads are then better read together.
+    large_bias = bias is not None and math.prod(map(most, bias.shape)) * bias.itemsize > card.L2_cache_size // 8
+    shared_bias = large_bias and batches != 1 and byte_strides(bias)[0] == 0 and not is_by_key(bias)
     uneven = problem.mask.banded or lists is not None
     tiled_heads = groups * heads // head_step
-    card = torch.cuda.get_device_properties(problem.query.device)
     fitting = int(card.L2_cache_size * _SECTION_SHARE) // (streamed_bytes + 1)
     section, tail = 1, 0  # where tiles are alike, their order is free to serve L2 alone
     if shared_bias or uneven:

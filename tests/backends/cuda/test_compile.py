@@ -23,6 +23,10 @@ FEATURES = {
     "softcap": {"softcap": True},
     "alibi": {"alibi": True},
     "gathered": {"bias": Bias.GATHERED_BIAS, "keep": True},
+    "rule": {"rule": True},
+    "sparse_key_bias": {"sparse_grain": 16, "bias": Bias.KEY_BIAS},
+    "key_padding": {"key_keep": True},
+    "all_tiles": {"rule": True, "sparse_grain": 128, "bias": Bias.TILED_BIAS, "key_keep": True, "dropout": True},
     "everything": {**PACKED, "softcap": True, "alibi": True, "dropout": True, "bias": Bias.GATHERED_BIAS, "keep": True},
 }
 WIDTHS = [(width, width) for width in (8, 40, 64, 72, 80, 96, 128, 160, 192, 256)] + [
@@ -36,7 +40,7 @@ if EVERYTHING:
     CHOSEN = list(itertools.product(WIDTHS, FEATURES))
 else:
     CHOSEN = [(widths, "plain") for widths in WIDTHS[1:] if widths not in ((80, 80), (192, 192), (256, 24), (200, 200))]
-    CHOSEN += [((128, 128), name) for name in list(FEATURES)[1:]]
+    CHOSEN += [((128, 128), name) for name in list(FEATURES)[1:] if name != "all_tiles"]
     CHOSEN += [((64, 64), "packed_window"), *(((256, 256), name) for name in ("packed_window", "softcap", "bias"))]
 
 LONG = forward_tiles.Shape(queries=8192, keys=8192, heads=64, banded=False, multiprocessors=132)
