@@ -68,16 +68,14 @@ def _tiled_refusals(spec: Spec) -> Iterator[Refusal]:
         return
     if mask.paged:
         yield Refusal("has no backward pass over pages")
-    yield from backward.refusals(problem, spec.gradients)
-    if spec.deterministic:
-        yield Refusal("sums dQ in no fixed order, and deterministic algorithms are on")
+    yield from backward.refusals(problem, spec.gradients, spec.deterministic)
 
 
 def _prepare_tiled(spec: Spec) -> None:
     if spec.output_gradients is None or spec.gradients is None:
         forward.forward(spec.problem, spec.outputs)
     else:
-        backward.backward(spec.problem, spec.outputs, spec.output_gradients, spec.gradients)
+        backward.backward(spec.problem, spec.outputs, spec.output_gradients, spec.gradients, spec.deterministic)
 
 
 def _decode_refusals(spec: Spec) -> Iterator[Refusal]:

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import torch
 
 from attn.backends.cuda.variants import (
     CHUNK,
     GROUP_ROWS,
+    HEADS_IN_STEP,
     SHARED_LIMIT,
     Bias,
     Features,
@@ -15,6 +17,9 @@ from attn.backends.cuda.variants import (
     tile_bytes,
 )
 from attn.core.arithmetic import ceil_div
+
+FEWEST_SPLIT_QUERIES = 1024
+_WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that costs under 5%
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,7 @@ class Backward(Variant):
     out_type: torch.dtype = torch.bfloat16
     shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
     dbias: bool = False
+    ordered: bool = False  # tiles add to dQ one after the other
     split: bool = False
     block_queries: int = 64
     query_columns: int = 64  # of dQ at a time
@@ -63,7 +69,7 @@ class Backward(Variant):
         keys, queries = self.block_keys, self.block_queries
         bias_stages = 2 if self.features.bias is Bias.TILED_BIAS else 0
         bits = 2 * self.features.bits_bytes(keys, queries)
-        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + bits + 800, 1024) * 1024
+        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + bits + 880, 1024) * 1024
         return (
             tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
             + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
@@ -91,7 +97,9 @@ def splits(features: Features) -> bool:
 
 
 @functools.cache
-def choose(features: Features, out_type: torch.dtype, shared_keys: bool, dbias: bool = False) -> Backward:
+def choose(
+    features: Features, out_type: torch.dtype, shared_keys: bool, dbias: bool = False, ordered: bool = False
+) -> Backward:
     functions = features.softcap or features.score_mod is not None
     plain = features.bias in (Bias.NO_BIAS, Bias.KEY_BIAS) and not (features.gathers or functions or features.dropout)
     plain = plain and not 0 < features.sparse_grain < 128
@@ -101,12 +109,15 @@ def choose(features: Features, out_type: torch.dtype, shared_keys: bool, dbias: 
         out_type=out_type,
         shared_keys=shared_keys,
         dbias=dbias,
+        ordered=ordered,
         split=splits(features),
         block_queries=128 if narrow and plain else 64,
     )
     crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
     if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
         variant = dataclasses.replace(variant, query_registers=64, producer_registers=32)
+    if not _fits(variant):
+        variant = dataclasses.replace(variant, dout_stages=1)
     clustered = with_fewest_stages(dataclasses.replace(variant, clustered=True))
     return with_stages(clustered if features.head_dim > 2 * CHUNK and variant.split and _fits(clustered) else variant)
 
@@ -130,3 +141,38 @@ def with_stages(variant: Backward) -> Backward:
         if _fits(deeper):
             variant = deeper
     return variant
+
+
+class Shape(NamedTuple):
+    """What the division of work among tiles is chosen by."""
+
+    tiles: int  # of keys, over all sequences and KV heads
+    seen: int  # the queries of one head that see a typical key
+    sharing: int
+    banded: bool
+    multiprocessors: int
+
+
+@functools.lru_cache(maxsize=256)
+def head_step(shape: Shape) -> int:
+    """How many query heads one tile sums over. With fewer than share its keys, dK and dV are summed in memory."""
+    tiles, seen, sharing, banded, multiprocessors = shape
+    # Under a band the longest tile is twice the average, so it takes twice as many to even the blocks out.
+    wanted = multiprocessors * (1.6 if banded else 0.8)
+    # Tiles are also out of step there, and the queries of many heads overflow L2.
+    most = HEADS_IN_STEP if banded and sharing * seen >= _WORTH_SUMMING_IN_MEMORY else sharing
+    steps = (step for step in range(most, 0, -1) if sharing % step == 0 and tiles * sharing // step >= wanted)
+    return next(steps, 1)
+
+
+@functools.lru_cache(maxsize=256)
+def query_splits(shape: Shape, head_step: int) -> int:
+    """Among how many tiles the queries are split, so that the last wave of tiles fills the GPU."""
+    tiles = shape.tiles * shape.sharing // head_step
+
+    def cost(splits: int) -> float:
+        """In queries of one tile. Summing dK and dV in memory takes three more launches, and passes over them."""
+        summing = 512 + 256 * shape.tiles / shape.multiprocessors if splits > 1 or head_step < shape.sharing else 0
+        return ceil_div(tiles * splits, shape.multiprocessors) * (head_step * shape.seen / splits + 192) + summing
+
+    return min(range(1, min(2 * shape.seen // FEWEST_SPLIT_QUERIES, 32) + 1), key=cost, default=1)

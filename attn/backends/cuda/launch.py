@@ -26,13 +26,13 @@ def stream_of(problem: Problem) -> int:
     return at_launch(torch_private.current_stream, problem.query.device.index)
 
 
-def tile_counters(problem: Problem, listed: bool = False) -> int:
+def tile_counters(problem: Problem, always: bool = False) -> int:
     """The address of two zeros, which the kernel leaves as it found them.
 
     It is 0 where tiles are alike, and a fixed rotation does as well.
     """
     mask = problem.mask
-    if not (listed or mask.banded or mask.packed or mask.ragged_keys):
+    if not (always or mask.banded or mask.packed or mask.ragged_keys):
         return 0
     return at_launch(_counters, stream_of(problem), problem.query.device)[0]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.backends.cuda.variants import CHUNK, Bias, Features
+from attn.backends.cuda.variants import CHUNK, HEADS_IN_STEP, Bias, Features
 from attn.core.bound import later, most, smallest
 from attn.core.bound_tensor import VECTOR_BYTES, broadcast_strides, row_alignment
 from attn.core.mask import MAX_LENGTH, UNBOUNDED
@@ -28,7 +28,6 @@ _SLIDE_UNIT, _SLIDE_STEPS = 16, 1 << 30
 _SECTION_SHARE = 0.4
 # Under a causal mask the longest tile is twice the average, so it takes over two tiles a block to hide it.
 _TAIL_WAVES = 2.5
-HEADS_IN_STEP = 2  # the most that a tile may cover for so long a tail to stay in L2
 _LISTED_PADDING, _LISTED_SQUARE = (2048, 1 << 16), (256, 1 << 18)  # the lengths at which `lists_keep`
 
 
@@ -182,6 +181,7 @@ def schedule(
         "batches": divisor(batches),
         "heads_per_group": divisor(heads),
         "heads_per_kv_head": divisor(problem.sharing),
+        "splits": divisor(1),
         "head_step": head_step,
         "section": section,
         "tail": tail,

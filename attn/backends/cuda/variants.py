@@ -22,6 +22,7 @@ _CSRC = Path(__file__).with_name("csrc")
 SHARED_LIMIT = 227 * 1024
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
 GROUP_ROWS, WARP_ROWS, CHUNK = 64, 16, 64
+HEADS_IN_STEP = 2  # the most that a backward tile may cover for the tail of a causal schedule to stay in L2
 
 _FLOATS = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
 _DTYPES = _FLOATS | {torch.int8: "INT8", torch.float8_e4m3fn: "E4M3", torch.uint8: "INT4"}

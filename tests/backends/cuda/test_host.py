@@ -67,7 +67,7 @@ def test_spans_survive_the_clock_wrapping():
             (1, 64, 1, 64),
             {"attn_bias": torch.empty(64, 64, device="meta", requires_grad=True)},
             "cuda_tiled",
-            "triton_tiled",
+            "cuda_tiled",
         ),
     ],
 )

@@ -10,6 +10,11 @@ struct Range {
     const int first = (int)min(max(start, 0ll), (i64)size);
     return {first, (int)min(max(end, (i64)first), (i64)size) - first};
   }
+  DEV int end() const { return start + length; }
+  DEV Range meet(int from, int count) const {
+    const int first = max(start, from), last = min(end(), from + count);
+    return first < last ? Range{first, last - first} : Range{0, 0};
+  }
 };
 
 // Row i of a tile sees the columns from i + before to i + after that are in [0, columns).

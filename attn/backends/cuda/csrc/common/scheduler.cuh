@@ -11,6 +11,9 @@ struct Tile {
   int head;    // among all query heads; in the backward pass, the first of those that the tile sums over
   Head query_head, kv_head;
   Sequence sequence;
+  // In the backward pass: which split of the queries it takes, and the columns that its neighbours visit.
+  int split, earlier_end, later_start;
+  bool is_cut;  // the next tile goes on with the same keys
 
   // How a mask by blocks names one of its heads.
   DEV Head mask_head() const { return {sequence.index, query_head.group, query_head.index}; }
@@ -19,6 +22,7 @@ struct Tile {
 struct Schedule {
   u32* counters;  // tiles claimed and blocks finished, both left at zero; null for a fixed rotation
   Divisor heads, batches, heads_per_group, heads_per_kv_head;
+  Divisor splits;     // of the queries, where a backward pass has too few keys to fill the GPU
   int head_step;      // query heads that one tile covers
   int section;        // heads whose streamed operands fit in L2 together
   int tail;           // tiles in the last section: enough short ones to even out its long ones
@@ -48,7 +52,8 @@ struct Schedule {
 
 // ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.
 // The first block of a cluster claims for all, and tells the others through `Claims`.
-template <int ROWS, bool BY_KEYS, class Claims> struct Scheduler {
+// IN_ORDER, even the first tile is claimed, so that every tile before a claimed one belongs to a running block.
+template <int ROWS, bool BY_KEYS, class Claims, bool IN_ORDER = false> struct Scheduler {
   const Schedule& schedule;
   const Mask& mask;
   Claims& claims;
@@ -63,7 +68,7 @@ template <int ROWS, bool BY_KEYS, class Claims> struct Scheduler {
       if (!find_sequence(id, row_blocks)) return finish();
     } else {
       row_blocks = ceil_div(BY_KEYS ? mask.key_capacity : mask.query_rows, ROWS);
-      heads *= mask.sequences;
+      heads *= mask.sequences * (BY_KEYS ? schedule.splits.value : 1);
       if (id >= heads * row_blocks) return finish();
     }
     // Section by section, and inside each the rows that a causal mask makes longest first.
@@ -83,9 +88,9 @@ template <int ROWS, bool BY_KEYS, class Claims> struct Scheduler {
   DEV int claim() {
     const int me = blockIdx.x / CLUSTER_SIZE, all = gridDim.x / CLUSTER_SIZE, lap = round++;
     // The fixed rotation runs back and forth, which evens out tiles that come longest first.
-    if (lap == 0 || !schedule.counters) return lap * all + (lap % 2 ? all - 1 - me : me);
+    if (!IN_ORDER && (lap == 0 || !schedule.counters)) return lap * all + (lap % 2 ? all - 1 - me : me);
     const int claimed = uniform(lane() == 0 && cta_rank() == 0 ? atomicAdd(schedule.counters, 1) : 0);
-    return all + claims.share(lap - 1, claimed);
+    return IN_ORDER ? claims.share(lap, claimed) : all + claims.share(lap - 1, claimed);
   }
 
   DEV bool finish() {
@@ -113,6 +118,7 @@ template <int ROWS, bool BY_KEYS, class Claims> struct Scheduler {
 
   DEV void name_heads(Tile& tile, int flat) const {
     const Schedule& s = schedule;
+    if constexpr (BY_KEYS) tile.split = s.splits.remainder(flat), flat = s.splits.quotient(flat);
     const int batch = s.batch_fastest ? s.batches.remainder(flat) : s.heads.quotient(flat);
     tile.head = (s.batch_fastest ? s.batches.quotient(flat) : s.heads.remainder(flat)) * s.head_step;
     tile.query_head = {batch, s.heads_per_group.quotient(tile.head), s.heads_per_group.remainder(tile.head)};

@@ -12,6 +12,10 @@
 //
 // On so few keys at a time, those additions would be more than L2 can take. Where there is room, blocks are then
 // CLUSTERED: two take neighbouring keys and trade their dS, and each makes half of dQ from the keys of both.
+//
+// When ORDERED, the tiles of a head add to each block of dQ one after the other, so that the result is repeatable. The
+// first then stores in place of adding, and the last rounds the sum, which spares two passes over it. All go from
+// their last query to their first: under a causal mask they then run abreast, and the short ones never await the long.
 #include "common/scores.cuh"
 #include "common/softmax.cuh"
 #include "sm90/row_passes.cuh"
@@ -23,6 +27,7 @@ constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
 constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 constexpr bool TILED = BIAS == TILED_BIAS;
 static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
+static_assert(!ORDERED || !LISTED, "only a band tells a tile which of its neighbours visit a block");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 
 struct Params {
@@ -31,8 +36,10 @@ struct Params {
   BlockMask block_mask;
   Schedule schedule;
   Scoring scoring;
-  Strided dk, dv;
-  QuerySums dq;
+  Strided dq, dk, dv;
+  QuerySums dq_sums;
+  Semaphores dq_semaphores, dkv_semaphores;  // the second are null unless that order matters
+  int split_queries;
   BiasSums dbias;
   const float *lse, *lse_residual, *delta;
   u32* timeline;
@@ -84,8 +91,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, 
 
 // Calls `visit(head, query, is_partial)` for each block of a tile, with the head counted from the tile's first.
 template <class Visit> DEV void for_each_block(const Params& p, const Tile& tile, u32& step, Visit visit) {
-  constexpr int STRIDE = LISTED ? 1 : BLOCK_QUERIES;
-  const int first = tile.column, end = first + tile.blocks * STRIDE;
+  constexpr int STRIDE = LISTED ? 1 : ORDERED ? -BLOCK_QUERIES : BLOCK_QUERIES;
+  const int first = tile.column + (ORDERED ? (tile.blocks - 1) * BLOCK_QUERIES : 0), end = first + tile.blocks * STRIDE;
   int head = 0, at = first;
 #pragma unroll 1
   do {
@@ -104,17 +111,25 @@ DEV Slice query_slice(const Operand& of, const Tile& tile, int head) {
 
 DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
   // Disordered tables need no care here: they gave a NaN LSE.
-  Scheduler<TILE_KEYS, true, Claims> scheduler{p.schedule, p.mask, shared.queue.claims, false};
+  Scheduler<TILE_KEYS, true, Claims, ORDERED> scheduler{p.schedule, p.mask, shared.queue.claims, false};
   u32 round = 0, step = 0;
   for (Tile claimed; scheduler.next(claimed);) {
     if (claimed.row >= claimed.sequence.keys.length) continue;
-    const Range reach = p.mask.band(claimed.sequence).transposed().reach<DBIAS ? 16 : 8>(claimed.row, TILE_KEYS);
+    const Band band = p.mask.band(claimed.sequence).transposed();
+    if constexpr (ORDERED) {
+      const Range later = band.reach<BLOCK_QUERIES>(claimed.row + TILE_KEYS, TILE_KEYS);
+      claimed.later_start = claimed.row + TILE_KEYS < band.rows && later.length > 0 ? later.start : MAX_LENGTH;
+      claimed.earlier_end = claimed.row > 0 ? band.reach<1>(claimed.row - TILE_KEYS, TILE_KEYS).end() : 0;
+    }
+    Range reach = band.reach<ORDERED ? BLOCK_QUERIES : DBIAS ? 16 : 8>(claimed.row, TILE_KEYS);
+    if constexpr (SHARED_KEYS) reach = reach.meet(claimed.split * p.split_queries, p.split_queries);
     if (!p.schedule.find_blocks<TILE_KEYS, BLOCK_QUERIES>(claimed, reach)) claimed.sequence.queries.length = 0;
     claimed.row += cta_rank() * BLOCK_KEYS;
     // Tensor cores truncate each addition, so a long sum is cut into tiles that add to dK and dV in memory.
     const int most_blocks = SHARED_KEYS ? ceil_div(LONG_SUM / BLOCK_QUERIES, p.schedule.head_step) : MAX_LENGTH;
     for (int left = claimed.blocks; left > 0; left -= claimed.blocks) {
       claimed.blocks = SHARED_KEYS ? min(left, most_blocks) : left;
+      claimed.is_cut = claimed.blocks < left;
       const Tile& tile = shared.queue.post(round++, claimed);
       for_each_block(p, tile, step, [&](int head, int query, bool) {
         fill(shared.q_pipeline, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
@@ -278,8 +293,10 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       if constexpr (FOR_V) shared.k_pipeline.release(round);
       if constexpr (FOR_K) shared.v_pipeline.release(round);
       timeline.mark(STORE);
-      if constexpr (FOR_K) store(dk, p.scoring.scale, p.dk, tile);
-      if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
+      in_turn(tile, [&] {
+        if constexpr (FOR_K) store(dk, p.scoring.scale, p.dk, tile);
+        if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
+      });
     });
   }
 
@@ -452,6 +469,23 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     UNROLL for (int load = 0; load < LEARNED_LOADS; load++) runs[load].finish(gradient_of(p.scoring.score_mod, load));
   }
 
+  // The tiles that share keys add to dK and dV by their heads, and then by their splits.
+  template <class Add> DEV void in_turn(const Tile& tile, Add add) const {
+    const Range keys = tile.sequence.keys;
+    const bool takes_turns = ORDERED && SHARED_KEYS && uniform(p.dkv_semaphores.data && first_key(tile) < keys.length);
+    const auto semaphore = [&] {
+      const int kv_head = p.schedule.heads_per_kv_head.quotient(p.scoring.flat_head(tile));
+      return p.dkv_semaphores.at(kv_head, tile.sequence.index, keys.start + first_key(tile), FOR_V);
+    };
+    const auto turn = [&] {
+      const u32 head = p.schedule.heads_per_kv_head.remainder(tile.head);
+      return head / p.schedule.head_step * p.schedule.splits.value + tile.split;
+    };
+    if (takes_turns) await_turn(semaphore(), turn());
+    add();
+    if (takes_turns && !uniform(tile.is_cut)) end_turn(semaphore(), turn());
+  }
+
   template <int N> DEV void store(const Accumulator<N>& sums, float factor, const Strided& to, const Tile& tile) const {
     const Range keys = tile.sequence.keys;
     char* first = to.at(tile.kv_head, keys.start + first_key(tile));
@@ -462,28 +496,54 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
 // The warps that sum dQ
 
-// Where a warp adds: its first row, and how many of its rows exist.
-struct SummedRows {
-  float* first;
-  int count;
+// A warp's rows of dQ.
+struct QueryRows {
+  const Params& p;
+  const Tile& tile;
+  int head, row;
+
+  DEV int count() const { return tile.sequence.queries.length - row; }  // that exist
+  DEV float* sums(int column) const {
+    float* first = p.dq_sums.at(p.scoring.flat_head(tile, head), tile.sequence.queries.start + row);
+    return first + p.dq_sums.offset(cta_rank() * DQ_COLUMNS + column);
+  }
+  DEV u32* semaphore() const {
+    const Sequence& of = tile.sequence;
+    return p.dq_semaphores.at(p.scoring.flat_head(tile, head), of.index, of.queries.start + row, cta_rank());
+  }
+  template <int N> DEV void finish(const Accumulator<N>& dq, int column) const {
+    const int first = cta_rank() * DQ_COLUMNS + column;
+    char* to = p.dq.at(tile.query_head.plus(head), tile.sequence.queries.start + row) + 2 * first;
+    const int columns = CLUSTERED ? min(N, HEAD_DIM - first) : N;
+    store_direct<ELEMENT>(dq, {p.scoring.scale, p.scoring.scale}, to, p.dq.row_stride, count(), columns);
+  }
 };
 
-// Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `locate` under the first product, and `done` when
-// dS is no longer needed.
-template <int COLUMN = 0, class DsTile, class Locate, class Done>
-DEV void add_query_gradients(const Params& p, Descriptor<DsTile> ds, const DqKeys& k, Timeline& timeline,
-                             Locate locate, Done done) {
+// Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `done` when dS is no longer needed.
+template <int COLUMN = 0, class DsTile, class Done>
+DEV void add_query_gradients(const QueryRows& rows, Descriptor<DsTile> ds, const DqKeys& k, bool is_first, bool is_last,
+                             Timeline& timeline, Done done) {
   constexpr int WIDTH = DQ_COLUMNS - COLUMN < QUERY_COLUMNS ? DQ_COLUMNS - COLUMN : QUERY_COLUMNS;
-  constexpr bool LAST = COLUMN + WIDTH == DQ_COLUMNS;
+  constexpr bool ENDS = COLUMN + WIDTH == DQ_COLUMNS;
+  const QuerySums& sums = rows.p.dq_sums;
   Accumulator<WIDTH> dq;
   timeline.mark(MULTIPLY);
-  transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
-  const SummedRows rows = locate();
+  if constexpr (ORDERED) {
+    dq = {};
+    if (is_last && !is_first && uniform(rows.count()) > 0) sums.load(dq, rows.sums(COLUMN), rows.count());
+    transposed_multiply_add(dq, ds, Descriptor(k, 0, COLUMN));
+  } else {
+    transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
+  }
+  float* const to = rows.sums(COLUMN);  // under the product, since it reads shared memory
+  const int count = rows.count();
   await(dq);
   timeline.mark(STORE);
-  if constexpr (LAST) done();
-  if (rows.count > 0) p.dq.add(dq, rows.first + p.dq.offset(COLUMN), rows.count);
-  if constexpr (!LAST) add_query_gradients<COLUMN + WIDTH>(p, ds, k, timeline, [=] { return rows; }, done);
+  if constexpr (ENDS) done();
+  if (is_last) rows.finish(dq, COLUMN);
+  else if (is_first) sums.store(dq, to, count);
+  else if (count > 0) sums.add(dq, to, count);
+  if constexpr (!ENDS) add_query_gradients<COLUMN + WIDTH>(rows, ds, k, is_first, is_last, timeline, done);
 }
 
 DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
@@ -493,21 +553,22 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
     keys_pipeline.acquire(round);
     for_each_block(p, tile, step, [&](int head, int query, bool) {
       timeline.mark(WAIT);
+      const QueryRows first_rows{p, tile, head, query + warp * WARP_ROWS};
+      const bool is_first = ORDERED && uniform(query >= tile.earlier_end);
+      const bool is_last = ORDERED && uniform(query < tile.later_start);
+      const bool takes_turns = ORDERED && uniform(first_rows.count()) > 0;
+      if (takes_turns && !is_first) await_turn(first_rows.semaphore(), tile.row / TILE_KEYS);
       const auto& ds = shared.ds[shared.ds_pipeline.acquire(step)];
 #pragma unroll 1
       for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
         const DqKeys& k = shared.keys_for_dq(round);
-        const auto locate = [&] {
-          const Range queries = tile.sequence.queries;
-          const int row = query + part + warp * WARP_ROWS;
-          float* first = p.dq.at(p.scoring.flat_head(tile, head), queries.start + row);
-          return SummedRows{first + p.dq.offset(cta_rank() * DQ_COLUMNS), queries.length - row};
-        };
-        add_query_gradients(p, Descriptor(ds, 0, part), k, timeline, locate, [&] {
+        const QueryRows rows{p, tile, head, first_rows.row + part};
+        add_query_gradients(rows, Descriptor(ds, 0, part), k, is_first, is_last, timeline, [&] {
           if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_pipeline.release(step);
         });
       }
+      if (takes_turns && !is_last) end_turn(first_rows.semaphore(), tile.row / TILE_KEYS);
     });
     keys_pipeline.release(round);
   });

@@ -38,7 +38,8 @@ DEV void transpose_quad(u32 (&words)[4]) {
 // Straight from registers, for when shared memory is full. `rows` of the warp's 16 exist, the first at `to`.
 // With ADD, float32 values are added to what is there.
 template <Dtype TYPE, bool ADD = false, int N>
-DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], char* to, i64 row_stride, int rows) {
+DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], char* to, i64 row_stride, int rows,
+                      int columns = N) {
   if (uniform(rows) <= 0) return;
   UNROLL for (int half = 0; half < 2; half++) {
     char* row = to + min(row_in_warp(half), rows - 1) * row_stride;
@@ -56,7 +57,7 @@ DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], ch
         UNROLL for (int w = 0; w < 4; w++) words[w] = scaled_word<TYPE>(values, factor, column / 4 + 2 * w + half);
         transpose_quad(words);
         const int own = column + lane() % 4 * 8;
-        ptx::store(exists && (column + 32 <= N || own < N), row + own * 2, words);
+        ptx::store(exists && (column + 32 <= columns || own < columns), row + own * 2, words);
       }
     }
   }

@@ -1,7 +1,8 @@
 // The passes over query rows that come before and after the backward kernel. Both run at the speed of memory.
 #pragma once
-#include "sm90/epilogue.cuh"
 #include "common/scheduler.cuh"
+#include "common/semaphore.cuh"
+#include "sm90/epilogue.cuh"
 
 // dQ while it is being summed: float32 [batch * head][16 columns][row][16]. A row's 16 values lie in the order in
 // which its four lanes hold them, so that a warp adds to 512 bytes in one piece, wherever its sequence starts.
@@ -22,6 +23,24 @@ struct QuerySums {
         float* sum = (float*)own(to + min(row, count - 1) * 16, column);
         if (column + 8 < N) ptx::add_to(sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
         else ptx::add_to(sum, dq[i], dq[i + 1]);
+      }
+  }
+  template <int N> DEV void store(const Accumulator<N>& dq, float* to, int count) const {
+    UNROLL for (int column = 0; column < N; column += 16)
+      UNROLL for (int half = 0; half < 2; half++) {
+        const int i = column / 2 + 2 * half, next = column + 8 < N ? i + 4 : i, row = row_in_warp(half);
+        const u32 words[4] = {__float_as_uint(dq[i]), __float_as_uint(dq[i + 1]), __float_as_uint(dq[next]),
+                              __float_as_uint(dq[next + 1])};
+        ptx::store(row < count, own(to + row * 16, column), words);
+      }
+  }
+  template <int N> DEV void load(Accumulator<N>& dq, float* from, int count) const {
+    UNROLL for (int half = 0; half < 2; half++)
+      UNROLL for (int column = 0; column < N; column += 16) {
+        const float4 sum = __ldcg(own(from + min(row_in_warp(half), count - 1) * 16, column));
+        const int i = column / 2 + 2 * half;
+        dq[i] = sum.x, dq[i + 1] = sum.y;
+        if (column + 8 < N) dq[i + 4] = sum.z, dq[i + 5] = sum.w;
       }
   }
 };
@@ -45,6 +64,8 @@ struct RowParams {
   float* delta;
   Divisor row_blocks, heads, heads_per_group;
   float scale;
+  int has_empty_rows;  // or may have: no tile visits them
+  Semaphores semaphores;
 };
 
 constexpr int ROW_THREADS = 128;
@@ -73,7 +94,7 @@ template <Dtype TYPE> struct EightValues {
   }
 };
 
-// delta = sum(dout * out) - dlse, and dQ's sums start from zero.
+// delta = sum(dout * out) - dlse. Zeroes dQ's sums, or when ORDERED their semaphores.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(const __grid_constant__ RowParams p) {
   const WarpRows rows(p);
   float delta[2] = {0.f, 0.f};
@@ -93,8 +114,16 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(co
     const float total = row_sum(delta[half]);
     if (row >= p.sums.rows) continue;
     if (first_column() == 0) p.delta[index] = p.dlse ? total - p.dlse[index] : total;
-    UNROLL for (int column = 0; column < HEAD_DIM; column += 16)
-      *p.sums.own(p.sums.at(rows.flat_head, row), column) = {};
+    if constexpr (!ORDERED)
+      UNROLL for (int column = 0; column < HEAD_DIM; column += 16)
+        *p.sums.own(p.sums.at(rows.flat_head, row), column) = {};
+    else if (p.has_empty_rows)
+      for (int byte = lane() % 4 * 16; byte < 2 * HEAD_DIM; byte += 64) *(uint4*)(p.dq.at(rows.head, row) + byte) = {};
+  }
+  if constexpr (ORDERED) {
+    uint2* own = (uint2*)p.semaphores.at(rows.flat_head, 0, 0, 0);
+    const int in_head = rows.first / GROUP_ROWS + threadIdx.x * p.row_blocks.value;
+    for (int n = in_head; n < p.semaphores.per_head; n += ROW_THREADS * p.row_blocks.value) own[n] = {};
   }
 }
 
@@ -102,15 +131,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(co
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_finish(const __grid_constant__ RowParams p) {
   const WarpRows rows(p);
   Accumulator<HEAD_DIM> dq;
-  UNROLL for (int half = 0; half < 2; half++) {
-    const int row = min(rows.first + row_in_warp(half), p.sums.rows - 1);
-    UNROLL for (int column = 0; column < HEAD_DIM; column += 16) {
-      const float4 sum = __ldcs(p.sums.own(p.sums.at(rows.flat_head, row), column));
-      const int i = column / 2 + 2 * half;
-      dq[i] = sum.x, dq[i + 1] = sum.y;
-      if (column + 8 < HEAD_DIM) dq[i + 4] = sum.z, dq[i + 5] = sum.w;
-    }
-  }
+  p.sums.load(dq, p.sums.at(rows.flat_head, rows.first), p.sums.rows - rows.first);
   store_direct<ELEMENT>(dq, {p.scale, p.scale}, p.dq.at(rows.head, rows.first), p.dq.row_stride,
                         p.sums.rows - rows.first);
 }

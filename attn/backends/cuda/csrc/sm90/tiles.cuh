@@ -88,6 +88,15 @@ template <int N, class A, class B> DEV void transposed_multiply(Accumulator<N>& 
   ptx::mma_commit();
 }
 
+// c += a^T b
+template <int N, class A, class B>
+DEV void transposed_multiply_add(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b) {
+  c.pin();
+  ptx::mma_fence();
+  UNROLL for (int k = 0; k < A::ROWS; k += 16) Wgmma<N>::template add<1, 1>(c.x, a.at(k, 0), b.at(k, 0));
+  ptx::mma_commit();
+}
+
 // c = a b + (keep ? c : 0)
 template <int N, int K, class B> DEV void multiply_add(Accumulator<N>& c, Packed<K>& a, Descriptor<B> b, bool keep) {
   static_assert(K % 16 == 0, "a product consumes 16 columns at a time");
