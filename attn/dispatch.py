@@ -10,7 +10,7 @@ from attn.backends import cuda, decoding, reference
 from attn.backends.base import Direction, Implementation, Refusal, Spec
 from attn.backends.triton import decode, rocm_qr, tiled, topk
 
-DECODERS = (cuda.DECODE, decode.DECODE)
+DECODERS = (cuda.DECODE, cuda.WIDE_DECODE, decode.DECODE)
 
 
 def _beside_decoding(prefill: Implementation) -> Implementation:
@@ -40,6 +40,7 @@ def _beside_decoding(prefill: Implementation) -> Implementation:
 PRIORITY: list[Implementation] = [
     *DECODERS,
     cuda.FP8,
+    cuda.TOPK,
     _beside_decoding(cuda.TILED),
     cuda.TILED,
     _beside_decoding(rocm_qr.QR_PREFETCH),

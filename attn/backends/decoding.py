@@ -20,8 +20,11 @@ def refusals(spec: Spec) -> Iterator[Refusal]:
         yield Refusal("has no dropout")
 
 
-def reservations(spec: Spec) -> Iterator[Refusal]:
+def reservations(spec: Spec, widest: int | None = None) -> Iterator[Refusal]:
+    """There are none past a head dim of `widest`, which no tiled kernel takes."""
     problem = spec.problem
+    if widest is not None and problem.query.shape[-1] > widest:
+        return
     most = FEW_QUERIES_ON_A_CACHE if problem.mask.cached and not problem.batch_invariant else FEW_QUERIES
     if problem.longest_queries > most:
         share = f", so it takes only this batch's sequences of up to {FEW_QUERIES}" if may_be_mixed(spec) else ""

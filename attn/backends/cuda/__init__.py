@@ -1,5 +1,6 @@
 """Warp-specialised CUDA kernels for Hopper, compiled on first use by NVRTC. The kernels are in `csrc/`."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterator
@@ -7,8 +8,8 @@ from collections.abc import Iterator
 import torch
 
 from attn.backends import decoding
-from attn.backends.base import Implementation, Refusal, Spec
-from attn.backends.cuda import backward, block_lists, decode, forward, fp8
+from attn.backends.base import Implementation, Refusal, Spec, no_refusals
+from attn.backends.cuda import backward, block_lists, decode, forward, fp8, wide_decode
 from attn.backends.cuda.variants import DTYPES
 from attn.backends.fp8 import quantizing_first
 from attn.backends.triton.common import availability
@@ -85,6 +86,16 @@ def _decode_refusals(spec: Spec) -> Iterator[Refusal]:
         yield from decode.refusals(spec.problem, spec.outputs.out)
 
 
+def _wide_refusals(spec: Spec) -> Iterator[Refusal]:
+    if spec.problem.mask.indices is None:
+        yield from decoding.refusals(spec)
+    elif spec.direction == "backward":
+        yield Refusal("has no backward pass under a TopKMask")
+    if spec.direction == "forward":
+        yield from _operand_refusals(spec)
+        yield from wide_decode.refusals(spec.problem, spec.outputs)
+
+
 def _quantizer_refusals(spec: Spec) -> Iterator[Refusal]:
     if spec.target.arch == "sm_90":  # any other machine has been refused already
         yield from availability.machine_refusals(spec.target)
@@ -108,4 +119,14 @@ DECODE = Implementation(
     refusals=_decode_refusals,
     reservations=decoding.reservations,
     score_mod=True,
+)
+WIDE_DECODE = dataclasses.replace(
+    DECODE,
+    name="cuda_wide_decode",
+    prepare=lambda spec: wide_decode.forward(spec.problem, spec.outputs),
+    refusals=_wide_refusals,
+    reservations=functools.partial(decoding.reservations, widest=512),
+)
+TOPK = dataclasses.replace(
+    WIDE_DECODE, backend=TILED.backend, name="cuda_topk", reservations=no_refusals, score_mod=False, gathers=True
 )

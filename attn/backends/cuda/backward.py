@@ -137,7 +137,7 @@ def _launch(
     }
     streamed_bytes = _mean_queries(problem) * (head_step * (6 * head_dim + 2 * value.shape[-1]))
     counters = launch.tile_counters(problem, always=features.listed or ordered)
-    schedule = params.schedule(problem, counters, head_step, streamed_bytes, lists)
+    schedule = params.schedule(problem, counters, head_step, streamed_bytes, lists, splits)
     fields = {
         "q": params.operand(query, variant.block_queries),
         "k": params.operand(key, variant.block_keys),
@@ -146,7 +146,7 @@ def _launch(
         "bias": params.bias_operand(problem, features, variant.block_queries),
         "mask": params.mask(problem),
         "block_mask": block_mask,
-        "schedule": schedule | {"splits": params.divisor(splits)},
+        "schedule": schedule,
         "scoring": params.scoring(problem, gradients.dcaptured),
         "dq": params.strided(gradients.dq),
         "dk": params.strided(gradients.dk),

@@ -10,6 +10,7 @@ from attn.backends.cuda.variants import (
     CHUNK,
     GROUP_ROWS,
     HEADS_IN_STEP,
+    MOST_SPLITS,
     SHARED_LIMIT,
     Bias,
     Features,
@@ -108,6 +109,7 @@ def choose(
         features=features,
         out_type=out_type,
         shared_keys=shared_keys,
+        splits=shared_keys,
         dbias=dbias,
         ordered=ordered,
         split=splits(features),
@@ -175,4 +177,4 @@ def query_splits(shape: Shape, head_step: int) -> int:
         summing = 512 + 256 * shape.tiles / shape.multiprocessors if splits > 1 or head_step < shape.sharing else 0
         return ceil_div(tiles * splits, shape.multiprocessors) * (head_step * shape.seen / splits + 192) + summing
 
-    return min(range(1, min(2 * shape.seen // FEWEST_SPLIT_QUERIES, 32) + 1), key=cost, default=1)
+    return min(range(1, min(2 * shape.seen // FEWEST_SPLIT_QUERIES, MOST_SPLITS) + 1), key=cost, default=1)

@@ -32,12 +32,17 @@ def refusals(problem: Problem, out: Tensor) -> Iterator[Refusal]:
         yield Refusal(f"takes pages whose size is a multiple of {PAGE_RUN}, not {mask.page_size}")
     if mask.dense_terms:
         yield Refusal("takes no tensor bias or mask")
-    if None in _codings(problem):
+    if None in codings(problem):
         yield Refusal("takes 8-bit codes with one scale for a head or a key, and INT4 with float16 scales and shifts")
-    # Bounds that hold for any variant: tiles of 8 rows or more, steps of 16 keys or more.
-    rows = most(problem.query.shape[0]) * most(problem.query.shape[1]) * problem.sharing
-    units = (rows // 8 + most(problem.sequences) + 1) * _heads_per_column(problem)
-    if units * ((most(problem.key_capacity) + IDLE_KEYS) // 16 + 2) > _MOST_STEPS:
+    yield from step_refusals(problem, most(problem.key_capacity), problem.sharing)
+
+
+def step_refusals(problem: Problem, keys: int, heads_in_a_unit: int) -> Iterator[Refusal]:
+    """By bounds that hold for any variant: tiles of 8 rows or more, and steps of 16 keys or more."""
+    queries = most(problem.query.shape[0]) * most(problem.query.shape[1])
+    tiles = queries if problem.mask.indices is not None else queries * heads_in_a_unit // 8
+    units = (tiles + most(problem.sequences) + 1) * stream_k(problem, heads_in_a_unit, 16, 0)["heads_per_column"]
+    if units * ((keys + IDLE_KEYS) // 16 + 2) > _MOST_STEPS:
         yield Refusal("counts its steps in 32 bits, and this call may have more")
 
 
@@ -45,7 +50,7 @@ def _rows(problem: Problem) -> int:
     return problem.likely_queries * problem.sharing
 
 
-def _codings(problem: Problem) -> tuple[Coding | None, Coding | None]:
+def codings(problem: Problem) -> tuple[Coding | None, Coding | None]:
     return _coding(problem.key, problem.key_coefficients), _coding(problem.value, problem.value_coefficients)
 
 
@@ -72,7 +77,7 @@ def _can_copy(coefficients: Tensor) -> bool:
 
 
 def variant_for(problem: Problem, out: Tensor) -> Decode:
-    mask, (key_coding, value_coding) = problem.mask, _codings(problem)
+    mask, (key_coding, value_coding) = problem.mask, codings(problem)
     assert key_coding is not None and value_coding is not None
     long_sums = most(problem.key_capacity) > _FEWEST_WARPS * problem.long_sum
     outline = Outline(out.dtype, problem.sinks is not None, mask.paged, mask.k_starts is not None, long_sums)
@@ -85,26 +90,33 @@ def columns_for(kv_heads: int, blocks: int) -> int:
     return next(fitting)
 
 
-def _heads_per_column(problem: Problem) -> int:
-    kv_heads = problem.key.shape[2] * problem.key.shape[3]
-    return kv_heads // columns_for(kv_heads, launch.multiprocessors(problem))
+def stream_k(problem: Problem, heads_in_a_unit: int, step_keys: int, combine_cost: float) -> params.Fields:
+    (_, _, groups, heads, _), blocks = problem.query.shape, launch.multiprocessors(problem)
+    kv_heads = heads // heads_in_a_unit
+    columns = columns_for(groups * kv_heads, blocks)
+    return {
+        "columns": params.divisor(columns),
+        "kv_heads_per_group": params.divisor(kv_heads),
+        "heads_per_kv_head": params.divisor(heads_in_a_unit),
+        "workers": blocks // columns,
+        "heads_per_column": groups * kv_heads // columns,
+        "most_queries": problem.most_queries,
+        "idle_steps": ceil_div(IDLE_KEYS, step_keys),
+        "combine_cost": combine_cost,
+    }
+
+
+def blocks_of(stream_k: params.Fields) -> int:
+    return stream_k["workers"] * stream_k["columns"]["value"]
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
     query, key, value = problem[:3]
-    variant, blocks = variant_for(problem, outputs.out), launch.multiprocessors(problem)
-    value_dim, columns = variant.features.value_dim, columns_for(key.shape[2] * key.shape[3], blocks)
-    mailboxes = query.new_empty(blocks * decode_tiles.mailbox_bytes(value_dim) // query.itemsize)
-    stream_k = {
-        "columns": params.divisor(columns),
-        "kv_heads_per_group": params.divisor(key.shape[3]),
-        "heads_per_kv_head": params.divisor(problem.sharing),
-        "workers": blocks // columns,
-        "heads_per_column": _heads_per_column(problem),
-        "most_queries": problem.most_queries,
-        "idle_steps": ceil_div(IDLE_KEYS, variant.step_keys),
-        "combine_cost": _rows(problem) * decode_tiles.partial_row_bytes(value_dim) / variant.step_bytes,
-    }
+    variant = variant_for(problem, outputs.out)
+    value_dim = variant.features.value_dim
+    combine_cost = _rows(problem) * decode_tiles.partial_row_bytes(value_dim) / variant.step_bytes
+    ranges = stream_k(problem, problem.sharing, variant.step_keys, combine_cost)
+    mailboxes = query.new_empty(blocks_of(ranges) * decode_tiles.mailbox_bytes(value_dim) // query.itemsize)
     fields = {
         "k": _stored(key, problem.key_coefficients, variant.run),
         "v": _stored(value, problem.value_coefficients, variant.run),
@@ -117,9 +129,9 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         "lse": params.address(outputs.lse),
         "mailboxes": params.address(mailboxes),
         "key": _MAILBOX_KEY,
-        "stream_k": stream_k,
+        "stream_k": ranges,
     }
-    shape = blocks // columns * columns, variant.threads, variant.shared_bytes
+    shape = blocks_of(ranges), variant.threads, variant.shared_bytes
     launch.launch(variant, "attn_decode", problem, *shape, variant.struct("Params").pack(fields), dependent=True)
 
 

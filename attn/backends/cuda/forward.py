@@ -2,14 +2,17 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from attn.backends.cuda import block_lists, forward_tiles, launch, params, timeline
-from attn.backends.cuda.forward_tiles import WIDEST, half_of
-from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
+from attn.backends.cuda.forward_tiles import WIDEST, Forward, half_of
+from attn.backends.cuda.variants import GROUP_ROWS, MOST_SPLITS, WARP_ROWS
 from attn.core.arithmetic import ceil_div
-from attn.core.bound import switch
+from attn.core.bound import later, switch
 from attn.core.problem import Outputs, Problem
+
+_COMBINING_THREADS = 256
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
@@ -19,8 +22,43 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     for first in range(0, width, step):
         value, out = (tensor.narrow(4, first, min(step, width - first)) for tensor in (problem.value, outputs.out))
         part = problem._replace(value=value)
-        groups = forward_tiles.groups_for(params.features_of(part), _shape_of(part))
-        switch(groups, functools.partial(_launch, part, outputs._replace(out=out)))
+        features, shape, splits = params.features_of(part), _shape_of(part), 1
+        groups = forward_tiles.groups_for(features, shape)
+        if forward_tiles.may_split(features, shape) and not problem.spare_queries and outputs.lse_residual is None:
+            splits = later(forward_tiles.key_splits, shape, groups)
+        branch = functools.partial(_branch, part, outputs._replace(out=out), splits)
+        switch((groups, later(bool, splits - 1)), branch)
+
+
+def _branch(problem: Problem, outputs: Outputs, splits: int, choice: tuple[int, bool]) -> None:
+    warpgroups, is_split = choice
+    outline = outputs.out.dtype, problem.sinks is not None, problem.mask.page_size, problem.sums_many_keys
+    variant = forward_tiles.choose(params.features_of(problem), warpgroups, *outline)
+    if not is_split:
+        return _launch(problem, outputs, timeline.instrumented(variant), 1)
+    variant = forward_tiles.with_splits(variant)
+    batches, rows, groups, heads, value_dim = outputs.out.shape
+    parts = outputs.out.new_empty(batches, groups, heads, rows, splits * value_dim, dtype=torch.float32)
+    lses, residuals = (parts.new_empty(batches, groups, heads, rows, MOST_SPLITS) for _ in range(2))
+    _launch(problem, Outputs(params.by_rows(parts), lses, residuals), variant, splits)
+    all_rows = batches * groups * heads * rows
+    fields = {
+        "outputs": parts.data_ptr(),
+        "lses": lses.data_ptr(),
+        "residuals": residuals.data_ptr(),
+        "out": params.strided(outputs.out),
+        "lse": params.address(outputs.lse),
+        "rows": params.divisor(rows),
+        "heads": params.divisor(groups * heads),
+        "heads_per_group": params.divisor(heads),
+        "splits": splits,
+        "all_rows": all_rows,
+    }
+    blocks, packed = (
+        ceil_div(all_rows * (value_dim // 4), _COMBINING_THREADS),
+        variant.struct("CombineParams").pack(fields),
+    )
+    launch.launch(variant, "attn_combine", problem, blocks, _COMBINING_THREADS, 0, packed)
 
 
 def _shape_of(problem: Problem) -> forward_tiles.Shape:
@@ -31,13 +69,10 @@ def _shape_of(problem: Problem) -> forward_tiles.Shape:
     return forward_tiles.Shape(queries, keys, all_heads, mask.banded, launch.multiprocessors(problem))
 
 
-def _launch(problem: Problem, outputs: Outputs, warpgroups: int) -> None:
+def _launch(problem: Problem, outputs: Outputs, variant: Forward, splits: int) -> None:
     query, key, value, mask = problem[:4]
     batches, rows, groups, heads, head_dim = query.shape
     features = params.features_of(problem)
-    outline = outputs.out.dtype, problem.sinks is not None, mask.page_size, problem.sums_many_keys
-    variant = timeline.instrumented(forward_tiles.choose(features, warpgroups, *outline))
-
     kv_rows = variant.page_run or variant.block_keys
     box_rows = {"q": GROUP_ROWS, "k": kv_rows, "v": kv_rows, "out": WARP_ROWS if variant.staging_columns else 0}
     operands = query, key, value, outputs.out
@@ -52,7 +87,9 @@ def _launch(problem: Problem, outputs: Outputs, warpgroups: int) -> None:
         "bias": params.bias_operand(problem, features, variant.block_queries),
         "mask": params.mask(problem),
         "block_mask": block_mask,
-        "schedule": params.schedule(problem, launch.tile_counters(problem, features.listed), 1, streamed_bytes, lists),
+        "schedule": params.schedule(
+            problem, launch.tile_counters(problem, features.listed), 1, streamed_bytes, lists, splits
+        ),
         "scoring": params.scoring(problem),
         "pages": params.pages(problem),
         "sinks": params.address(problem.sinks),
@@ -62,7 +99,7 @@ def _launch(problem: Problem, outputs: Outputs, warpgroups: int) -> None:
         "one": 1,
     }
     row_blocks = ceil_div(rows, variant.block_queries)
-    tiles = (row_blocks + problem.sequences if mask.packed else row_blocks) * (batches * groups * heads)
+    tiles = (row_blocks + problem.sequences if mask.packed else row_blocks) * (batches * groups * heads) * splits
     launch.launch_persistent(variant, "attn_forward", problem, tiles, fields)
 
 

@@ -1,6 +1,7 @@
 """The forward kernel's variants, and the rules that choose one from a problem's shape."""
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from attn.backends.cuda.variants import (
     BOOKKEEPING_BYTES,
     CHUNK,
     GROUP_ROWS,
+    MOST_SPLITS,
     SHARED_LIMIT,
     Bias,
     Features,
@@ -17,9 +19,10 @@ from attn.backends.cuda.variants import (
     tile_bytes,
 )
 from attn.core.arithmetic import ceil_div
-from attn.core.bound import later
+from attn.core.bound import later, most
 
 WIDEST = 256  # of Q and K, or of V, that one block takes
+_FEWEST_SPLIT_KEYS = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,7 @@ class Forward(Variant):
     FILE = "sm90/forward.cu"
 
     out_type: torch.dtype = torch.bfloat16
+    combined_type: torch.dtype = torch.float32  # of the output, where tiles write only splits
     sinks: bool = False
     page_run: int = 0  # rows that one load takes from a page
     groups: int = 2  # of consumer warps
@@ -151,6 +155,31 @@ def _quicker_groups(shape: Shape) -> int:
         return rounds * rows * (shape.keys + waste) / rate
 
     return 3 if cost(3, 1.19) < cost(2, 1.0) else 2
+
+
+def may_split(features: Features, shape: Shape) -> bool:
+    """Whether `key_splits` need be asked at each launch."""
+    return most(shape.keys) >= 2 * _FEWEST_SPLIT_KEYS and features.head_dim <= WIDEST and not features.listed
+
+
+@functools.lru_cache(maxsize=256)
+def key_splits(shape: Shape, groups: int) -> int:
+    tiles = ceil_div(shape.queries, groups * GROUP_ROWS) * shape.heads
+    if tiles > 2 * shape.multiprocessors or shape.keys < 4 * shape.queries:
+        return 1
+
+    def cost(splits: int) -> float:
+        """In keys of one tile. Writing a split and combining it take as long as some hundreds."""
+        waves = ceil_div(tiles * splits, shape.multiprocessors)
+        return waves * (shape.keys / splits + (256 if splits == 1 else 768))
+
+    return min(range(1, min(shape.keys // _FEWEST_SPLIT_KEYS, MOST_SPLITS) + 1), key=cost, default=1)
+
+
+def with_splits(variant: Forward) -> Forward:
+    return dataclasses.replace(
+        variant, splits=True, out_type=torch.float32, combined_type=variant.out_type, staging_columns=0
+    )
 
 
 def with_staging(variant: Forward) -> Forward:

@@ -93,6 +93,7 @@ def features_of(problem: Problem) -> Features:
         key_keep=key_keep,
         rule=mask.rule_blocks is not None or listed_keep,
         sparse_grain=0 if mask.sparse_blocks is None else math.gcd(128, mask.sparse_rows, mask.sparse_columns),
+        top_k=mask.indices is not None,
         score_mod=problem.score_mod and scores.printed(problem.score_mod),
         dropout=problem.dropout is not None,
     )
@@ -158,7 +159,7 @@ def mask(problem: Problem) -> Fields:
 
 
 def schedule(
-    problem: Problem, counters: int, head_step: int, streamed_bytes: int, lists: Fields | None = None
+    problem: Problem, counters: int, head_step: int, streamed_bytes: int, lists: Fields | None = None, splits: int = 1
 ) -> Fields:
     """`streamed_bytes` is what all the tiles of one head read again and again."""
     batches, _, groups, heads, _ = problem.query.shape
@@ -168,7 +169,7 @@ def schedule(
     large_bias = bias is not None and math.prod(map(most, bias.shape)) * bias.itemsize > card.L2_cache_size // 8
     shared_bias = large_bias and batches != 1 and byte_strides(bias)[0] == 0 and not is_by_key(bias)
     uneven = problem.mask.banded or lists is not None
-    tiled_heads = groups * heads // head_step
+    tiled_heads = groups * heads // head_step * splits
     fitting = int(card.L2_cache_size * _SECTION_SHARE) // (streamed_bytes + 1)
     section, tail = 1, 0  # where tiles are alike, their order is free to serve L2 alone
     if shared_bias or uneven:
@@ -181,7 +182,7 @@ def schedule(
         "batches": divisor(batches),
         "heads_per_group": divisor(heads),
         "heads_per_kv_head": divisor(problem.sharing),
-        "splits": divisor(1),
+        "splits": divisor(splits),
         "head_step": head_step,
         "section": section,
         "tail": tail,

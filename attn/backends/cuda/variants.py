@@ -22,6 +22,7 @@ _CSRC = Path(__file__).with_name("csrc")
 SHARED_LIMIT = 227 * 1024
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
 GROUP_ROWS, WARP_ROWS, CHUNK = 64, 16, 64
+MOST_SPLITS = 32
 HEADS_IN_STEP = 2  # the most that a backward tile may cover for the tail of a causal schedule to stay in L2
 
 _FLOATS = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
@@ -55,6 +56,7 @@ class Features:
     key_keep: bool = False  # the same for every query
     rule: bool = False  # bitmaps: a FunctionMask's, or those made from `keep`
     sparse_grain: int = 0  # the largest power of two, up to 128, that divides both sides of sparse blocks
+    top_k: bool = False
     score_mod: scores.Printed | None = None
     dropout: bool = False
 
@@ -78,6 +80,7 @@ class Variant:
 
     features: Features
     timeline: int = 0  # marks that each warp may leave
+    splits: bool = False  # several tiles share out the columns of each run of rows
     clustered: bool = False  # two blocks share each tile
 
     @property
@@ -125,7 +128,7 @@ class Variant:
             f"enum Dtype {{ {', '.join(_DTYPES.values())} }};",
             f"enum Bias {{ {', '.join(Bias.__members__)} }};",
             f"constexpr u32 MIX_1 = {dropout.MIX_1}u, MIX_2 = {dropout.MIX_2}u;",
-            f"constexpr int LONG_SUM = {LONG_SUM}, WINDOW = {MAX_LENGTH};",
+            f"constexpr int LONG_SUM = {LONG_SUM}, WINDOW = {MAX_LENGTH}, MOST_SPLITS = {MOST_SPLITS};",
             *(f"constexpr auto {name.upper()} = {_literal(value)};" for name, value in self.constants().items()),
         ]
         element = "bf16" if self.features.element is torch.bfloat16 else "f16"

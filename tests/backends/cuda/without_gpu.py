@@ -14,6 +14,14 @@ from attn.core.target import Target
 from attn.jit import driver
 from attn.ops import preparing
 
+STRUCTS = {
+    "attn_backward_start": "RowParams",
+    "attn_backward_finish": "RowParams",
+    "attn_backward_bias": "BiasParams",
+    "attn_combine": "CombineParams",
+    "attn_keep_to_bitmaps": "KeepParams",
+}
+
 
 class Started(NamedTuple):
     name: str
@@ -45,7 +53,7 @@ class NotingDriver:
     def find(self, variant, name, *_):
         if self.compiles:
             launch._library_of(variant)
-        self.kernels.append((name, variant.struct("RowParams" if name.endswith(("_start", "_finish")) else "Params")))
+        self.kernels.append((name, variant.struct(STRUCTS.get(name, "Params"))))
         return ctypes.c_void_p(len(self.kernels))
 
 

@@ -20,6 +20,12 @@ struct Partial {
     if (feature == 0) row.max = max, row.sum = sum;
   }
 
+  template <Dtype TYPE> DEV void write(char* row, int feature, float factor) const {
+    const float4 four = {weighted.x * factor, weighted.y * factor, weighted.z * factor, weighted.w * factor};
+    if constexpr (TYPE == FLOAT32) ((float4*)row)[feature / 4] = four;
+    else ((uint2*)row)[feature / 4] = {ptx::pack<TYPE>(four.x, four.y), ptx::pack<TYPE>(four.z, four.w)};
+  }
+
   // Combines `part(0)` to `part(count - 1)` in a fixed order, reading AT_ONCE at a time. `scale` is as in Softmax.
   template <int AT_ONCE, class Part> static DEV Partial combine(int count, float scale, Part part) {
     Partial combined;

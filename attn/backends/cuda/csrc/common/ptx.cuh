@@ -98,6 +98,9 @@ template <int BYTES> DEV void copy(u32 to, const void* from, int present = BYTES
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                ::"r"(to), "l"(from), "n"(BYTES), "r"(present) : "memory");
 }
+DEV void copy_past_l1(u32 to, const void* from, int present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present) : "memory");
+}
 DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Tensor cores

@@ -11,8 +11,9 @@ struct Tile {
   int head;    // among all query heads; in the backward pass, the first of those that the tile sums over
   Head query_head, kv_head;
   Sequence sequence;
-  // In the backward pass: which split of the queries it takes, and the columns that its neighbours visit.
-  int split, earlier_end, later_start;
+  int split;  // of the columns
+  // In the backward pass: the columns that its neighbours visit.
+  int earlier_end, later_start;
   bool is_cut;  // the next tile goes on with the same keys
 
   // How a mask by blocks names one of its heads.
@@ -22,7 +23,7 @@ struct Tile {
 struct Schedule {
   u32* counters;  // tiles claimed and blocks finished, both left at zero; null for a fixed rotation
   Divisor heads, batches, heads_per_group, heads_per_kv_head;
-  Divisor splits;     // of the queries, where a backward pass has too few keys to fill the GPU
+  Divisor splits;     // of the columns, where there are too few rows to fill the GPU. `heads` counts each.
   int head_step;      // query heads that one tile covers
   int section;        // heads whose streamed operands fit in L2 together
   int tail;           // tiles in the last section: enough short ones to even out its long ones
@@ -68,7 +69,7 @@ template <int ROWS, bool BY_KEYS, class Claims, bool IN_ORDER = false> struct Sc
       if (!find_sequence(id, row_blocks)) return finish();
     } else {
       row_blocks = ceil_div(BY_KEYS ? mask.key_capacity : mask.query_rows, ROWS);
-      heads *= mask.sequences * (BY_KEYS ? schedule.splits.value : 1);
+      heads *= mask.sequences;
       if (id >= heads * row_blocks) return finish();
     }
     // Section by section, and inside each the rows that a causal mask makes longest first.
@@ -118,9 +119,10 @@ template <int ROWS, bool BY_KEYS, class Claims, bool IN_ORDER = false> struct Sc
 
   DEV void name_heads(Tile& tile, int flat) const {
     const Schedule& s = schedule;
-    if constexpr (BY_KEYS) tile.split = s.splits.remainder(flat), flat = s.splits.quotient(flat);
     const int batch = s.batch_fastest ? s.batches.remainder(flat) : s.heads.quotient(flat);
-    tile.head = (s.batch_fastest ? s.batches.quotient(flat) : s.heads.remainder(flat)) * s.head_step;
+    const int in_batch = s.batch_fastest ? s.batches.quotient(flat) : s.heads.remainder(flat);
+    tile.split = SPLITS ? s.splits.remainder(in_batch) : 0;
+    tile.head = (SPLITS ? s.splits.quotient(in_batch) : in_batch) * s.head_step;
     tile.query_head = {batch, s.heads_per_group.quotient(tile.head), s.heads_per_group.remainder(tile.head)};
     tile.kv_head = {batch, tile.query_head.group, s.heads_per_kv_head.quotient(tile.query_head.index)};
   }

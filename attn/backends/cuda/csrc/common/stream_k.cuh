@@ -11,9 +11,10 @@ struct StreamKParams {
   Divisor columns, kv_heads_per_group, heads_per_kv_head;
   int workers;
   int heads_per_column;
-  int most_queries;  // sequences with more are left alone
-  int idle_steps;    // end each unit, and stand for the cost of starting the next
-  float combine_cost;   // of one split, in steps
+  int most_queries;    // sequences with more are left alone
+  int idle_steps;      // end each unit, and stand for the cost of starting the next
+  float combine_cost;  // of one split, in steps
+  int top_k;           // the length of each query's list of keys
 };
 
 struct Split {
@@ -92,12 +93,12 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct StreamK {
         if (to <= 0) break;
         if (from >= to) continue;
         const int round = unit < params.heads_per_column ? unit : unit % params.heads_per_column;
-        const int row = unit < params.heads_per_column ? 0 : unit / params.heads_per_column * ROWS;
+        const int row = unit < params.heads_per_column ? 0 : unit / params.heads_per_column * unit_rows();
         const int head = round * params.columns.value + scratch.column;
         const Divisor& per_group = params.kv_heads_per_group;
         visit(Split{work.sequence,
                     {PACKED ? 0 : s, per_group.quotient(head), per_group.remainder(head)},
-                    row, min(work.rows - row, ROWS),
+                    row, min(work.rows - row, unit_rows()),
                     work.keys.start + from * KEYS, work.keys.start + min(to * KEYS, work.keys.length), work.lowest_key,
                     from > 0 ? origin / size : worker, to < work.steps ? (origin + work.steps - 1) / size : worker});
       }
@@ -114,15 +115,19 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct StreamK {
     int steps, span;  // of each unit, without and with the idle ones
   };
 
+  // With TOP_K a unit has one query, and counts places in its list rather than keys.
+  DEV int unit_rows() const { return TOP_K ? params.heads_per_kv_head.value : ROWS; }
+
   DEV Work work_of(int s, bool disordered) const {
     const Sequence sequence = mask.sequence(s, disordered);
     const int queries = sequence.queries.length;
     const Range reach = mask.band(sequence).template reach<1>(0, queries);
     const int lead = reach.length > 0 ? (sequence.keys.start + reach.start) % ALIGNMENT : 0;
-    const Range keys = {reach.start - lead, reach.length + lead};
+    const Range keys =
+        TOP_K ? Range{0, reach.length > 0 ? params.top_k : 0} : Range{reach.start - lead, reach.length + lead};
     const int rows = queries <= params.most_queries ? queries * params.heads_per_kv_head.value : 0;
     const int steps = max(ceil_div(keys.length, KEYS), 1);
-    const int units = ceil_div(rows, ROWS) * params.heads_per_column;
+    const int units = ceil_div(rows, unit_rows()) * params.heads_per_column;
     return {sequence, keys, reach.start, rows, units, steps, steps + params.idle_steps};
   }
 };

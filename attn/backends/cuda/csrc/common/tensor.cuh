@@ -39,10 +39,13 @@ struct Pages {
   Divisor size;
   int count;
 
+  DEV int id(int sequence, int column) const { return table[sequence * stride + size.quotient(column)]; }
+  DEV bool exists(int id) const { return (u32)id < (u32)count; }
+
   // By a whole warp, for each lane that `wants` one. Sets `missing` if any of their ids names no page.
   DEV int holding(int sequence, int column, bool wants, bool& missing) const {
-    const int id = wants ? table[sequence * stride + size.quotient(column)] : 0;
-    missing = __any_sync(ALL_LANES, (u32)id >= (u32)count);
-    return missing ? 0 : id;
+    const int found = wants ? id(sequence, column) : 0;
+    missing = __any_sync(ALL_LANES, !exists(found));
+    return missing ? 0 : found;
   }
 };

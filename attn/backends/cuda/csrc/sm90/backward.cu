@@ -122,7 +122,7 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
       claimed.earlier_end = claimed.row > 0 ? band.reach<1>(claimed.row - TILE_KEYS, TILE_KEYS).end() : 0;
     }
     Range reach = band.reach<ORDERED ? BLOCK_QUERIES : DBIAS ? 16 : 8>(claimed.row, TILE_KEYS);
-    if constexpr (SHARED_KEYS) reach = reach.meet(claimed.split * p.split_queries, p.split_queries);
+    if constexpr (SPLITS) reach = reach.meet(claimed.split * p.split_queries, p.split_queries);
     if (!p.schedule.find_blocks<TILE_KEYS, BLOCK_QUERIES>(claimed, reach)) claimed.sequence.queries.length = 0;
     claimed.row += cta_rank() * BLOCK_KEYS;
     // Tensor cores truncate each addition, so a long sum is cut into tiles that add to dK and dV in memory.

@@ -4,9 +4,7 @@
 // pipeline, and never pause between sequences. Its consumer warps each take a step of every stage, and combine their
 // results at the end of a split. Where a unit was cut, the last worker to finish combines its splits. There is no
 // second kernel, and no block waits for another.
-#include "common/partials.cuh"
-#include "common/scores.cuh"
-#include "common/stream_k.cuh"
+#include "common/split_rows.cuh"
 #include "sm90/queries.cuh"
 
 constexpr int STAGE_KEYS = WARPS * STEP_KEYS, KEYS_IN_A_SUM = WARPS * LONG_SUM, CONSUMER_THREADS = LANES * WARPS;
@@ -50,22 +48,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 static_assert(2 * sizeof(Mailbox<ROWS>) <= MAILBOX_BYTES, "the host's sizes are off");
-
-// One row of a split: a query, and one of the heads that share the split's keys.
-struct Row {
-  int query, in_tensor;
-  Head head;
-  int flat_head;
-
-  DEV Row(const Params& p, const Split& split, int row) {
-    const StreamKParams& s = p.stream_k;
-    const int merged = split.first_row + min(row, split.rows - 1);  // rows that do not exist repeat the last
-    query = s.heads_per_kv_head.quotient(merged), in_tensor = split.sequence.queries.start + query;
-    head = split.kv_head;
-    head.index = head.index * s.heads_per_kv_head.value + s.heads_per_kv_head.remainder(merged);
-    flat_head = head.group * s.kv_heads_per_group.value * s.heads_per_kv_head.value + head.index;
-  }
-};
 
 // The producer warps take stages in turn, so that each has time to look up its pages.
 
@@ -290,19 +272,6 @@ DEV void meet() { ptx::named_sync(1, CONSUMER_THREADS); }
 template <class Visit> DEV void for_each_result(const Split& split, Visit visit) {
   for (int i = 4 * threadIdx.x; i < split.rows * VALUE_DIM; i += 4 * CONSUMER_THREADS)
     visit(i / VALUE_DIM, i % VALUE_DIM);
-}
-
-DEV void write(const Params& p, const Split& split, int row_number, int feature, const Partial& whole) {
-  const Row row(p, split, row_number);
-  const RowTotals totals =
-      Softmax::totals(whole.max, whole.sum, p.scoring.unit(), SINKS ? p.sinks[row.flat_head] : -INF);
-  const float4 w = whole.weighted;
-  const float4 values = {w.x * totals.inverse, w.y * totals.inverse, w.z * totals.inverse, w.w * totals.inverse};
-  char* out = p.out.at(row.head, row.in_tensor);
-  if constexpr (OUT_TYPE == FLOAT32) ((float4*)out)[feature / 4] = values;
-  else ((uint2*)out)[feature / 4] = {ptx::pack<OUT_TYPE>(values.x, values.y), ptx::pack<OUT_TYPE>(values.z, values.w)};
-  if (p.lse && feature == 0)
-    p.lse[((i64)row.head.batch * p.scoring.heads + row.flat_head) * p.mask.query_rows + row.in_tensor] = totals.lse;
 }
 
 // A block has two mailboxes: for a unit that it opens, and for one that an earlier worker opened.

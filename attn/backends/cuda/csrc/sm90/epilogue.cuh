@@ -35,15 +35,14 @@ DEV void transpose_quad(u32 (&words)[4]) {
   }
 }
 
-// Straight from registers, for when shared memory is full. `rows` of the warp's 16 exist, the first at `to`.
-// With ADD, float32 values are added to what is there.
-template <Dtype TYPE, bool ADD = false, int N>
-DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], char* to, i64 row_stride, int rows,
-                      int columns = N) {
-  if (uniform(rows) <= 0) return;
+// Straight from registers, to where `row_at(half)` says that a thread's rows start, if they exist.
+// With ADD, float32 values are added to what is there, and a row that does not exist must borrow one that does.
+template <Dtype TYPE, bool ADD = false, int N, class RowAt>
+DEV void store_rows(const Accumulator<N>& values, const float (&factor)[2], const bool (&rows_exist)[2], RowAt row_at,
+                    int columns = N) {
   UNROLL for (int half = 0; half < 2; half++) {
-    char* row = to + min(row_in_warp(half), rows - 1) * row_stride;
-    const bool exists = row_in_warp(half) < rows;
+    char* row = row_at(half);
+    const bool exists = rows_exist[half];
     if constexpr (TYPE == FLOAT32) {
       UNROLL for (int i = 2 * half; i < values.SIZE; i += 4) {
         float* pair = (float*)row + first_column() + values.column(i);
@@ -61,4 +60,13 @@ DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], ch
       }
     }
   }
+}
+
+// The same for rows at even steps. `rows` of the warp's 16 exist, the first at `to`.
+template <Dtype TYPE, bool ADD = false, int N>
+DEV void store_direct(const Accumulator<N>& values, const float (&factor)[2], char* to, i64 row_stride, int rows,
+                      int columns = N) {
+  if (uniform(rows) <= 0) return;
+  const auto row_at = [&](int half) { return to + min(row_in_warp(half), rows - 1) * row_stride; };
+  store_rows<TYPE, ADD>(values, factor, {row_in_warp(0) < rows, row_in_warp(1) < rows}, row_at, columns);
 }

@@ -7,7 +7,10 @@
 //
 // Heads too wide for one block are CLUSTERED: each of two blocks takes half the columns of Q, K, V and the output. They
 // add up their halves of the scores, and from there on each goes as if the head were its half.
-#include "common/softmax.cuh"
+//
+// Where few queries would leave the GPU idle, each tile takes one of several SPLITS of the keys, and a second kernel
+// combines them.
+#include "common/combine.cuh"
 #include "sm90/query_tile.cuh"
 
 constexpr bool TILED = BIAS == TILED_BIAS;
@@ -372,7 +375,7 @@ struct Consumer {
 
     // After the output, whose fence would otherwise wait for these stores.
     store_by_row(p.lse, total[0].lse, total[1].lse, p.scoring, p.mask, finished, queries, row);
-    if constexpr (HUGE_TERMS)
+    if constexpr (HUGE_TERMS || SPLITS)
       store_by_row(p.lse_residual, total[0].residual, total[1].residual, p.scoring, p.mask, finished, queries, row);
     shared.queue.done(round - 1);
   }

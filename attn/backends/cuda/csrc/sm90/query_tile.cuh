@@ -16,7 +16,8 @@ DEV void store_output(const Accumulator<VALUE_DIM>& out, const float (&factor)[2
   if constexpr (STAGED) {
     store_staged<OUT_TYPE>(out, factor, staging, to.slice(tile.query_head, queries.start, queries.length), row);
   } else {
-    char* first = to.tensor.at(tile.query_head, queries.start + row);
+    const int split = SPLITS ? tile.split : 0;  // whose results lie side by side
+    char* first = to.tensor.at(tile.query_head, queries.start + row) + split * VALUE_DIM * sizeof(float);
     store_direct<OUT_TYPE>(out, factor, first, to.tensor.row_stride, queries.length - row);
   }
 }
@@ -26,11 +27,12 @@ DEV void store_by_row(float* to, float upper, float lower, const Scoring& scorin
                       const Tile& tile, Range queries, int row) {
   const int half = lane() % 2, own_row = row + row_in_warp(half);
   const i64 index = scoring.flat_head(tile) * mask.query_rows + queries.start + own_row;
-  ptx::store(to && lane() % 4 < 2 && own_row < queries.length, to + index, half ? lower : upper);
+  float* own = to + (SPLITS ? index * MOST_SPLITS + tile.split : index);
+  ptx::store(to && lane() % 4 < 2 && own_row < queries.length, own, half ? lower : upper);
 }
 
 // A tile's sink as `Softmax::finish` takes it. That is also the way by which bad tables make its rows NaN.
 template <bool PAGED> DEV float sink_of(const float* sinks, const Tile& tile) {
   if ((RAGGED || PAGED) && tile.sequence.bad_tables) return NOT_A_NUMBER;
-  return SINKS ? sinks[tile.head] : -INF;
+  return SINKS && (!SPLITS || tile.split == 0) ? sinks[tile.head] : -INF;
 }

@@ -1,0 +1,145 @@
+"""The decoding kernel for many rows: which calls it takes, its variants, and its launch."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from attn.backends.base import Refusal
+from attn.backends.cuda import decode, launch, params
+from attn.backends.cuda.decode_tiles import Coding, partial_row_bytes
+from attn.backends.cuda.variants import BOOKKEEPING_BYTES, GROUP_ROWS, SHARED_LIMIT, Variant, tile_bytes
+from attn.core.arithmetic import ceil_div
+from attn.core.bound import most
+from attn.core.problem import Coefficients, Outputs, Problem
+
+_WIDEST_IN_A_GROUP = 256
+_SPLIT_BYTES = 128
+_COMBINING_THREADS = 256
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WideDecode(Variant):
+    FILE = "sm90/wide_decode.cu"
+
+    key: Coding
+    value: Coding
+    value_in_key: bool = False
+    out_type: torch.dtype = torch.bfloat16
+    sinks: bool = False
+    paged: bool = False
+    long_indices: bool = False
+    block_keys: int = 64
+    stages: int = 2
+
+    @property
+    def groups(self) -> int:
+        """Of consumer warps."""
+        return ceil_div(self.features.value_dim, _WIDEST_IN_A_GROUP)
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
+
+    @property
+    def shared_bytes(self) -> int:
+        head_dim, value_dim = self.features.head_dim, 0 if self.value_in_key else self.features.value_dim
+        stage = tile_bytes(self.block_keys, head_dim) + tile_bytes(self.block_keys, value_dim)
+        probs = (self.groups - 1) * tile_bytes(GROUP_ROWS, self.block_keys)
+        return tile_bytes(GROUP_ROWS, head_dim) + self.stages * stage + probs + BOOKKEEPING_BYTES
+
+    @property
+    def product_widths(self) -> tuple[int, int]:
+        return self.block_keys, self.features.value_dim // self.groups
+
+    def constants(self) -> dict[str, object]:
+        constants = super().constants() | {"groups": self.groups, "split_bytes": _SPLIT_BYTES}
+        for name, coding in (("key", self.key), ("value", self.value)):
+            del constants[name]
+            constants |= {f"{name}_format": coding.format, f"{name}_coefficient": coding.coefficient}
+        return constants
+
+
+def with_stages(variant: WideDecode) -> WideDecode:
+    deeper = (dataclasses.replace(variant, stages=stages) for stages in range(6, 2, -1))
+    return next((each for each in deeper if each.shared_bytes <= SHARED_LIMIT), variant)
+
+
+def refusals(problem: Problem, outputs: Outputs) -> Iterator[Refusal]:
+    mask, head_dim, value_dim = problem.mask, problem.query.shape[-1], outputs.out.shape[-1]
+    if mask.dense_terms or problem.dropout is not None:
+        yield Refusal("takes no tensor bias or mask, and no dropout")
+    if mask.indices is not None and mask.slopes is not None:
+        yield Refusal("takes no ALiBi under a TopKMask")
+    if any(each is None or each.groups for each in decode.codings(problem)):
+        yield Refusal("takes 8-bit codes with one scale for a head")
+    elif head_dim % 16 or value_dim % (16 if value_dim <= _WIDEST_IN_A_GROUP else 128) or value_dim > 512:
+        yield Refusal("takes head dimensions that are multiples of 16, and values up to 256, 384 or 512 wide")
+    elif _variant_for(problem, outputs).shared_bytes > SHARED_LIMIT:
+        yield Refusal("has room for heads this wide only if V is a view of K")
+    keys = most(problem.key_capacity if mask.indices is None else mask.indices.shape[-1])
+    if min(keys, mask.most_in_band if mask.indices is None else keys) > problem.long_sum:
+        yield Refusal(f"sums at most {problem.long_sum} keys")
+    yield from decode.step_refusals(problem, keys, _heads_in_a_tile(problem))
+
+
+def _variant_for(problem: Problem, outputs: Outputs) -> WideDecode:
+    mask, features, (key, value) = problem.mask, params.features_of(problem), decode.codings(problem)
+    assert key is not None and value is not None
+    variant = WideDecode(
+        features=features,
+        key=key,
+        value=value,
+        value_in_key=problem.value_in_key and features.value_dim <= features.head_dim,
+        out_type=outputs.out.dtype,
+        sinks=problem.sinks is not None,
+        paged=mask.paged,
+        long_indices=mask.indices is not None and mask.indices.dtype is torch.int64,
+    )
+    return with_stages(variant)
+
+
+def _heads_in_a_tile(problem: Problem) -> int:
+    """As many as fit beside all of a sequence's queries. The others go to other blocks, which share the keys in L2."""
+    listed = problem.mask.indices is not None
+    sharing, queries = (problem.sharing_a_list, 1) if listed else (problem.sharing, problem.likely_queries)
+    return next(n for n in range(sharing, 0, -1) if sharing % n == 0 and (n * queries <= GROUP_ROWS or n == 1))
+
+
+def forward(problem: Problem, outputs: Outputs) -> None:
+    query, key, value, mask = problem[:4]
+    variant, heads = _variant_for(problem, outputs), _heads_in_a_tile(problem)
+    all_heads, value_dim = query.shape[2] * query.shape[3], variant.features.value_dim
+    stream_k = decode.stream_k(problem, heads, variant.block_keys, combine_cost=0.02)
+    blocks = decode.blocks_of(stream_k)
+    partial_bytes = 2 * GROUP_ROWS * partial_row_bytes(value_dim)
+    scratch = query.new_empty(blocks * (partial_bytes + _SPLIT_BYTES) // query.itemsize).data_ptr()
+    fields = {
+        "k": _cache(key, problem.key_coefficients),
+        "v": _cache(value, problem.value_coefficients),
+        "q": params.strided(query),
+        "out": params.strided(outputs.out),
+        "mask": params.mask(problem),
+        "scoring": params.scoring(problem),
+        "pages": params.pages(problem),
+        "sinks": params.address(problem.sinks),
+        "lse": params.address(outputs.lse),
+        "partials": scratch,
+        "opened": scratch + blocks * partial_bytes,
+        "stream_k": stream_k,
+        "runs_per_kv_head": params.divisor(problem.sharing // heads),
+    }
+    if mask.indices is not None:
+        fields["indices"] = params.dense(mask.indices.permute(0, 2, 3, 1, 4))
+        fields["heads_per_list"] = params.divisor(all_heads // mask.indices.shape[3])
+        stream_k["top_k"] = mask.indices.shape[4]
+    packed, combiners = variant.struct("Params").pack(fields), ceil_div(GROUP_ROWS * value_dim // 4, _COMBINING_THREADS)
+    shape = blocks, variant.threads, variant.shared_bytes
+    launch.launch(variant, "attn_wide_decode", problem, *shape, packed, dependent=True)
+    launch.launch(
+        variant, "attn_combine_splits", problem, blocks * combiners, _COMBINING_THREADS, 0, packed, dependent=True
+    )
+
+
+def _cache(rows: torch.Tensor, coefficients: Coefficients | None) -> params.Fields:
+    return {"rows": params.strided(rows), "scale": coefficients and params.strided(coefficients.scale)}
