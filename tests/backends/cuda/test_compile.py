@@ -86,7 +86,10 @@ def test_clustered_forward(nvrtc, width, name):
 @each_choice
 def test_backward(nvrtc, widths, name):
     features = features_of(widths, name)
-    assert_clean(backward_tiles.choose(features, features.element, shared_keys=False))
+    for ordered in {not features.listed} | (
+        {False} if EVERYTHING or (name == "plain" and widths[0] % 64 == 0) else set()
+    ):
+        assert_clean(backward_tiles.choose(features, features.element, shared_keys=False, ordered=ordered))
 
 
 @pytest.mark.parametrize(
@@ -97,9 +100,20 @@ def test_backward(nvrtc, widths, name):
         forward_variant(Features(), long_sums=True),
         forward_variant(Features(head_dim=512, value_dim=512)),
         forward_variant(Features(head_dim=512, value_dim=512, left_bound=True, **PACKED), page_size=16),
-        backward_tiles.choose(Features(), torch.float32, shared_keys=True),
+        backward_tiles.choose(Features(), torch.float32, shared_keys=True, ordered=True),
+        backward_tiles.choose(Features(bias=Bias.TILED_BIAS), torch.bfloat16, False, dbias=True, ordered=True),
+        forward_tiles.with_splits(forward_variant(Features(**PACKED), page_size=16)),
     ],
-    ids=["paged_sinks", "float32_output", "long_sums", "head_dim_512", "head_dim_512_paged", "shared_keys"],
+    ids=[
+        "paged_sinks",
+        "float32_output",
+        "long_sums",
+        "head_dim_512",
+        "head_dim_512_paged",
+        "shared_keys",
+        "dbias",
+        "splits",
+    ],
 )
 def test_other_variants(nvrtc, variant):
     assert_clean(variant)

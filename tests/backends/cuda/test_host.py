@@ -77,14 +77,15 @@ def test_dispatch_on_hopper(shape, options, forward, backward):
     assert (explanation.forward, explanation.backward) == (forward, backward)
 
 
-def test_deterministic_mode_takes_another_backward():
+def test_deterministic_mode_leaves_only_a_learned_bias_to_another_backward():
     tensor = torch.empty(2, 4096, 8, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
     torch.use_deterministic_algorithms(True)
     try:
-        explanation = attn.explain(tensor, tensor, tensor, target="sm_90")
+        biases = None, torch.empty(4096, 4096, device="meta", requires_grad=True)
+        chosen = [attn.explain(tensor, tensor, tensor, bias, target="sm_90").backward for bias in biases]
     finally:
         torch.use_deterministic_algorithms(False)
-    assert (explanation.forward, explanation.backward) == ("cuda_tiled", "triton_tiled")
+    assert chosen == ["cuda_tiled", "triton_tiled"]
 
 
 def test_a_missing_compiler_is_a_refusal_with_a_mend(monkeypatch):
@@ -120,15 +121,15 @@ def test_one_prepared_launch_follows_a_growing_head_major_cache(started, queries
     assert len(CACHE) == 1
 
 
-def test_a_backward_pass_is_three_kernels_that_agree(started):
+def test_a_backward_pass_is_two_kernels_that_agree(started):
     for length in (301, 411):
         query, key = rows(4, length, 32, 64).requires_grad_(), rows(4, length, 32, 64)
         out = attn.memory_efficient_attention(query, key, key, attn.bias.LowerTriangularMask())
         (dq,) = torch.autograd.grad(out, query, out)
-        start, main, finish = started[-3:]
-        assert [start.name, main.name, finish.name] == ["attn_backward_start", "attn_backward", "attn_backward_finish"]
-        assert start.field("sums", "data") == main.field("dq", "data") == finish.field("sums", "data")
-        assert (main.field("dq", "rows"), finish.field("dq", "data")) == (length, dq.data_ptr())
+        start, main = started[-2:]
+        assert (start.name, main.name) == ("attn_backward_start", "attn_backward")
+        assert start.field("semaphores", "data") == main.field("dq_semaphores", "data")
+        assert (main.field("dq_sums", "rows"), main.field("dq", "data")) == (length, dq.data_ptr())
         assert start.field("delta") == main.field("delta")
     assert len(CACHE) == 2
 

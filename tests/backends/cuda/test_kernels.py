@@ -6,7 +6,7 @@ import torch
 import attn
 from attn import ops
 from attn.backends.cuda import timeline
-from tests.harness import Case, check, make_inputs
+from tests.harness import Case, check, make_inputs, run
 
 pytestmark = pytest.mark.hopper
 
@@ -50,6 +50,11 @@ CASES = {
     "heads_summed_in_pairs": CAUSAL.but(queries=4100, keys=4100, batch=1, heads=16, kv_heads=4),
     "heads_summed_in_memory": CAUSAL.but(batch=1, kv_heads=1),
     "float32_output": CAUSAL.but(output_dtype=torch.float32, gradients=()),
+    "few_keys": DENSE.but(queries=5000, keys=77, batch=1, heads=4, kv_heads=2),
+    "few_key_tiles": DENSE.but(queries=5000, keys=300, batch=1, heads=2, head_dim=64),
+    "too_long_to_order": DENSE.but(keys=8300, batch=1, heads=2),
+    "few_queries": DENSE.but(queries=100, keys=8000, batch=1, heads=4, sinks=True, right=0),
+    "short_chunk_on_a_long_cache": PAGED.but(queries=(200, 70), keys=(9000, 300), left=7000),
     "hundreds_of_sequences": PACKED.but(queries=tuple(n * 29 % 70 for n in range(150)), keys=None, heads=2),
 }
 NO_BIAS_GRADIENT = ("query", "key", "value", "sinks")
@@ -59,6 +64,32 @@ NO_BIAS_GRADIENT = ("query", "key", "value", "sinks")
 def test_case(name):
     case = CASES[name]
     check(case.but(gradients=case.gradients and NO_BIAS_GRADIENT), "cuda_tiled")
+
+
+REPEATED = {
+    "dense": DENSE.but(queries=2200, keys=2200),
+    "grouped_causal": CASES["heads_summed_in_memory"].but(queries=3000, keys=3000),
+    "packed_window": PACKED.but(queries=(900, 0, 1, 1515), keys=None, left=400, kv_heads=2),
+    "clustered": CAUSAL.but(head_dim=256),
+    "split_queries": CASES["few_key_tiles"],
+}
+
+
+@pytest.mark.parametrize("name", REPEATED)
+def test_deterministic_gradients_repeat_beside_a_competing_stream(name):
+    case, rival = REPEATED[name], torch.cuda.Stream()
+    inputs, square = make_inputs(case), torch.ones(4096, 4096, device="cuda")
+    torch.use_deterministic_algorithms(True)
+    try:
+        first = check(case, "cuda_tiled", inputs)
+        for turn in range(12):
+            with torch.cuda.stream(rival):
+                for _ in range(turn):
+                    square.cos_()
+            again = run(case, ("cuda_tiled", "cuda_tiled"), inputs)
+            assert all(torch.equal(first[part], again[part]) for part in first)
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

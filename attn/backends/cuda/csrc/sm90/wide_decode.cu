@@ -9,7 +9,7 @@
 #include "sm90/gather.cuh"
 
 constexpr int ROWS = GROUP_ROWS, OWN_COLUMNS = VALUE_DIM / GROUPS, CONSUMER_THREADS = 4 * LANES * GROUPS;
-constexpr int PRODUCER_REGISTERS = 104, SCORING_REGISTERS = 224, SECOND_REGISTERS = 176;  // with two groups
+constexpr int PRODUCER_REGISTERS = 112, SCORING_REGISTERS = 216, SECOND_REGISTERS = 176;  // with two groups
 constexpr int COMBINING_THREADS = 256;
 
 struct Cache {
