@@ -52,6 +52,7 @@ def unchecked_call(
     out: Tensor | None = None,
     batch_invariant: bool = False,
     precision: str | None = None,
+    deterministic: bool | None = None,
 ) -> Call:
     """Checks the options and the mask, and leaves the tensors to `check_call`, which most calls need not repeat.
 
@@ -134,6 +135,7 @@ def unchecked_call(
         needs_bias_gradient,
         bool(batch_invariant),
         precision,
+        deterministic if deterministic is None else bool(deterministic),
         key_scale,
         key_shift,
         value_scale,

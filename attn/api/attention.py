@@ -45,6 +45,7 @@ def memory_efficient_attention(
     batch_invariant: bool = False,
     precision: Precision | None = None,
     score_mod: ScoreFunction | None = None,
+    deterministic: bool | None = None,
 ) -> Tensor: ...
 
 
@@ -66,6 +67,7 @@ def memory_efficient_attention(
     batch_invariant: bool = False,
     precision: Precision | None = None,
     score_mod: ScoreFunction | None = None,
+    deterministic: bool | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -86,6 +88,7 @@ def memory_efficient_attention(
     batch_invariant: bool = False,
     precision: Precision | None = None,
     score_mod: ScoreFunction | None = None,
+    deterministic: bool | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Computes dropout(softmax(scale * query @ key.T + bias)) @ value in memory linear in the lengths.
 
@@ -108,6 +111,8 @@ def memory_efficient_attention(
         precision: "fp8" or "int8_fp8" multiplies in 8 bits, for inference: faster on Hopper, and less accurate.
         score_mod: `score_mod(score, b, h, i, j)` replaces each score, after the bias and before the mask. The
             tensors that it captures get their gradients.
+        deterministic: Whether the backward pass must give the same bits on every run. None follows
+            `torch.use_deterministic_algorithms`.
 
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
@@ -118,7 +123,7 @@ def memory_efficient_attention(
         query, scale = with_number_for_scale(query, scale)
     call = unchecked_call(
         query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out,
-        batch_invariant, precision,
+        batch_invariant, precision, deterministic,
     )  # fmt: skip
     if score_mod is not None:
         outputs = Outputs(*run_scored(_attend, score_mod, call, out))
@@ -220,6 +225,7 @@ def memory_efficient_attention_partial(
     batch_invariant: bool = False,
     precision: Precision | None = None,
     score_mod: ScoreFunction | None = None,
+    deterministic: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys: a differentiable (output, lse) for `merge_attentions`."""
     if sinks is not None:
@@ -241,6 +247,7 @@ def memory_efficient_attention_partial(
         batch_invariant=batch_invariant,
         precision=precision,
         score_mod=score_mod,
+        deterministic=deterministic,
     )
 
 
@@ -258,12 +265,11 @@ def memory_efficient_attention_backward(
     op: Op = None,
     softcap: float | None = None,
     score_mod: ScoreFunction | None = None,
+    deterministic: bool | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns (dq, dk, dv). `attention_backward` also gives the other gradients, and takes dropout."""
-    dq, dk, dv, _, _ = attention_backward(
-        grad, output, lse, query, key, value, attn_bias, p, scale, op=op, softcap=softcap, score_mod=score_mod
-    )
-    return dq, dk, dv
+    options: dict[str, Any] = {"op": op, "softcap": softcap, "score_mod": score_mod, "deterministic": deterministic}
+    return attention_backward(grad, output, lse, query, key, value, attn_bias, p, scale, **options)[:3]
 
 
 def attention_backward(
@@ -283,6 +289,7 @@ def attention_backward(
     grad_lse: Tensor | None = None,
     seed: Tensor | None = None,
     score_mod: ScoreFunction | None = None,
+    deterministic: bool | None = None,
 ) -> AttentionGradients:
     """The backward pass, run by hand. Autograd records nothing.
 
@@ -301,7 +308,9 @@ def attention_backward(
     checks.check_dense("value", value)
     # With grad mode on, the call notes whether the bias requires grad.
     with torch.enable_grad():
-        call = make_call(query, key, value, attn_bias, p, scale, op, None, softcap, sinks, True)
+        call = make_call(
+            query, key, value, attn_bias, p, scale, op, None, softcap, sinks, True, deterministic=deterministic
+        )
     checks.check_float_tensor("grad", grad, call.out_shape, query.device)
     checks.check_float_tensor("output", output, call.out_shape, query.device)
     checks.check_float_tensor("lse", lse, call.lse_shape, query.device)

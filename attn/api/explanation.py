@@ -69,6 +69,7 @@ def explain(
     batch_invariant: bool = False,
     precision: Precision | None = None,
     score_mod: ScoreFunction | None = None,
+    deterministic: bool | None = None,
     target: str | None = None,
 ) -> Explanation:
     """Says where `memory_efficient_attention` would run with these arguments, and launches nothing.
@@ -76,9 +77,9 @@ def explain(
     `target` ("sm_90", "gfx942", "cpu", "mps") asks about another machine; the tensors may then be CPU or meta ones.
     The backward pass is the one that would run if a gradient were needed.
     """
-    options: dict[str, Any] = {"out": out, "batch_invariant": batch_invariant, "precision": precision}
+    options = {"batch_invariant": batch_invariant, "precision": precision, "deterministic": deterministic}
     call = make_call(
-        query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), **options
+        query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out=out, **options
     )
     if score_mod is not None:
         call = with_score_mod(call, traced(score_mod, call.query))

@@ -64,6 +64,7 @@ class Call(NamedTuple):
     needs_bias_gradient: _Flag
     batch_invariant: _Flag
     precision: _Name
+    deterministic: Annotated[bool | None, KEYED]  # None follows torch's flag, as it stands when the pass runs
     # With a scale, `key` or `value` holds the codes of a QuantizedKV.
     key_scale: _Coefficients
     key_shift: _Coefficients
@@ -145,6 +146,7 @@ _SCHEMA_TYPES = {
     float: "float",
     float | None: "float?",
     bool: "bool",
+    bool | None: "bool?",
     str | None: "str?",
     list[Tensor] | None: "Tensor[]?",
     list[int] | None: "SymInt[]?",

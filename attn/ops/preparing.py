@@ -101,7 +101,7 @@ def forward_spec(key: Key, call: Call, outputs: Outputs, target: Target) -> Spec
         layout.as_outputs(outputs),
         op=call.forward_op,
         needs_gradient=call.needs_gradient,
-        deterministic=key.deterministic,
+        deterministic=key.deterministic if call.deterministic is None else call.deterministic,
         precision=call.precision,
     )
 

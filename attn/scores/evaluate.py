@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.core.scatter import add_at
 from attn.core.torch_private import as_outside_an_op
 from attn.scores.expression import FUNCTIONS, INDICES, Node, ScoreMod
 
@@ -63,7 +64,7 @@ def backpropagated(
         ):
             offsets = offsets + index * stride
         shares = torch.where(seen, dmodified * values[by], 0).sum_to_size(offsets.shape)
-        target.view(-1).index_add_(0, offsets.flatten(), shares.flatten().to(target.dtype))
+        add_at(target.view(-1), [offsets.flatten()], shares.flatten().to(target.dtype))
     return torch.where(seen, dmodified * values[expression.dscore], 0)
 
 

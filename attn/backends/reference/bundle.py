@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from attn.core.problem import Problem
+from attn.core.scatter import add_at
 
 Index = slice | Tensor
 
@@ -137,6 +138,6 @@ def _index(first: int | Tensor, span: range) -> Index:
 def _accumulate(tensor: Tensor, index: tuple[Index, ...], block: Tensor) -> None:
     gathers = tuple(part for part in index if isinstance(part, Tensor))
     if gathers:
-        tensor.index_put_(gathers, block.to(tensor.dtype), accumulate=True)
+        add_at(tensor, gathers, block.to(tensor.dtype))
     else:
         tensor[index].add_(block)

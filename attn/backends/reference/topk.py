@@ -13,6 +13,7 @@ from attn.backends.reference.plan import budget_for, refuse_capture
 from attn.backends.reference.scores import cap_, dropout_keeps
 from attn.core.problem import Coefficients, Gradients, OutputGradients, Outputs, Problem
 from attn.core.quantized import decode, features_in
+from attn.core.scatter import add_at
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
@@ -56,7 +57,7 @@ def backward(problem: Problem, saved: Outputs, output_gradients: OutputGradients
             dscores = (block.dropped(dout @ block.gather(problem.value).mT) - delta.masked_fill(empty, 0)) * weights
 
             for total in dbias:
-                total.index_put_(block.dense_index(total), dscores.masked_fill(~block.seen, 0), accumulate=True)
+                add_at(total, block.dense_index(total), dscores.masked_fill(~block.seen, 0))
             dscores *= cap_slope * problem.scale
             block.write(gradients.dq, dscores @ key)
             block.scatter(dk, dscores.mT @ query)
@@ -106,7 +107,7 @@ class _Block:
         return block.to(self._dtype).masked_fill_(~self.seen.mT, 0)
 
     def scatter(self, gradient: Tensor, block: Tensor) -> None:
-        gradient.index_put_(self._slots, block.masked_fill_(~self.seen.mT, 0), accumulate=True)
+        add_at(gradient, self._slots, block.masked_fill_(~self.seen.mT, 0))
 
     def scores(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | float]:
         """With the slope of the softcap."""

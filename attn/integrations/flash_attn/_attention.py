@@ -28,9 +28,6 @@ def attend(
     return_lse: Any,
 ) -> Any:
     """Returns the output, or (output, lse)."""
-    op = None
-    if deterministic and torch.is_grad_enabled() and (op := repeatable_backward(q)):
-        _check_repeatable(mask, k, v)
     with without_autocast(q):
         return attn.memory_efficient_attention(
             q,
@@ -39,28 +36,15 @@ def attend(
             mask if alibi_slopes is None else with_slopes(mask, alibi_slopes),
             dropout_p,
             softmax_scale,
-            op=op,
             softcap=cap_of(softcap),
             sinks=sinks,
             return_lse=return_lse,
+            deterministic=deterministic or None,  # False, the default, must not overrule torch's flag
         )
 
 
 def cap_of(softcap: float | None) -> float | None:
     return None if softcap is None or softcap <= 0 else softcap
-
-
-def repeatable_backward(q: Tensor) -> tuple[None, str] | None:
-    """Only Hopper's backward pass sums in no fixed order. It takes nothing that the Triton one does not."""
-    return (None, "triton_tiled") if q.is_cuda and q.dtype.itemsize == 2 and q.shape[-1] <= 256 else None
-
-
-def _check_repeatable(mask: AttentionBias | None, k: Any, v: Any) -> None:
-    trained = any(isinstance(each, Tensor) and each.requires_grad for each in (k, v))
-    if trained and getattr(mask, "block_tables", None) is not None and not torch.are_deterministic_algorithms_enabled():
-        raise NotImplementedError(
-            "deterministic=True with gradients through a block table needs torch.use_deterministic_algorithms(True)"
-        )
 
 
 def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -11,13 +11,7 @@ from torch import Tensor
 
 import attn
 from attn.bias import AttentionBias
-from attn.integrations.flash_attn._attention import (
-    as_one_batch,
-    cap_of,
-    refuse_dropout_mask,
-    repeatable_backward,
-    without_autocast,
-)
+from attn.integrations.flash_attn._attention import as_one_batch, cap_of, refuse_dropout_mask, without_autocast
 from attn.integrations.flash_attn._checks import check_rank, describe
 from attn.integrations.flash_attn._masks import Longest, dense_mask, sequence_mask, with_slopes
 
@@ -150,7 +144,7 @@ def _forward(
 
 
 def _backward(
-    saved: Sequence[Tensor],
+    saved: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor],
     targets: Sequence[Tensor | None],
     bias: AttentionBias | None,
     p: float,
@@ -167,8 +161,7 @@ def _backward(
             raise ValueError(f"{name} must have the shape of {name[1]}, {list(like.shape)}, not {describe(target)}")
     options: dict[str, Any] = {"softcap": cap_of(softcap), "seed": None if rng_state is None else rng_state[0]}
     with torch.no_grad(), without_autocast(q):
-        op = repeatable_backward(q) if deterministic else None
-        gradients = attn.attention_backward(dout, out, lse, q, k, v, bias, p, scale, op=op, **options)
+        gradients = attn.attention_backward(*saved, bias, p, scale, deterministic=deterministic or None, **options)
         for target, gradient in zip(targets, (gradients.dq, gradients.dk, gradients.dv), strict=True):
             if target is not None:
                 target.copy_(gradient)

@@ -46,6 +46,7 @@ from attn.backends.triton.tiled.plan import TiledPlan, plan_for
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import run
 from attn.core.problem import Problem
+from attn.core.scatter import add_at
 
 
 class Results(NamedTuple):
@@ -96,7 +97,7 @@ def _fill(
 
 def _add_by_pages(problem: Problem, call: CallParams, backward: BackwardParams, *totals: Tensor) -> None:
     """A program cannot find the sequences that use a page. So they are computed apart, as many at once as would fill
-    the cache, and summed by `index_add_`, which obeys `torch.use_deterministic_algorithms`.
+    the cache, and then summed.
     """
     mask, count = problem.mask, len(totals[0])
     assert mask.block_tables is not None
@@ -107,7 +108,7 @@ def _add_by_pages(problem: Problem, call: CallParams, backward: BackwardParams, 
         dk, dv = (total.new_zeros(*ids.shape, *total.shape[1:]) for total in totals)
         _fill(problem, call, backward, dk.flatten(1, 2), dv.flatten(1, 2), add=True, first_slab=first)
         for total, addend in zip(totals, (dk, dv), strict=True):
-            total.index_add_(0, ids.flatten(), addend.flatten(0, 1))
+            add_at(total, [ids], addend)
 
 
 @entry_point
