@@ -14,6 +14,8 @@ from vllm.config import PoolerConfig
 from vllm.model_executor.layers.attention import Attention, mla_attention
 
 import attn
+from attn.api import warming
+from attn.core.target import Target
 from attn.integrations.vllm import _mla
 from tests.in_vllm.engines import GPU, VOCABULARY, assert_greedy, compared, engine, generate, prompts, saved_model
 
@@ -111,6 +113,8 @@ def test_mla_with_contexts_in_several_chunks(tmp_path, monkeypatch, kv_cache_dty
     model = saved_model(tmp_path, "deepseek_v3", **DEEPSEEK)
     # vLLM also builds a prefill backend of its own, which attn never calls, and which 0.26 cannot import on a CPU.
     monkeypatch.setattr(mla_attention, "get_mla_prefill_backend", mock.Mock())
+    if kv_cache_dtype == "auto":  # the whole warm-up, of which a CPU would take one step
+        monkeypatch.setattr(warming, "target_of", lambda device: Target("cuda", "sm_90"))
     monkeypatch.setattr(_mla, "CHUNK_STEP", 24)
     monkeypatch.setattr(_mla.MLACommonMetadataBuilder, "determine_chunked_prefill_workspace_size", lambda config: 48)
     with mock.patch.object(_mla, "ContextChunk", wraps=_mla.ContextChunk) as chunks:
