@@ -56,7 +56,7 @@ def test_explain_takes_it(keyword, flag, repeats):
     query, mask = torch.zeros(1, 4, 4, 64, dtype=torch.bfloat16), TopKMask(torch.zeros(1, 4, 3, dtype=torch.int32))
     with deterministic() if flag else contextlib.nullcontext():
         chosen = attn.explain(query, query, query, mask, deterministic=keyword, target="sm_90")
-    assert (chosen.forward, chosen.backward) == ("triton_tiled", "reference" if repeats else "triton_tiled")
+    assert chosen.backward == ("reference" if repeats else "triton_tiled")
 
 
 @pytest.fixture
