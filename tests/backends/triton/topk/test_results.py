@@ -148,13 +148,13 @@ def test_empty_lists_give_empty_rows():
     assert not out.any() and lse.isneginf().all()
 
 
-@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
-def test_a_gpu_takes_the_gather_kernel_and_the_others_refuse(target):
+@pytest.mark.parametrize(("target", "forward"), [("sm_90", "cuda_topk"), ("gfx942", "triton_topk")])
+def test_a_gpu_takes_a_gather_kernel_and_the_others_refuse(target, forward):
     query, key = torch.zeros(1, 4, 64, 576, dtype=torch.bfloat16), torch.zeros(1, 9, 1, 576, dtype=torch.bfloat16)
     arguments = query, key, key[..., :512], TopKMask(torch.zeros(1, 4, 3, dtype=torch.int32))
     chosen = attn.explain(*arguments, target=target)
-    assert chosen.forward_implementation == chosen.backward_implementation == "triton_topk"
-    for name in ("split_k", "cuda_tiled", "rocm_qr"):
+    assert (chosen.forward_implementation, chosen.backward_implementation) == (forward, "triton_topk")
+    for name in ("split_k", "rocm_qr"):
         assert "does not take a TopKMask" in chosen.forward_reasons[name]
     torch.use_deterministic_algorithms(True)
     try:
