@@ -31,7 +31,7 @@ FAILURES = "wrong", "crashes", "silent"
 # Sizes, by the names that configs give them. None is ever raised.
 DEPTHS = r"(?!num_feat_extract)(.*_)?(n|num)_(.*_)?layers?|(en|de)coder_layers|depth"
 HEADS = r"(.*_)?(n|num)_(attention_|query_)?heads?|.*coder_attention_heads"
-WIDTHS = r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_size)|d_model|n_embd|dim|emb_dim|projection_dim"
+WIDTHS = r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_size)|d_model|n_embd|dim|emb_dim|projection_(dim|size)"
 LIMITS = {
     r".*vocab_size.*": VOCABULARY,
     r".*(intermediate_size|ffn_dim|ffn_hidden_size|mlp_dim).*|d_ff|n_inner|d_inner": 32,
@@ -43,7 +43,7 @@ LIMITS = {
     r"image_size": 384,
     r".*lora_rank": 16,
     r"sliding_window(_size)?|attention_chunk_size|local_attention|index_topk": 4,
-    r"index_(block_size|topk_blocks)": 2,
+    r"index_(block_size|topk_blocks|kpool)|indexer_(budget|compress_ratio)": 2,
     r"max_position_embeddings|n_positions": 512,
     r"(mamba_)?chunk_size": 16,
 }
@@ -53,6 +53,21 @@ LIMITS = {
 FORMS = [(16, True), (None, True), (64, True), (16, False), (None, False)]
 # Some defaults leave these None.
 UNSET = {"head_dim": 16, "num_key_value_heads": 2, "vocab_size": VOCABULARY, "num_experts_per_tok": 2}
+
+# Without these a default config has no attention layer, or cannot be built.
+NEEDED = {
+    "bamba": {"attn_layer_indices": [1]},
+    "esm": {"pad_token_id": 1, "mask_token_id": 2, "position_embedding_type": "rotary"},
+    "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"]},
+    "kolibri1_1": {
+        "num_hidden_layers": 2,
+        "layer_types": ["indexed_attention", "sliding_attention"],
+        "index_num_heads": 1,
+    },
+    "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "xmod": {"default_language": "en_XX"},
+}
 
 
 def shrunk(options, head_dim=16, shallow=True):
@@ -73,6 +88,8 @@ def shrunk(options, head_dim=16, shallow=True):
             small[name] = VOCABULARY // 2 + value % (VOCABULARY // 2)
     if "mamba_d_head" in small:
         small["mamba_d_head"] = "auto"
+    if "mamba_head_dim" in small and "mamba_num_heads" in small:
+        small |= {"mamba_head_dim": 8, "mamba_num_heads": 8}
     for name, value in options.items() if shallow else ():
         if isinstance(value, list) and len(value) == options.get("num_hidden_layers") and len(value) > 2:
             small[name] = [value[0], next((each for each in value if each != value[0]), value[1])]
@@ -160,7 +177,7 @@ def outputs(case, model):
 
 def eager_reference(kind):
     """The options, the model and the input of the first tiny form that runs."""
-    defaults, failures = transformers.CONFIG_MAPPING[kind]().to_dict(), []
+    defaults, failures = transformers.CONFIG_MAPPING[kind](**NEEDED.get(kind, {})).to_dict(), []
     for form in FORMS:
         try:
             with torch.device("meta"):
@@ -214,12 +231,15 @@ def verdict(kind):
                 expected = {}
                 with contextlib.suppress(Exception):  # then it is not a case that this model has
                     expected = outputs(case, eager)
+                if name != "weights":  # some eager models return them unasked
+                    expected = {key: each for key, each in expected.items() if "attentions" not in key}
                 if expected and (fault := difference(outputs(case, model), expected)):
                     return "wrong", f"{name}: {fault}"
         except Exception as error:
             return "crashes", f"{name}: {error!r}"
     if counts:
-        return "runs on attn", "with a dense mask" * any("in full" in str(each.message) for each in said)
+        dense = any("in full" in str(each.message) for each in said)
+        return "runs on attn", "but for a part, which says so" if declined else "with a dense mask" if dense else ""
     return "says so at load" if declined else "silent" if has_attention(eager) else "has no attention", ""
 
 

@@ -23,13 +23,21 @@ class Largest(TorchDispatchMode):
         return results
 
 
-@pytest.mark.parametrize("kind", ["t5", "clip", "llama4_text", "deepseek_v32", "minimax_m3_vl_text", "kimi_k25_vision"])
+@pytest.mark.parametrize(
+    "kind", ["t5", "clip", "llama4_text", "deepseek_v32", "minimax_m3_vl_text", "kimi_k25_vision", "bridgetower"]
+)
 def test_the_sweep_finds_a_model_right(kind):
     assert sweep.verdict(kind)[0] == "runs on attn"
 
 
 def test_a_model_that_keeps_output_attentions_to_itself():
     assert sweep.verdict("falcon")[0] in ("runs on attn", "says so at load")  # older releases give it its own code
+
+
+def test_a_model_whose_neighbours_can_use_attn_says_that_it_cannot():
+    config = transformers.Gemma4AudioConfig(num_hidden_layers=1)
+    with torch.device("meta"), pytest.warns(UserWarning, match="Gemma4AudioModel has its own attention code"):
+        transformers.AutoModel.from_config(config, attn_implementation="attn")
 
 
 def test_the_sweep_notices_a_lost_mask(monkeypatch):

@@ -9,8 +9,8 @@ transformers builds a mask once for each forward pass, and hands it to every lay
     _attention  what a layer calls
     _deferred   the same under a compiler, which cannot know how a batch is padded or packed
 
-`_models` looks at a model when it is loaded. `_selection` is for those that select keys, and `_batching` for
-continuous batching.
+`_models` looks at a model when it is loaded. `_selection` is for those that select keys, `_weights` for
+`output_attentions`, and `_batching` for continuous batching.
 """
 
 import importlib.util

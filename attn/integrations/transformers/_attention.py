@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.utils.output_capturing import _active_collector
 
 from attn import attention_weights, memory_efficient_attention
 from attn.api.repeated import RepeatedAttention
@@ -16,6 +15,7 @@ from attn.integrations.transformers._mask import LazyMask, with_values
 from attn.integrations.transformers._models import is_tower
 from attn.integrations.transformers._pattern import Pattern, end_to_end
 from attn.integrations.transformers._selection import selected_blocks, selected_keys
+from attn.integrations.transformers._weights import records_weights
 
 Window = int | tuple[int, int] | None
 
@@ -58,7 +58,6 @@ def attend(
     indices: Tensor | None = None,
     block_indices: Tensor | None = None,
     output_attentions: bool | None = None,
-    return_weights: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From [B, H, M, K] to [B, M, H, K], and the weights if they are asked for.
@@ -72,14 +71,14 @@ def attend(
     batch, _, queries, _ = query.shape
     # Layers that do not say, such as Splinter's and Mllama's cross-attention, see every key under eager attention.
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    if attention_mask is None and causal and is_causal is None and _is_in_an_encoder(module):
+        causal = False
     selection = (
         None
         if indices is None and block_indices is None
         else _selection(module, attention_mask, indices, block_indices)
     )
-    wants_weights = (output_attentions or return_weights or _records_weights()) and not _drops_weights(
-        module, cu_seq_lens_q
-    )
+    wants_weights = (output_attentions or records_weights()) and not _drops_weights(module, cu_seq_lens_q)
     in_rows = position_bias is not None or sinks is not None or selection is not None or wants_weights
     layer = (batch, queries, key.shape[2]), query.device, causal, sliding_window, in_rows, selection is not None
     packing = position_ids, cu_seq_lens_q, cu_seq_lens_k
@@ -110,11 +109,10 @@ def attend(
     return (out * share.transpose(1, 2)).to(out.dtype), None if weights is None else (weights * share).to(out.dtype)
 
 
-def _records_weights() -> bool:
-    """Not every model hands `output_attentions` to its layers."""
-    # The compiler cannot read a context variable, so transformers keeps a copy for it.
-    collected = _active_collector.global_var if torch.compiler.is_dynamo_compiling() else _active_collector.get()
-    return bool(collected) and "attentions" in collected
+def _is_in_an_encoder(module: Any) -> bool:
+    """Some of transformers' own, such as BridgeTower's, call a layer causal. Its eager attention does not ask."""
+    config = getattr(module, "config", None)
+    return type(module).__module__.startswith("transformers.") and getattr(config, "is_decoder", None) is False
 
 
 def _drops_weights(module: Any, cu_seq_lens_q: Tensor | None) -> bool:

@@ -11,14 +11,14 @@ from transformers import PreTrainedModel
 from transformers.utils.generic import is_flash_attention_requested
 
 from attn.integrations.transformers._selection import keep_selections_sparse
-
-Options = dict[str, Any]
+from attn.integrations.transformers._weights import announce_wanted_weights, records_weights
 
 
 def check_models_at_load() -> None:
     resolve = PreTrainedModel.get_correct_attn_implementation
     if resolve.__module__ != __name__:
         PreTrainedModel.get_correct_attn_implementation = _checking(resolve)  # type: ignore[method-assign]
+        PreTrainedModel.post_init = _checking_layers(PreTrainedModel.post_init)  # type: ignore[method-assign]
 
 
 def _checking(resolve: Callable[..., str]) -> Callable[..., str]:
@@ -31,22 +31,51 @@ def _checking(resolve: Callable[..., str]) -> Callable[..., str]:
         if model._can_set_attn_implementation() and all("attn" in table for table in tables):
             _pack_windows(names)
             keep_selections_sparse(names)
-            if "FalconAttention" in names:
-                _edit_options(names["FalconAttention"], _asking_for_weights)
+            announce_wanted_weights(type(model))
+            _check_layers(model)  # it has them already if its implementation is being changed
             return name
-        warnings.warn(f"{type(model).__name__} has its own attention code, so it runs that and not attn", stacklevel=2)
+        _warn_of_own_code(model)
         return "eager"
 
     return get_correct_attn_implementation
 
 
+def _checking_layers(finish: Callable[[PreTrainedModel], None]) -> Callable[[PreTrainedModel], None]:
+    def post_init(model: PreTrainedModel) -> None:
+        finish(model)
+        if model.config._attn_implementation == "attn":
+            _check_layers(model)
+
+    return post_init
+
+
+def _check_layers(model: PreTrainedModel) -> None:
+    """A model may share its file with others that can use attn, as Gemma 4's audio encoder does."""
+    classes = {type(layer) for layer in model.modules() if layer is not model}
+    if any(issubclass(each, PreTrainedModel) for each in classes):
+        return  # each of those answers for itself
+    if any(each.__name__.endswith("Attention") for each in classes) and not any(map(_asks_for_attention, classes)):
+        _warn_of_own_code(model)
+
+
+def _asks_for_attention(layer: type) -> bool:
+    methods = (
+        inspect.unwrap(each) for base in layer.__mro__ for each in vars(base).values() if inspect.isfunction(each)
+    )
+    return any("ALL_ATTENTION_FUNCTIONS" in each.__code__.co_names for each in methods if inspect.isfunction(each))
+
+
+def _warn_of_own_code(model: PreTrainedModel) -> None:
+    warnings.warn(f"{type(model).__name__} has its own attention code, so it runs that and not attn", stacklevel=3)
+
+
 def _pack_windows(names: dict[str, Any]) -> None:
     """Towers like Qwen2.5-VL's make a call for each window, unless they believe that they run on FlashAttention."""
-    if {"get_max_seqlen", "is_flash_attention_requested"} <= names.keys():
+    if "get_max_seqlen" in names and names.get("is_flash_attention_requested") is is_flash_attention_requested:
         names["is_flash_attention_requested"] = _takes_cu_seqlens
         for name, layer in names.items():
             if name.endswith("Attention") and "cu_seqlens" in inspect.signature(layer.forward).parameters:
-                _edit_options(layer, _without_the_texts_lengths)
+                layer.forward = _without_the_texts_lengths(layer.forward)
 
 
 def is_tower(config: Any) -> bool:
@@ -56,29 +85,19 @@ def is_tower(config: Any) -> bool:
 
 
 def _takes_cu_seqlens(config: Any = None, *args: Any, **kwargs: Any) -> bool:
-    is_ours = is_tower(config) and config._attn_implementation == "attn"
+    is_ours = is_tower(config) and config._attn_implementation == "attn" and not records_weights()
     return is_ours or is_flash_attention_requested(config, *args, **kwargs)
 
 
-def _edit_options(layer: Any, edit: Callable[[Options], Options]) -> None:
-    """Of each call of a class of layers that runs on attn."""
-    forward = layer.forward
-    if hasattr(forward, "attn_edit"):
-        return
+def _without_the_texts_lengths(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """They would clash with the tower's own."""
 
     @functools.wraps(forward)
-    def edited(module: Any, *args: Any, **options: Any) -> Any:
-        return forward(module, *args, **edit(options) if module.config._attn_implementation == "attn" else options)
+    def filtered(layer: Any, *args: Any, **options: Any) -> Any:
+        if layer.config._attn_implementation == "attn":
+            options = {
+                name: each for name, each in options.items() if not name.startswith(("cu_seq_lens", "max_length"))
+            }
+        return forward(layer, *args, **options)
 
-    edited.attn_edit = edit  # type: ignore[attr-defined]
-    layer.forward = edited
-
-
-def _without_the_texts_lengths(options: Options) -> Options:
-    """They would clash with the tower's own."""
-    return {name: value for name, value in options.items() if not name.startswith(("cu_seq_lens_", "max_length_"))}
-
-
-def _asking_for_weights(options: Options) -> Options:
-    """Falcon keeps `output_attentions` to itself, and records no outputs."""
-    return options | {"return_weights": options.get("output_attentions")}
+    return filtered
