@@ -18,7 +18,8 @@ from attn.core.torch_private import hides_values
 from attn.scores.vectorize import on_grid
 
 STRIP = 1 << 12  # blocks that a rule sees at once: each int64 that it makes of their scores takes 128 MiB
-BAND = 1 << 16  # blocks that are sorted at once, for two waits on the device
+WHOLE = 1 << 14  # up to here it sees them all, since the host would take longer over strips than the device
+BAND = 1 << 16  # blocks that are sorted at once
 MAX_BITMAPS = 1 << 18  # of 1 KiB each
 MAX_BLOCKS = 1 << 28
 
@@ -88,19 +89,21 @@ def _stored(words_of: _Words, shape: Shape, device: torch.device) -> tuple[Tenso
         blocks = torch.where((words == 0).all(1), HIDDEN, torch.where((words == -1).all(1), FULL, own))
         return blocks.int().view(shape), _with_transposes(torch.cat([distinct, words]))
 
-    blocks, done = torch.empty(shape, dtype=torch.int32, device=device), 0
+    found = []
     for words in _bands(words_of(box).flatten(0, 3) for box in _boxes(shape)):
-        lowest, highest = words.aminmax(dim=1)
-        band = blocks.view(-1)[done : (done := done + len(words))].copy_(highest == -1)  # right for HIDDEN and FULL
-        partial = ((lowest != highest) | ((lowest != 0) & (lowest != -1))).nonzero()[:, 0]
-        if len(partial):
-            distinct, band[partial] = _extended(distinct, words[partial])
-    return blocks, torch.cat([_with_transposes(part) for part in distinct.split(STRIP)])
+        distinct, places = _extended(distinct, words)
+        found.append(places)
+    return _joined(found).view(shape), _joined([_with_transposes(part) for part in distinct.split(STRIP)])
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _boxes(shape: Shape) -> Iterator[Box]:
-    """In the order of memory, and each of at most STRIP blocks."""
-    steps = [max(STRIP // math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape))]
+    """In the order of memory."""
+    most = WHOLE if math.prod(shape) <= WHOLE else STRIP
+    steps = [max(most // math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape))]
     cuts = [[slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, steps, strict=True)]
     return itertools.product(*cuts)
 
@@ -108,33 +111,31 @@ def _boxes(shape: Shape) -> Iterator[Box]:
 def _bands(strips: Iterable[Tensor]) -> Iterator[Tensor]:
     strips = iter(strips)
     while band := list(itertools.islice(strips, max(BAND // STRIP, 1))):
-        yield torch.cat(band)
+        yield _joined(band)
 
 
 def _extended(distinct: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
     """`distinct` with the blocks of `words` that it lacks at its end, and the place of each block of `words`.
 
-    A stable sort by a hash brings equal blocks together, with the first of them in front. A collision only wastes room.
+    Each block is compared with the first that has its hash. A collision only wastes room.
     """
     known, words = len(distinct), torch.cat([distinct, words])
     weights = torch.arange(1, 2 * RULE_BLOCK, 2, device=words.device) * 0x2545F4914F6CDD1D
     mixed = words * weights
-    order = (mixed ^ (mixed >> 29)).mul_(weights).sum(1).argsort(stable=True)
+    hashes = mixed.bitwise_xor_(mixed >> 29).mul_(weights).sum(1)
     del mixed
-    ordered = words[order]
-    leads = (ordered != ordered.roll(1, 0)).any(1) | (order < known)
-    leads[0] = True
-    del ordered
-    is_new = leads & (order >= known)
-    added = order[is_new]
-    if known + len(added) > MAX_BITMAPS:
+    ordered, order = hashes.sort(stable=True)
+    first = order[torch.searchsorted(ordered, hashes)]
+    leads = (first == torch.arange(len(first), device=words.device)) | (words != words[first]).any(1)
+    places = leads.cumsum(0, dtype=torch.int32) - 1
+    places = torch.where(leads, places, places[first])[known:]
+    distinct = words[leads]  # the one wait for the device
+    if len(distinct) > MAX_BITMAPS:
         raise MaskError(
             f"the rule has more than {MAX_BITMAPS} different partly hidden blocks of 64 x 64, which would take over "
             f"{MAX_BITMAPS >> 10} MiB: give a pattern with so little order as a bool tensor"
         )
-    places = torch.where(is_new, is_new.cumsum(0) + (known - 1), order)
-    of_runs = places[(leads * torch.arange(len(leads), device=words.device)).cummax(0).values]
-    return torch.cat([distinct, words[added]]), of_runs.scatter(0, order, of_runs)[known:].int()
+    return distinct, places
 
 
 def _packed(seen: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ def smallest(*values: Any) -> Any:
 
 def later(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, which has no effect: at launch if any of them is bound, and otherwise now."""
-    return _call(Bound, function, arguments) if _is_bound(arguments) else function(*arguments)
+    return _call(Bound, function, arguments) if is_bound(arguments) else function(*arguments)
 
 
 def at_launch(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -118,7 +118,7 @@ def run(function: Callable[..., Any], *arguments: Any) -> None:
 
 def switch(choice: Any, branch: Callable[[Any], None]) -> None:
     """Runs `branch(choice)`. If the choice is bound, a branch is traced for each of its few values as it is met."""
-    if not _is_bound(choice):
+    if not is_bound(choice):
         return branch(choice)
     assert _tracing.current is not None
     parameters = _tracing.current.parameters
@@ -153,7 +153,7 @@ class _Function:
     def name_of(self, value: Any) -> str:
         if isinstance(value, Symbolic):
             value = value.real
-        if isinstance(value, tuple) and _is_bound(value):
+        if isinstance(value, tuple) and is_bound(value):
             items = Bound("(" + "{}, " * len(value) + ")", *value)
             value = items if type(value) is tuple else _call(Bound, tuple.__new__, (type(value), items))
         if not isinstance(value, Bound):
@@ -188,5 +188,5 @@ def _call(kind: type[Bound], function: Callable[..., Any], arguments: tuple[Any,
     return kind("{}(" + "{}, " * len(arguments) + ")", function, *arguments)
 
 
-def _is_bound(value: Any) -> bool:
-    return any(map(_is_bound, value)) if isinstance(value, tuple) else isinstance(value, Bound | Symbolic)
+def is_bound(value: Any) -> bool:
+    return any(map(is_bound, value)) if isinstance(value, tuple) else isinstance(value, Bound | Symbolic)

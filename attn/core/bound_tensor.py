@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attn.core.bound import Bound, Once, Symbolic, multiple_of
+from attn.core.torch_private import empty_on_the_current_gpu
 
 VECTOR_BYTES = 16  # the widest load, and the most alignment that any kernel asks for
 FRESH_ALIGNMENT = 64  # of what torch's allocators return
@@ -98,8 +99,10 @@ class BoundTensor(Symbolic):
         sizes = "{}, " * len(shape) if shape else "(), "
         keyword = "" if dtype is self.dtype else "dtype={}"  # naming a dtype makes allocation slower
         source = Once(f"{{}}.{method}({sizes}{keyword})", self.source, *shape, dtype)
-        strides = list(itertools.accumulate(reversed(shape), operator.mul, initial=1))[-2::-1]
-        return BoundTensor(source, dtype, self.device, shape, tuple(strides))
+        strides = tuple(itertools.accumulate(reversed(shape), operator.mul, initial=1))[-2::-1]
+        if method == "new_empty" and self.device.type == "cuda" and 0 not in shape:
+            source = Once("{}({}, {}, {})", empty_on_the_current_gpu, shape, strides, dtype)
+        return BoundTensor(source, dtype, self.device, shape, strides)
 
 
 def broadcast_strides(tensor: Tensor) -> list[Any]:

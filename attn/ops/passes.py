@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Spec
-from attn.core.kinds import PLAIN_TYPES, any_lazy
+from attn.core.kinds import PLAIN_TYPES, UNREADABLE, any_lazy, tensor_class
 from attn.core.lost_writes import raise_pending
 from attn.core.overlap import overlaps, overlaps_itself
 from attn.core.prepared import CACHE, remember
@@ -79,6 +79,20 @@ def backward_arguments(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | 
     lse, residual = lse.contiguous(), None if residual is None else residual.contiguous()
     dout = dout if dout.dtype is call.query.dtype else dout.to(call.query.dtype)
     return call, out, dout, lse, residual, None if dlse is None else dlse.contiguous()
+
+
+def prepared_after(forward: Prepared, call: Call, saved: Outputs, dout: Any, spare_sms: int) -> Prepared | None:
+    """For the very tensors that `forward` ran on, whose classes its key has. None unless it gives all the gradients."""
+    try:
+        key = forward, key_of((tensor_class(dout, 2),), call)
+    except UNREADABLE:
+        return None
+    prepared = CACHE.get(key)
+    needs_no_more = call.sinks is None and call.mask.second_bias is None and call.score_mod is None
+    if prepared is None and needs_no_more and dout.dtype is call.query.dtype:
+        whole = Key(*key_of(describe_backward(*backward_arguments(call, saved, dout, None)), call))
+        prepared = remember(key, preparing.prepare_backward(whole._replace(spare_sms=spare_sms)))
+    return prepared
 
 
 def run_backward(arguments: tuple[Any, ...], classes: tuple[Hashable, ...] | None = None) -> AllGradients:

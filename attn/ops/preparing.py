@@ -17,7 +17,8 @@ from attn.core.prepared import describer, restore
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.target import Target, target_of
 from attn.ops import layout
-from attn.ops.call import LIKE_QUERY, TENSOR_POSITIONS, Call, flatten
+from attn.ops.call import LIKE_QUERY, Call
+from attn.ops.saving import Saving, saving_of
 
 
 class ForwardArguments(NamedTuple):
@@ -50,7 +51,7 @@ class Key(NamedTuple):
 describe_forward, describe_backward = describer(ForwardArguments), describer(BackwardArguments)
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Prepared:
     """Runs a pass on any arguments that have its key. It holds no tensor, and nothing in it changes."""
 
@@ -58,7 +59,7 @@ class Prepared:
     launch: Callable[..., None]  # takes the results too
     gpu: int | None
     launches: Sequence[dispatch.Launch]
-    tensor_positions: Sequence[int]  # in the flat call, of the tensors that are there
+    saving: Saving | None = None  # of a forward pass that needs a gradient
 
     def run(self, *arguments: Any) -> Any:
         if self.gpu is not None and self.gpu != torch_private.current_device():
@@ -195,9 +196,8 @@ def traced(
 ) -> Prepared:
     device = call.query.device
     gpu = device.index if device.type == "cuda" else None
-    flat = flatten(call._replace(score_mod=None))
-    present = [position for position in TENSOR_POSITIONS if flat[position] is not None]
-    return Prepared(trace(lambda: results, parameters), trace(launch, (*parameters, "results")), gpu, launches, present)
+    saving = saving_of(call, results) if call.needs_gradient and isinstance(results, Outputs) else None
+    return Prepared(trace(lambda: results, parameters), trace(launch, (*parameters, "results")), gpu, launches, saving)
 
 
 def _check_tables_on_a_cpu(problem: Problem) -> None:

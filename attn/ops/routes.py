@@ -18,10 +18,12 @@ from torch.autograd.forward_ad import make_dual
 
 from attn.core.formula import Formula
 from attn.core.kinds import UNREADABLE, any_lazy
+from attn.core.lost_writes import raise_pending
 from attn.core.problem import Outputs
 from attn.core.torch_private import (
     are_transforms_active,
     bare_apply,
+    has_saved_tensor_hooks,
     is_in_forward_mode,
     is_only_under_jvp,
     is_watched,
@@ -43,7 +45,7 @@ from attn.ops.call import (
 )
 from attn.ops.checks import check_call
 from attn.ops.opaque import opaque_to_dynamo
-from attn.ops.preparing import Prepared, describe_backward, describe_forward
+from attn.ops.preparing import describe_backward, describe_forward
 
 if TYPE_CHECKING:
     from attn.ops.sharded import Share
@@ -159,35 +161,28 @@ def _forward_through_op(call: Call, out: Tensor | None) -> Outputs:
     return library.outputs_from(call, *run(*spread(call)))
 
 
-def save_call(ctx: Any, call: Call, outputs: Outputs, positions: Sequence[int] = TENSOR_POSITIONS) -> None:
+def save_call(ctx: Any, call: Call, outputs: Outputs) -> None:
     """Every tensor goes through `save_for_backward`, so that checkpointing frees it and a change to it is caught."""
-    options, tensors = list(flatten(call)), list(outputs)
-    for position in positions:
-        tensors.append(options[position])
-        options[position] = None
-    if call.score_mod is not None:
-        tensors += call.captured
-        options[CAPTURED_POSITION] = None
+    flat = flatten(call)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
-    ctx.options = options, positions
+    ctx.save_for_backward(*outputs, *tensors_of(flat), *call.captured)
+    ctx.options = options = list(flat)
+    for position in (*TENSOR_POSITIONS, CAPTURED_POSITION):
+        options[position] = None
 
 
 def saved_call(ctx: Any) -> tuple[Call, Outputs]:
-    tensors, (options, positions) = ctx.saved_tensors, ctx.options
-    flat, count = options.copy(), len(Outputs._fields)
-    for position in positions:
-        flat[position] = tensors[count]
-        count += 1
-    flat += tensors[count:]
-    return unflatten(flat), _new(Outputs, tensors[:3])
+    out, lse, residual, *tensors = ctx.saved_tensors
+    flat = list(ctx.options)
+    for position, tensor in zip(TENSOR_POSITIONS, tensors, strict=False):
+        flat[position] = tensor
+    return unflatten(flat + tensors[len(TENSOR_POSITIONS) :]), Outputs(out, lse, residual)
 
 
 def _differentiate(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, needed: Sequence[bool]
+    call: Call, saved: Outputs, dout: Tensor | None, dlse: Tensor | None, needed: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     """In the order of `Call.differentiable`, as `needed` is."""
-    call, saved = saved_call(ctx)
     bias = call.mask.bias
     if not call.needs_gradient or (bias is not None and bias.requires_grad and not call.needs_bias_gradient):
         # The graph was captured for inference, by export for one, and is now being trained.
@@ -213,23 +208,36 @@ def _learning(call: Call, learned: int) -> Call:
 
 
 class EagerAttention(torch.autograd.Function):
-    """Has no `setup_context`, with which `apply` would bind its arguments by inspection on every call."""
+    """Has no `setup_context`, with which `apply` would bind its arguments by inspection on every call.
+
+    The backward pass runs on another thread, whose caches are cold: each line of Python costs it threefold.
+    """
 
     @staticmethod
-    def forward(ctx: Any, prepared: Prepared, call: Call, *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
-        outputs = passes.run_forward(call, None, prepared)
-        if outputs.lse_residual is not None:
-            ctx.mark_non_differentiable(outputs.lse_residual)
-        save_call(ctx, call, outputs, prepared.tensor_positions)
-        ctx.spare_sms = passes.SPARE_SMS.get()  # the backward pass runs later, and on another thread
-        return tuple(outputs)
+    def forward(ctx: Any, prepared: Any, call: Call, *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
+        raise_pending()
+        out, lse, residual = outputs = prepared.run(call, None)
+        if residual is not None:
+            ctx.mark_non_differentiable(residual)
+        tensors, options = prepared.saving.part(call, outputs)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        # A hook may give a tensor back in another layout.
+        addresses = None if has_saved_tensor_hooks() else prepared.saving.addresses(tensors)
+        ctx.notes = prepared, options, addresses, passes.SPARE_SMS.get()
+        return out, lse, residual
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if not ctx.spare_sms:
-            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[2:])
-        with passes.sparing_sms(ctx.spare_sms):
-            return None, None, *_differentiate(ctx, dout, dlse, ctx.needs_input_grad[2:])
+        (forward, options, addresses, spare_sms), tensors = ctx.notes, ctx.saved_tensors
+        call, saved = forward.saving.join(tensors, options)
+        unchanged = addresses is not None and addresses == forward.saving.addresses(tensors)
+        ordinary = unchanged and dlse is None and not (torch.is_grad_enabled() or is_watched())
+        if ordinary and (prepared := passes.prepared_after(forward, call, saved, dout, spare_sms)):
+            dq, dk, dv, _, dbias, _ = prepared.run(call, saved[0], dout, saved[1], saved[2], None)
+            return None, None, dq, dk, dv, dbias, None, None
+        with passes.sparing_sms(spare_sms):
+            return None, None, *_differentiate(call, saved, dout, dlse, ctx.needs_input_grad[2:])
 
 
 _eager_attention = bare_apply(EagerAttention)
@@ -263,7 +271,7 @@ class TransformedAttention(torch.autograd.Function):
         derivatives.refuse_slopes(needed[FLAT_FIELDS.index("slopes")])
         listed = needed[CAPTURED_POSITION]
         wanted = [needed[position] for position in DIFFERENTIABLE_POSITIONS]
-        found = _differentiate(ctx, dout, dlse, [*wanted, *(listed or needed[fields:])])
+        found = _differentiate(*saved_call(ctx), dout, dlse, [*wanted, *(listed or needed[fields:])])
         gradients: list[Any] = [None] * fields
         for position, gradient in zip(DIFFERENTIABLE_POSITIONS, found, strict=False):
             gradients[position] = gradient

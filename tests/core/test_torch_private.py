@@ -50,6 +50,12 @@ def test_only_tracers_and_transforms_hide_values():
         assert private.hides_values()
 
 
+@needs_gpu
+def test_allocation():
+    tensor = private.empty_on_the_current_gpu((2, 3), (3, 1), torch.float16)
+    assert (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cuda) == ((2, 3), (3, 1), torch.float16, True)
+
+
 def test_bare_apply():
     class Doubling(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: 2 * x)

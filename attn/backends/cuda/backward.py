@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attn.backends.base import Refusal
 from attn.backends.cuda import backward_tiles, block_lists, launch, params, timeline
-from attn.backends.cuda.backward_tiles import Backward, Shape
+from attn.backends.cuda.backward_tiles import Backward, Workload
 from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, most, run, smallest, switch
@@ -19,7 +19,7 @@ from attn.core.torch_private import foreach_zero_
 
 _ROW_THREADS = 128
 _LARGEST_SUMMED_BIAS = 1 << 28
-_MOST_ORDERED_KEYS = 8192  # past that, starting each tile a little after the last costs more than the passes it spares
+_MOST_ORDERED_KEYS = 128  # past that, starting each tile a little after the last costs more than the passes it spares
 
 
 class Division(NamedTuple):
@@ -55,7 +55,7 @@ def backward(
     tile_keys = backward_tiles.choose(features, saved.out.dtype, False).tile_keys
     tiles = batches * groups * kv_heads * ceil_div(keys, tile_keys)
     seen = smallest(_mean_queries(problem), mask.left + mask.right + 1)
-    shape = Shape(tiles, seen, problem.sharing, mask.banded, launch.multiprocessors(problem))
+    shape = Workload(tiles, seen, problem.sharing, mask.banded, launch.multiprocessors(problem))
     head_step, splits = 1, 1
     if problem.sharing > 1 and not block_lists.varies_by_head(problem):  # a tile has one list
         head_step = later(backward_tiles.head_step, shape)

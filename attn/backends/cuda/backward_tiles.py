@@ -70,7 +70,7 @@ class Backward(Variant):
         keys, queries = self.block_keys, self.block_queries
         bias_stages = 2 if self.features.bias is Bias.TILED_BIAS else 0
         bits = 2 * self.features.bits_bytes(keys, queries)
-        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + bits + 880, 1024) * 1024
+        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + bits + 912, 1024) * 1024
         return (
             tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
             + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
@@ -145,7 +145,7 @@ def with_stages(variant: Backward) -> Backward:
     return variant
 
 
-class Shape(NamedTuple):
+class Workload(NamedTuple):
     """What the division of work among tiles is chosen by."""
 
     tiles: int  # of keys, over all sequences and KV heads
@@ -156,7 +156,7 @@ class Shape(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def head_step(shape: Shape) -> int:
+def head_step(shape: Workload) -> int:
     """How many query heads one tile sums over. With fewer than share its keys, dK and dV are summed in memory."""
     tiles, seen, sharing, banded, multiprocessors = shape
     # Under a band the longest tile is twice the average, so it takes twice as many to even the blocks out.
@@ -168,7 +168,7 @@ def head_step(shape: Shape) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def query_splits(shape: Shape, head_step: int) -> int:
+def query_splits(shape: Workload, head_step: int) -> int:
     """Among how many tiles the queries are split, so that the last wave of tiles fills the GPU."""
     tiles = shape.tiles * shape.sharing // head_step
 

@@ -71,8 +71,11 @@ def refusals(problem: Problem, outputs: Outputs) -> Iterator[Refusal]:
         yield Refusal("takes no tensor bias or mask, and no dropout")
     if mask.indices is not None and mask.slopes is not None:
         yield Refusal("takes no ALiBi under a TopKMask")
-    if any(each is None or each.groups for each in decode.codings(problem)):
-        yield Refusal("takes 8-bit codes with one scale for a head")
+    # Its producer would convert other codes too, but more slowly than memory delivers them.
+    if any(each is None or each.groups for each in decode.codings(problem)) or (
+        problem.quantized and not _is_latent(problem)
+    ):
+        yield Refusal("takes codes only where V is a view of K, in 8 bits with one scale for a head")
     elif head_dim % 16 or value_dim % (16 if value_dim <= _WIDEST_IN_A_GROUP else 128) or value_dim > 512:
         yield Refusal("takes head dimensions that are multiples of 16, and values up to 256, 384 or 512 wide")
     elif _variant_for(problem, outputs).shared_bytes > SHARED_LIMIT:
@@ -83,6 +86,11 @@ def refusals(problem: Problem, outputs: Outputs) -> Iterator[Refusal]:
     yield from decode.step_refusals(problem, keys, _heads_in_a_tile(problem))
 
 
+def _is_latent(problem: Problem) -> bool:
+    """V is K's first features, as in MLA."""
+    return problem.value_in_key and problem.value.shape[-1] <= problem.key.shape[-1]
+
+
 def _variant_for(problem: Problem, outputs: Outputs) -> WideDecode:
     mask, features, (key, value) = problem.mask, params.features_of(problem), decode.codings(problem)
     assert key is not None and value is not None
@@ -90,7 +98,7 @@ def _variant_for(problem: Problem, outputs: Outputs) -> WideDecode:
         features=features,
         key=key,
         value=value,
-        value_in_key=problem.value_in_key and features.value_dim <= features.head_dim,
+        value_in_key=_is_latent(problem),
         out_type=outputs.out.dtype,
         sinks=problem.sinks is not None,
         paged=mask.paged,

@@ -12,7 +12,6 @@ from attn.bias import SequenceMask, TopKMask
 from tests.backends.cuda.test_compile import PACKED, assert_clean
 from tests.backends.cuda.test_decode import DENSE, PAGED
 from tests.harness import DEVICE, check
-from tests.harness.recipes import as_is, by, check_recipe
 
 PLAIN, FP8 = Coding(torch.bfloat16), Coding(torch.float8_e4m3fn)
 MLA = {"head_dim": 576, "value_dim": 512}
@@ -56,14 +55,6 @@ CASES = {
 def test_case(taken, name, spare):
     with ops.sparing_sms(spare):
         check(CASES[name], "split_k")
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize(
-    "recipe", [(by("int8", "head"), by("fp8_e4m3", "head")), (by("fp8_e4m3", "layer"), as_is)], ids=["both", "keys"]
-)
-def test_codes(taken, recipe):
-    check_recipe(DRAFTS, *recipe, "split_k")
 
 
 @pytest.mark.hopper

@@ -17,7 +17,7 @@ DEV void end_turn(u32* semaphore, u32 turn) {
                ::"r"((int)(lane() == 0)), "l"(semaphore), "r"(turn + 1) : "memory");
 }
 
-// One for each warp's run of rows in each head. A sequence's runs start at its own first row, so each gets one more.
+// Two for each run of 16 rows in each head. A sequence's runs start at its own first row, so each gets one more.
 struct Semaphores {
   u32* data;
   int per_head;

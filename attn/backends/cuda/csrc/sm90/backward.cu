@@ -74,6 +74,7 @@ struct Shared {
   Pipeline<DS_STAGES> weights_pipeline;  // when SPLIT, a buffer carries the weights before it carries dS
   Pipeline<1> dq_keys_pipeline;
   Pipeline<2> bias_pipeline, bits_pipeline;
+  Pipeline<2> turn_pipeline;  // filled when a block may be added to dQ, and drained when it has been
   TileQueue queue;
   u64 landed;
   Buffers<DqKeys, CLUSTERED> dq_keys;  // last, where it costs no padding if it is absent
@@ -109,6 +110,11 @@ DEV Slice query_slice(const Operand& of, const Tile& tile, int head) {
 
 // The producer warps
 
+DEV void load_bias(const Params& p, Shared& shared, const Tile& tile, int head, int query, u32 step) {
+  if constexpr (TILED)
+    fill(shared.bias_pipeline, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
+}
+
 DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
   // Disordered tables need no care here: they gave a NaN LSE.
   Scheduler<TILE_KEYS, true, Claims, ORDERED> scheduler{p.schedule, p.mask, shared.queue.claims, false};
@@ -134,6 +140,7 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
       for_each_block(p, tile, step, [&](int head, int query, bool) {
         fill(shared.q_pipeline, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
         fill(shared.dout_pipeline, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
+        if constexpr (ORDERED) load_bias(p, shared, tile, head, query, step);  // whose own warp is taking turns
       });
       if constexpr (!SHARED_KEYS) break;
       claimed = tile;
@@ -209,8 +216,7 @@ DEV void load_bias_and_bits(const Params& p, Shared& shared) {
   shared.queue.for_each([&](const Tile& tile, u32) {
     if constexpr (TILED || LISTED)
       for_each_block(p, tile, step, [&](int head, int query, bool is_partial) {
-        if constexpr (TILED)
-          fill(shared.bias_pipeline, &shared.bias[0], step, query_slice(p.bias, tile, head), query, tile.row);
+        load_bias(p, shared, tile, head, query, step);
         if constexpr (LISTED) {
           auto& bits = shared.bits[shared.bits_pipeline.reserve(step)];
           bits.fetch(p.block_mask, tile.mask_head(), tile.row, query, is_partial);
@@ -218,6 +224,31 @@ DEV void load_bias_and_bits(const Params& p, Shared& shared) {
           shared.bits_pipeline.publish(step);
         }
       });
+  });
+}
+
+// Waits for each block's turn, and passes it on once the block has been added. Both take a trip to L2, which the warps
+// that add have no time for. The wait for one block runs under the additions of the last.
+DEV void take_turns(const Params& p, Shared& shared) {
+  u32 step = 0;
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    const u32 turn = tile.row / TILE_KEYS, first_step = step;
+    const Sequence& of = tile.sequence;
+    u32* awaited = nullptr;  // by the next tile
+    const auto pass_on = [&] {
+      shared.turn_pipeline.reserve(step + 1);
+      if (awaited) end_turn(awaited, turn);
+    };
+    for_each_block(p, tile, step, [&](int head, int query, bool) {
+      const i64 flat_head = p.scoring.flat_head(tile, head);
+      u32* semaphore = p.dq_semaphores.at(flat_head, of.index, of.queries.start + query, cta_rank());
+      const bool exists = query < of.queries.length;
+      if (exists && query < tile.earlier_end) await_turn(semaphore, turn);
+      shared.turn_pipeline.publish(step);
+      if (step != first_step) pass_on();
+      awaited = exists && query >= tile.later_start ? semaphore : nullptr;
+    });
+    pass_on();  // before the next tile's first wait, which may depend on it
   });
 }
 
@@ -507,10 +538,6 @@ struct QueryRows {
     float* first = p.dq_sums.at(p.scoring.flat_head(tile, head), tile.sequence.queries.start + row);
     return first + p.dq_sums.offset(cta_rank() * DQ_COLUMNS + column);
   }
-  DEV u32* semaphore() const {
-    const Sequence& of = tile.sequence;
-    return p.dq_semaphores.at(p.scoring.flat_head(tile, head), of.index, of.queries.start + row, cta_rank());
-  }
   template <int N> DEV void finish(const Accumulator<N>& dq, int column) const {
     const int first = cta_rank() * DQ_COLUMNS + column;
     char* to = p.dq.at(tile.query_head.plus(head), tile.sequence.queries.start + row) + 2 * first;
@@ -553,22 +580,20 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
     keys_pipeline.acquire(round);
     for_each_block(p, tile, step, [&](int head, int query, bool) {
       timeline.mark(WAIT);
-      const QueryRows first_rows{p, tile, head, query + warp * WARP_ROWS};
       const bool is_first = ORDERED && uniform(query >= tile.earlier_end);
       const bool is_last = ORDERED && uniform(query < tile.later_start);
-      const bool takes_turns = ORDERED && uniform(first_rows.count()) > 0;
-      if (takes_turns && !is_first) await_turn(first_rows.semaphore(), tile.row / TILE_KEYS);
+      if constexpr (ORDERED) shared.turn_pipeline.acquire(step);
       const auto& ds = shared.ds[shared.ds_pipeline.acquire(step)];
 #pragma unroll 1
       for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
         const DqKeys& k = shared.keys_for_dq(round);
-        const QueryRows rows{p, tile, head, first_rows.row + part};
+        const QueryRows rows{p, tile, head, query + part + warp * WARP_ROWS};
         add_query_gradients(rows, Descriptor(ds, 0, part), k, is_first, is_last, timeline, [&] {
           if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_pipeline.release(step);
         });
       }
-      if (takes_turns && !is_last) end_turn(first_rows.semaphore(), tile.row / TILE_KEYS);
+      if constexpr (ORDERED) shared.turn_pipeline.release_after_reads(step);
     });
     keys_pipeline.release(round);
   });
@@ -589,6 +614,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
     shared.weights_pipeline.init(LANES * WARPS_PER_PRODUCT, 1);
     shared.bias_pipeline.init(1, LANES * WARPS_PER_PRODUCT);
     shared.bits_pipeline.init(LANES * (1 + RULE), LANES * WARPS_PER_PRODUCT);
+    shared.turn_pipeline.init(LANES, LANES * QUERY_WARPS);
     shared.queue.init(KEY_WARPS + QUERY_WARPS + 3);
   }
   open_pipelines();
@@ -600,6 +626,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
     if (warp == 0) schedule_and_load_queries(p, shared, timeline);
     else if (warp == 1) load_keys_and_values(p, shared);
     else if (warp == 2) load_query_facts(p, shared);
+    else if constexpr (ORDERED) take_turns(p, shared);
     else load_bias_and_bits(p, shared);
   } else if (warp < 4 + KEY_WARPS) {
     ptx::set_registers<KEY_REGISTERS>();

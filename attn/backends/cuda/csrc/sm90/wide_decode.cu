@@ -9,7 +9,7 @@
 #include "sm90/gather.cuh"
 
 constexpr int ROWS = GROUP_ROWS, OWN_COLUMNS = VALUE_DIM / GROUPS, CONSUMER_THREADS = 4 * LANES * GROUPS;
-constexpr int PRODUCER_REGISTERS = 112, SCORING_REGISTERS = 216, SECOND_REGISTERS = 176;  // with two groups
+constexpr int PRODUCER_REGISTERS = 96, SCORING_REGISTERS = 224, SECOND_REGISTERS = 184;  // with two groups
 constexpr int COMBINING_THREADS = 256;
 
 struct Cache {
@@ -75,47 +75,60 @@ template <int N> DEV void publish_gathered(Pipeline<N>& pipeline, u32 step) {
   pipeline.publish(step);
 }
 
-// The key at a place of a split, or -1. A list's keys are held against the band here, since it has only one query.
-DEV int key_at(const Params& p, const Split& split, int place) {
-  if (place >= split.end_key) return -1;
-  if constexpr (!TOP_K) return place;
-  const Row row(p, split, 0);
-  const char* entry = p.indices.at({row.head.batch, 0, p.heads_per_list.quotient(row.flat_head)}, row.in_tensor, place);
-  const i64 key = LONG_INDICES ? __ldg((const i64*)entry) : __ldg((const int*)entry);
-  const Range seen = p.mask.band(split.sequence).reach<1>(row.query, 1);
-  return key >= seen.start && key < seen.end() ? key : -1;
-}
+template <bool LONG> struct Index { using Type = int; };
+template <> struct Index<true> { using Type = i64; };
 
-DEV void gather_block(const Params& p, Shared& shared, const Split& split, int first, u32 step) {
-  constexpr int EACH = BLOCK_KEYS / ROWS_AT_ONCE;
-  Head head = p.stored_head(split);
+// A thread's rows of a block, on the way from places in the split through keys to pages. A load queues behind the
+// copies before it, so each step is begun a block ahead of the next.
+struct Lookup {
+  static constexpr int EACH = BLOCK_KEYS / ROWS_AT_ONCE;
+  Index<LONG_INDICES>::Type listed[EACH];
+  int columns[EACH], pages[EACH];  // a column of -1 is no key
+
+  DEV void read_list(const Params& p, const Split& split, int first) {
+    const Row row(p, split, 0);
+    const Head list = {row.head.batch, 0, TOP_K ? p.heads_per_list.quotient(row.flat_head) : 0};
+    UNROLL for (int n = 0; n < EACH; n++) {
+      const int place = first + gathered_row(n);
+      const auto* entry = (const Index<LONG_INDICES>::Type*)p.indices.at(list, row.in_tensor, place);
+      listed[n] = place >= split.end_key ? -1 : TOP_K ? __ldg(entry) : place;
+    }
+  }
+  // A list's keys are held against the band here, since it has only one query.
+  DEV void read_pages(const Params& p, const Split& split) {
+    const Range seen = TOP_K ? p.mask.band(split.sequence).reach<1>(Row(p, split, 0).query, 1) : Range{0, MAX_LENGTH};
+    UNROLL for (int n = 0; n < EACH; n++) {
+      columns[n] = listed[n] >= seen.start && listed[n] < seen.end() ? split.sequence.keys.start + (int)listed[n] : -1;
+      pages[n] = PAGED && columns[n] >= 0 ? p.pages.id(split.sequence.index, columns[n]) : split.kv_head.batch;
+    }
+  }
+};
+
+DEV void gather_block(const Params& p, Shared& shared, const Split& split, Lookup& lookup, int first, u32 step) {
+  constexpr int EACH = Lookup::EACH;
+  const Head head = p.stored_head(split);
   int pages[EACH], rows[EACH];
   bool missing = false;
   UNROLL for (int n = 0; n < EACH; n++) {
-    const int key = key_at(p, split, first + gathered_row(n));
-    rows[n] = key < 0 ? -1 : split.sequence.keys.start + key;
-  }
-  UNROLL for (int n = 0; n < EACH; n++) {
-    pages[n] = PAGED && rows[n] >= 0 ? p.pages.id(split.sequence.index, rows[n]) : head.batch;
+    pages[n] = lookup.pages[n], rows[n] = lookup.columns[n];
     if (PAGED && rows[n] >= 0) {
       missing |= !p.pages.exists(pages[n]);
       rows[n] = p.pages.exists(pages[n]) ? p.pages.size.remainder(rows[n]) : -1;
     }
   }
+  lookup.read_pages(p, split);
+  lookup.read_list(p, split, first + 2 * BLOCK_KEYS);
   const auto row_of = [&](const Cache& cache, int n) {
     return cache.rows.at({rows[n] < 0 ? 0 : pages[n], head.group, head.index}, max(rows[n], 0));
   };
   // With few buffers, or through registers, too little would be on its way from memory.
-  UNROLL for (int n = 0; n < EACH; n++) {
-    if (rows[n] >= 0 && (STAGES < 3 || KEY_FORMAT != ELEMENT)) prefetch_row<KEY_FORMAT, HEAD_DIM>(row_of(p.k, n));
-    if (rows[n] >= 0 && !VALUE_IN_KEY && (STAGES < 3 || VALUE_FORMAT != ELEMENT))
-      prefetch_row<VALUE_FORMAT, VALUE_DIM>(row_of(p.v, n));
-  }
+  if constexpr (STAGES < 3 || KEY_FORMAT != ELEMENT)
+    UNROLL for (int n = 0; n < EACH; n++) if (rows[n] >= 0) prefetch_row<KEY_FORMAT, HEAD_DIM>(row_of(p.k, n));
 
   const u32 stage = shared.kv_pipeline.reserve(step);
   UNROLL for (int n = 0; n < EACH; n++) {
     gather_row<KEY_FORMAT>(shared.k[stage], n, row_of(p.k, n), rows[n] >= 0);
-    if constexpr (!VALUE_IN_KEY) gather_row<VALUE_FORMAT>(shared.v[stage], n, row_of(p.v, n), rows[n] >= 0);
+    if constexpr (!VALUE_IN_KEY) gather_row<ELEMENT>(shared.v[stage], n, row_of(p.v, n), rows[n] >= 0);
     if (TOP_K && lane() % 8 == 0) shared.facts[stage].present[gathered_row(n)] = rows[n] >= 0;
   }
   if constexpr (PAGED) {
@@ -142,9 +155,13 @@ DEV void produce(const Params& p, Shared& shared, const Keys& range) {
       prefetch_row<ELEMENT, HEAD_DIM>(p.q.at(row.head, row.in_tensor));
     }
     int first = split.first_key;
+    Lookup lookup;
+    lookup.read_list(p, split, first);
+    lookup.read_pages(p, split);
+    lookup.read_list(p, split, first + BLOCK_KEYS);
     do {
       // A buffer for keys comes free before Q's does.
-      gather_block(p, shared, split, first, step++);
+      gather_block(p, shared, split, lookup, first, step++);
       if (first == split.first_key) {
         shared.q_pipeline.reserve(round);
         UNROLL for (int n = 0; n < ROWS / ROWS_AT_ONCE; n++) {
@@ -200,9 +217,10 @@ template <bool SCORES> struct Consumer {
       Accumulator<BLOCK_KEYS> scores;
       // Looked up each time, or Q's many descriptors are worked out once and spilled.
       multiply_transposed(scores, Descriptor((&shared.q)[uniform(0)]), Descriptor(shared.k[stage]));
+      const Limits limits = limits_of(split, shared.facts[stage], key);  // under the product, since it reads shared memory
       await(scores);
       if (is_last) shared.q_pipeline.release(round);
-      prepare_scores(scores, split, shared.facts[stage], key);
+      prepare_scores(scores, split, shared.facts[stage], key, limits);
       const float to_log2 = p.scoring.unit() * LOG2_E;
       const auto kept = [](int, float probability) { return probability; };
       if (is_first) {
@@ -211,8 +229,7 @@ template <bool SCORES> struct Consumer {
       } else if (const Rescale found = softmax.add(scores, probs, to_log2, kept, false); found.needed) {
         change = found;
       }
-      const bool missing_page = PAGED && (const u32&)shared.facts[stage].missing_page;
-      if (missing_page || RAGGED && split.sequence.bad_tables) softmax.sum[0] = softmax.sum[1] = NOT_A_NUMBER;
+      if (limits.is_bad) softmax.sum[0] = softmax.sum[1] = NOT_A_NUMBER;
     }
     hand_over(change.factor, true);
     if constexpr (!SCORES) change.needed = __any_sync(ALL_LANES, change.factor[0] != 1.f || change.factor[1] != 1.f);
@@ -241,40 +258,51 @@ template <bool SCORES> struct Consumer {
     }
   }
 
-  DEV void prepare_scores(Accumulator<BLOCK_KEYS>& scores, const Split& split, const KeyFacts& facts, int key) const {
+  // Of the keys of a block that a thread's rows see.
+  struct Limits {
+    int first[2], end[2];
+    bool hides, is_bad;
+  };
+
+  DEV Limits limits_of(const Split& split, const KeyFacts& facts, int key) const {
+    static_assert(!TOP_K || BLOCK_KEYS == 2 * LANES, "a lane looks at two keys");
+    Limits limits;
+    bool hides = TOP_K && ((const u16*)facts.present)[lane()] != 0x101;
+    if constexpr (!TOP_K)
+      UNROLL for (int half = 0; half < 2; half++) {
+        const Band band = p.mask.band(split.sequence);
+        const int query = Row(p, split, own_row(half)).query;
+        limits.first[half] = max(query + band.before, 0) - key;
+        limits.end[half] = clamp(query + band.after + 1, 0, split.end_key) - key;
+        hides |= LEFT_BOUND && limits.first[half] > 0 || limits.end[half] < BLOCK_KEYS;
+      }
+    limits.hides = __any_sync(ALL_LANES, hides);
+    limits.is_bad = PAGED && (const u32&)facts.missing_page || RAGGED && split.sequence.bad_tables;
+    return limits;
+  }
+
+  DEV void prepare_scores(Accumulator<BLOCK_KEYS>& scores, const Split& split, const KeyFacts& facts, int key,
+                          const Limits& limits) const {
     if constexpr (KEY_FORMAT != ELEMENT) {
       const float scale = scale_of<KEY_FORMAT, KEY_COEFFICIENT>(p.k, p.stored_head(split));
       scores.scale_rows({scale, scale});
     }
     scale_scores(scores, p.scoring, [](int, float, float) {});
-    if constexpr (TOP_K) {
-      const u32 absent = __ballot_sync(ALL_LANES, ((const u16*)facts.present)[lane()] != 0x101);
-      static_assert(!TOP_K || BLOCK_KEYS == 2 * LANES, "a lane looks at two keys");
-      if (absent == 0) return;
-      UNROLL for (int i = 0; i < scores.SIZE; i++)
-        if (!facts.present[first_column() + scores.column(i)]) scores[i] = -INF;
-      return;
-    }
-    const Band band = p.mask.band(split.sequence);
-    const Row rows[2] = {Row(p, split, own_row(0)), Row(p, split, own_row(1))};
-    if constexpr (ALIBI || SCORE_MOD)
+    if constexpr (ALIBI || SCORE_MOD) {
+      const Row rows[2] = {Row(p, split, own_row(0)), Row(p, split, own_row(1))};
+      const Sequence& of = split.sequence;
       UNROLL for (int i = 0; i < scores.SIZE; i++) {
         const Row& row = rows[scores.half(i)];
-        const Sequence& of = split.sequence;
         const int j = key + first_column() + scores.column(i);
         if constexpr (ALIBI) scores[i] -= p.scoring.slope(of, row.flat_head) * abs(row.query + of.offset - j);
         scores[i] = modify(p.scoring.score_mod, scores[i], of.index, row.flat_head, row.query, j).score;
       }
-    int first[2], end[2];
-    UNROLL for (int half = 0; half < 2; half++) {
-      first[half] = max(rows[half].query + band.before, 0) - key;
-      end[half] = clamp(rows[half].query + band.after + 1, 0, split.end_key) - key;
     }
-    if (__all_sync(ALL_LANES, max(first[0], first[1]) <= 0 && min(end[0], end[1]) >= BLOCK_KEYS)) return;
-    UNROLL for (int i = 0; i < scores.SIZE; i++) {
-      const int j = first_column() + scores.column(i), half = scores.half(i);
-      if (j >= end[half] || LEFT_BOUND && j < first[half]) scores[i] = -INF;
-    }
+    if (limits.hides)
+      UNROLL for (int i = 0; i < scores.SIZE; i++) {
+        const int j = first_column() + scores.column(i), half = scores.half(i);
+        if (TOP_K ? !facts.present[j] : j >= limits.end[half] || LEFT_BOUND && j < limits.first[half]) scores[i] = -INF;
+      }
   }
 
   // A whole unit's rows go to the output, and a split's to its partials.
