@@ -93,7 +93,8 @@ def _stored(words_of: _Words, shape: Shape, device: torch.device) -> tuple[Tenso
     for words in _bands(words_of(box).flatten(0, 3) for box in _boxes(shape)):
         distinct, places = _extended(distinct, words)
         found.append(places)
-    return _joined(found).view(shape), _joined([_with_transposes(part) for part in distinct.split(STRIP)])
+    blocks = _joined(found).view(shape).clone()  # a compiler would guard on the base of a view
+    return blocks, _joined([_with_transposes(part) for part in distinct.split(STRIP)])
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -12,7 +12,8 @@ from torch.utils import _python_dispatch, _pytree
 are_transforms_active = torch._C._are_functorch_transforms_active
 assert_async = torch._assert_async
 check_when_run = torch._check
-empty_on_the_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # as Inductor allocates: past the dispatcher
+# As Inductor allocates: past the dispatcher.
+empty_on_the_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 foreach_copy_ = torch._foreach_copy_

@@ -167,7 +167,9 @@ def schedule(
     card = torch.cuda.get_device_properties(problem.query.device)
     # A small one stays in L2 in any order, and neighbouring heads are then better read together.
     large_bias = bias is not None and math.prod(map(most, bias.shape)) * bias.itemsize > card.L2_cache_size // 8
-    shared_bias = large_bias and batches != 1 and byte_strides(bias)[0] == 0 and not is_by_key(bias)
+    shared_bias = (
+        bias is not None and large_bias and batches != 1 and byte_strides(bias)[0] == 0 and not is_by_key(bias)
+    )
     uneven = problem.mask.banded or lists is not None
     tiled_heads = groups * heads // head_step * splits
     fitting = int(card.L2_cache_size * _SECTION_SHARE) // (streamed_bytes + 1)
