@@ -11,6 +11,7 @@ from attn.api.arguments import Bias, Op, make_call
 from attn.api.autocast import autocast_dtype
 from attn.core import checks
 from attn.core.blockscaled import KeyBlocks, Precision, QueryRows
+from attn.core.mask import MAX_LENGTH, UNBOUNDED
 from attn.core.storage import Unstorable
 from attn.ops import Call, fp8_passes, layout, library
 
@@ -28,6 +29,7 @@ class QuantizedOperands(Unstorable):
     _op: Op = dataclasses.field(repr=False)
     _blocks: KeyBlocks = dataclasses.field(repr=False)
     _rows: QueryRows = dataclasses.field(repr=False)
+    _most_queries: int = dataclasses.field(repr=False)
 
     _WHY_UNSTORABLE = "its layout is private to this release's kernels. Store query, key and value, and quantize again"
 
@@ -41,11 +43,17 @@ class QuantizedOperands(Unstorable):
         blocks = fp8_passes.quantize_keys(_readable(call))
         outlines = _outline(call.query), _outline(call.key), _outline(call.value)
         # The blocks are laid out by the mask's lengths as they are now.
-        return cls(precision, outlines, copy.deepcopy(attn_bias), op, blocks, fp8_passes.quantize_queries(call, blocks))
+        rows = fp8_passes.quantize_queries(call, blocks)
+        return cls(precision, outlines, copy.deepcopy(attn_bias), op, blocks, rows, _most_queries(call))
 
     def with_query(self, query: Tensor) -> "QuantizedOperands":
         """The same keys, values and mask, which are shared and not quantized again, with another query."""
         call = self._call(query)
+        if query.shape[1] > self._most_queries:
+            raise ValueError(
+                f"query has {query.shape[1]} rows, and may see keys that the mask hid from the {self._most_queries} "
+                "that K and V were quantized for: give `quantize` the longest query"
+            )
         rows = fp8_passes.quantize_queries(_readable(call), self._blocks)
         return dataclasses.replace(self, _outlines=(_outline(call.query), *self._outlines[1:]), _rows=rows)
 
@@ -100,6 +108,15 @@ def _readable(call: Call, out: Tensor | None = None) -> Call:
     if layout.has_no_scores(call):
         raise ValueError(f"there is nothing to quantize: query is {list(call.query.shape)}, key {list(call.key.shape)}")
     return call
+
+
+def _most_queries(call: Call) -> int:
+    """Keys that no query sees are not kept, and more queries would reach further along one side of the band."""
+    mask, queries, keys = call.mask, call.query.shape[1], call.key.shape[1]
+    if mask.packed or (mask.left if mask.bottom_right else mask.right) >= UNBOUNDED:
+        return MAX_LENGTH
+    left_out = keys - queries - (mask.left - mask.offset if mask.bottom_right else mask.right + mask.offset)
+    return MAX_LENGTH if left_out <= 0 and mask.offsets is None else queries
 
 
 def _outline(tensor: Tensor) -> Tensor:

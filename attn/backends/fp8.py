@@ -20,7 +20,7 @@ def quantizing_first(
         query, key, value, mask = spec.problem[:4]
         blocks = blockscaled.empty_key_blocks(key, value, mask, spec.precision)
         rows = blockscaled.empty_query_rows(query, blocks.keys.dtype)
-        kernels.quantize_keys(key, value, mask, blocks)
+        kernels.quantize_keys(spec.problem, blocks)
         kernels.quantize_queries(query, blocks, mask, rows)
         kernels.attend(spec.problem, rows, blocks, spec.outputs)
 

@@ -44,7 +44,8 @@ CENTRE_SAMPLES = 128
 class KeyBlocks(NamedTuple):
     """K and V. Block b of sequence s lies in slot b, or when packed in slot `first key // BLOCK + s + b`.
 
-    The end of a sequence's last block is zero. Slots that no sequence owns hold anything.
+    Keys that none of a sequence's queries sees are zero, as is the end of its last block, and they enter neither
+    centre nor scale. Slots that no sequence owns hold anything.
     """
 
     keys: Tensor  # [B, G, Hk, slots, BLOCK, K]

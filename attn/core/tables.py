@@ -78,12 +78,18 @@ def check_covered(mask: MaskSpec, queries: int, keys: int, holder: str) -> None:
             )
 
 
+def seen_keys(mask: MaskSpec, queries: int, keys: int, offset: int) -> range:
+    """Those of a sequence that lie in the band of one of its queries."""
+    first = min(max(offset - mask.left, 0), keys)
+    return range(first, max(min(queries + offset + mask.right, keys), first))
+
+
 def _seen_pages(mask: MaskSpec, queries: Span, keys: Span, offset: int) -> tuple[int, int]:
     """The entries of a sequence's page table that hold a key which one of its queries sees."""
-    first, end = max(offset - mask.left, 0), min(queries[1] + offset + mask.right, keys[1])
-    if queries[1] == 0 or first >= end:
+    seen = seen_keys(mask, queries[1], keys[1], offset)
+    if queries[1] == 0 or not seen:
         return 0, 0
-    return (keys[0] + first) // mask.page_size, (keys[0] + end - 1) // mask.page_size + 1
+    return (keys[0] + seen[0]) // mask.page_size, (keys[0] + seen[-1]) // mask.page_size + 1
 
 
 def _check_pages(ids: Tensor, seen: list[tuple[int, int]], pages: int) -> None:

@@ -35,7 +35,7 @@ def attend(call: Call, out: Tensor | None, rows: QueryRows, blocks: KeyBlocks) -
 
 
 def _quantize_keys(kernels: Fp8Kernels, spec: Spec, blocks: KeyBlocks, rows: QueryRows) -> None:
-    kernels.quantize_keys(*spec.problem[1:4], blocks)
+    kernels.quantize_keys(spec.problem, blocks)
 
 
 def _quantize_queries(kernels: Fp8Kernels, spec: Spec, blocks: KeyBlocks, rows: QueryRows) -> None:

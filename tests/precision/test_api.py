@@ -123,6 +123,37 @@ def test_keys_and_values_serve_another_query(device, expanded):
 
 
 @each_device
+@pytest.mark.parametrize("garbage", [torch.nan, 1e30])
+@pytest.mark.parametrize("position", [None, 190])
+def test_keys_that_no_query_sees_change_nothing(device, garbage, position):
+    query, key, value = operands(rows=300, device=device)
+    offset = None if position is None else torch.tensor(position, device=device)
+    mask = attn.bias.SequenceMask(causal=True, window_left=70, offset=offset)
+    query, first = query[:, :20], position or 280
+    expected = attn.memory_efficient_attention(query, key, value, mask, precision="int8_fp8")
+    plain = attn.memory_efficient_attention(query, key, value, mask).float()
+    assert (expected - plain).norm() < 0.06 * plain.norm()
+    for tensor in (key, value):
+        tensor[:, : first - 70] = tensor[:, first + 20 :] = garbage
+    assert torch.equal(attn.memory_efficient_attention(query, key, value, mask, precision="int8_fp8"), expected)
+    assert torch.equal(QuantizedOperands.quantize(query, key, value, mask, precision="int8_fp8").attend(), expected)
+
+
+def test_a_longer_query_is_refused_only_if_it_may_see_keys_that_were_left_out():
+    query, key, value = operands()
+
+    def quantized(**band):
+        return QuantizedOperands.quantize(query[:, :20], key, value, attn.bias.SequenceMask(**band), precision="fp8")
+
+    for band in ({"window_left": 9}, {"causal": True, "offset": 0}):
+        with pytest.raises(ValueError, match="give `quantize` the longest query"):
+            quantized(**band).with_query(query[:, :5]).with_query(query[:, :20]).with_query(query)
+    for band in ({"causal": True}, {"window_left": 1000}):
+        expected = attn.memory_efficient_attention(query, key, value, attn.bias.SequenceMask(**band), precision="fp8")
+        assert torch.equal(quantized(**band).with_query(query).attend(), expected)
+
+
+@each_device
 @pytest.mark.parametrize("precision", ["fp8", "int8_fp8"])
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
 def test_operands_can_be_copied(device, precision, duplicate):

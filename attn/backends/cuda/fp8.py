@@ -11,10 +11,10 @@ from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs, Problem
 
 
-def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
+def quantize_keys(problem: Problem, blocks: KeyBlocks) -> None:
     from attn.backends.triton.quantize import kernels
 
-    kernels.quantize_keys(key, value, mask, blocks)
+    kernels.quantize_keys(problem, blocks)
 
 
 def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:

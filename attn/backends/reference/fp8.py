@@ -16,9 +16,9 @@ from attn.backends.reference.scores import cap_, mask_edges_
 from attn.core import blockscaled
 from attn.core.blockscaled import BLOCK, KeyBlocks, QueryRows
 from attn.core.bound import run
-from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs, Problem
-from attn.core.tables import key_spans, query_spans
+from attn.core.tables import query_spans, seen_keys
 
 _E4M3 = torch.float8_e4m3fn
 _STORED_KEYS = [j & ~14 | (j & 12) >> 1 | (j & 2) << 2 for j in range(BLOCK)]  # which key lies at each place of V
@@ -35,19 +35,23 @@ def _step(function: Callable[..., None]) -> Callable[..., None]:
 
 
 @_step
-def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
+def quantize_keys(problem: Problem, blocks: KeyBlocks) -> None:
+    _, key, value, mask = problem[:4]
     blocks.centres.zero_()
     blocks.rotation.copy_(_rotation(len(blocks.rotation), key.device))
-    queries = query_spans(mask, len(blocks.centres), MAX_LENGTH)  # only to tell which sequences are padding
-    for sequence, (start, length) in enumerate(key_spans(mask, queries, key.shape[1])):
+    for sequence, (queries, (start, length), offset) in enumerate(problem.read_tables()):
         if length == 0:
             continue
         batch, slot = _first_slot(mask, sequence, start)
         slots = slice(slot, slot + math.ceil(length / BLOCK))
-        keys, values = (tensor[batch, start : start + length].movedim(0, 2).float() for tensor in (key, value))
-        keys = _rotate(keys, blocks.rotation)
-        blocks.centres[sequence] = centre = _centre(keys)
-        keys, values = _in_blocks(keys - centre[..., None, :]), _in_blocks(values)[..., _STORED_KEYS, :].mT
+        seen = seen_keys(mask, queries[1], length, offset)
+        rows = slice(start + seen.start, start + seen.stop)
+        keys, values = (tensor[batch, rows].movedim(0, 2).float() for tensor in (key, value))
+        if seen:
+            keys = _rotate(keys, blocks.rotation)
+            blocks.centres[sequence] = centre = _centre(keys)
+            keys = keys - centre[..., None, :]
+        keys, values = _in_blocks(keys, seen, length), _in_blocks(values, seen, length)[..., _STORED_KEYS, :].mT
         for numbers, codes, scales in zip((keys, values), blocks[:2], blocks.scales, strict=True):
             encoded, scales[batch, :, :, slots] = _encode(numbers.flatten(-2), codes.dtype)
             codes[batch, :, :, slots] = encoded.view(numbers.shape)
@@ -151,8 +155,10 @@ def _centre(keys: Tensor) -> Tensor:
     return torch.where(count > 0, samples.where(inner, 0).sum(-2) / count, lowest.relu().minimum(highest).squeeze(-2))
 
 
-def _in_blocks(x: Tensor) -> Tensor:
-    return torch.nn.functional.pad(x, (0, 0, 0, -x.shape[-2] % BLOCK)).unflatten(-2, (-1, BLOCK))
+def _in_blocks(x: Tensor, seen: range, length: int) -> Tensor:
+    """From the rows that are `seen` of a sequence of `length`."""
+    after = length - seen.stop + -length % BLOCK
+    return torch.nn.functional.pad(x, (0, 0, seen.start, after)).unflatten(-2, (-1, BLOCK))
 
 
 def _encode(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ def quantized(kernels, query, key, value, mask, precision):
     rows = blockscaled.empty_query_rows(query, blocks.keys.dtype)
     for part in (*blocks, *rows):
         part.view(torch.uint8).zero_()
-    kernels.quantize_keys(key, value, mask, blocks)
+    kernels.quantize_keys(Problem(query, key, value, mask, 1.0), blocks)
     kernels.quantize_queries(query, blocks, mask, rows)
     return rows, blocks
 
@@ -41,8 +41,10 @@ def quantized(kernels, query, key, value, mask, precision):
         (2, 2, 128, torch.bfloat16, "fp8", MaskSpec),
         (1, 1, 256, torch.bfloat16, "int8_fp8", lambda: packed(0, 140, 140, 141, 143, 290)),
         (2, 1, 64, torch.float16, "fp8", lambda: MaskSpec(k_starts=table(0, 170), k_lengths=table(129, 130))),
+        (2, 1, 64, torch.float16, "fp8", lambda: MaskSpec(9, 0, False, 3, table(140, -200))),
+        (1, 1, 64, torch.float16, "fp8", lambda: packed(0, 290, 300)._replace(left=9, q_starts=table(0, 5, 300))),
     ],
-    ids=["dense", "packed", "padded"],
+    ids=["dense", "packed", "padded", "offsets", "window"],
 )
 def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask, monkeypatch):
     pytest.importorskip("triton")
@@ -112,10 +114,11 @@ def test_every_choice_fits_shared_memory(head_dim, value_dim):
 
 def quantizer_launches(target):
     x = torch.zeros(1, 300, 1, 2, 128, dtype=torch.bfloat16)
-    yield "packed", lambda: quantized(fp8, x, x, x, packed(0, 130, 300, device="cpu"), "fp8")
+    yield "packed", lambda: quantized(fp8, x, x, x, packed(0, 130, 300, device="cpu")._replace(left=9), "fp8")
+    yield "dense", lambda: quantized(fp8, x, x, x, MaskSpec(), "fp8")
 
 
 def test_the_quantizer_compiles_cleanly():
     pytest.importorskip("triton")
     kernels = compile_for("sm_90", quantizer_launches)
-    assert [(kernel.spilled, garbled_products(kernel.cubin)) for kernel in kernels] == [(0, [])] * 4
+    assert [(kernel.spilled, garbled_products(kernel.cubin)) for kernel in kernels] == [(0, [])] * 8

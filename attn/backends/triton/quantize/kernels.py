@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from attn.backends.triton.common.arguments import View, view_of
+from attn.backends.triton.common.arguments import BandParams, View, view_of
 from attn.backends.triton.common.hidden import hide, reveal
 from attn.backends.triton.common.launch import Tiles, launch
 from attn.backends.triton.common.numerics import INFINITY, INTERPRETED, clamp, dot, narrow, widen
@@ -16,11 +16,13 @@ from attn.core import blockscaled
 from attn.core.arithmetic import ceil_div
 from attn.core.blockscaled import KeyBlocks, QueryRows
 from attn.core.bound import later
-from attn.core.mask import MaskSpec
+from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.problem import Problem
 from attn.core.target import multiprocessors_of
 
 BLOCK = tl.constexpr(blockscaled.BLOCK)
 CENTRE_SAMPLES = tl.constexpr(blockscaled.CENTRE_SAMPLES)
+MOST_OFFSET = tl.constexpr(MAX_LENGTH)
 SIGN_HASH = tl.constexpr(blockscaled.SIGN_HASH)
 SMALLEST_SCALE = tl.constexpr(blockscaled.SMALLEST_SCALE)
 WIDEST_ROTATION = tl.constexpr(blockscaled.WIDEST_ROTATION)
@@ -55,29 +57,47 @@ class Tokens(NamedTuple):
     packed: tl.constexpr
 
 
+class Reach(NamedTuple):
+    """What tells which of a sequence's keys its queries see."""
+
+    queries: Tokens
+    band: BandParams
+    offsets: Tensor | None
+    banded: tl.constexpr
+
+
 class Place(NamedTuple):
-    """One sequence's tokens."""
+    """One sequence's tokens. Those from `first` to `end` are read, and the others count as zeros."""
 
     sequence: tl.tensor
     batch: tl.tensor
     start: tl.tensor
     length: tl.tensor
+    first: tl.tensor
+    end: tl.tensor
 
 
-def quantize_keys(key: Tensor, value: Tensor, mask: MaskSpec, blocks: KeyBlocks) -> None:
+def quantize_keys(problem: Problem, blocks: KeyBlocks) -> None:
+    query, key, value, mask = problem[:4]
+    band = BandParams(*map(hide, (mask.left, mask.right, mask.offset, mask.bottom_right)))
+    reach = Reach(_query_tokens(query, mask), band, mask.offsets, tl.constexpr(mask.banded))
     ends = _ends_of(mask.k_starts) if mask.k_cumulative else mask.k_ends
     tokens = _tokens(key, mask, mask.k_starts, ends, mask.k_lengths)
     slots, frame = key.shape[0] * blocks.keys.shape[3], (blocks.centres, blocks.rotation)
-    _launch(_value_kernel, PLAIN, slots, tokens, value, blocks.values, blocks.scales)
-    _launch(_centre_kernel, PLAIN, blocks.centres.shape[0], tokens, key, *frame)
-    _launch(_key_kernel, ROTATING, slots, tokens, key, *frame, blocks.keys, blocks.scales)
+    _launch(_value_kernel, PLAIN, slots, tokens, value, reach, blocks.values, blocks.scales)
+    _launch(_centre_kernel, PLAIN, blocks.centres.shape[0], tokens, key, reach, *frame)
+    _launch(_key_kernel, ROTATING, slots, tokens, key, reach, *frame, blocks.keys, blocks.scales)
 
 
 def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:
-    tokens = _tokens(query, mask, mask.q_starts, _ends_of(mask.q_starts), None)
+    tokens = _query_tokens(query, mask)
     slots = query.shape[0] * blockscaled.slots_for(query.shape[1], mask)
     sharing = query.shape[3] // blocks.centres.shape[2]
     _launch(_query_kernel, ROTATING, slots, tokens, query, blocks.centres, blocks.rotation, hide(sharing), *rows)
+
+
+def _query_tokens(query: Tensor, mask: MaskSpec) -> Tokens:
+    return _tokens(query, mask, mask.q_starts, _ends_of(mask.q_starts), None)
 
 
 def _ends_of(starts: Tensor | None) -> Tensor | None:
@@ -116,15 +136,18 @@ def _quickest_run(token_tiles: int, heads: int, longest: int, multiprocessors: i
 
 
 @triton.jit
-def _centre_kernel(tokens: Tokens, run: tl.tensor, key: View, centres: tl.tensor, rotation: tl.tensor) -> None:
+def _centre_kernel(
+    tokens: Tokens, run: tl.tensor, key: View, reach: Reach, centres: tl.tensor, rotation: tl.tensor
+) -> None:
     """Also leaves the rotation for the other kernels, which load it faster than they could work it out."""
     to = _matrix_at(rotation, key.width)
     matrix = narrow(_hadamard(to.shape[0]), rotation.dtype.element_ty)
     tl.store(to, matrix, tl.program_id(0) == 0)
     sequence, head, _ = _split_program(tokens, run)
-    place = _place(tokens, sequence)
-    samples = tl.arange(0, CENTRE_SAMPLES) * tl.maximum(tl.cdiv(place.length, CENTRE_SAMPLES), 1)
-    present = (samples < place.length)[:, None]
+    place = _within_reach(_place(tokens, sequence), reach)
+    step = tl.maximum(tl.cdiv(place.end - place.first, CENTRE_SAMPLES), 1)
+    samples = place.first + tl.arange(0, CENTRE_SAMPLES) * step
+    present = (samples < place.end)[:, None]
     keys = _rotate(_load(tokens, key, place, head, samples), matrix)
     lowest = tl.min(tl.where(present, keys, INFINITY), 0)
     highest = tl.max(tl.where(present, keys, -INFINITY), 0)
@@ -133,7 +156,7 @@ def _centre_kernel(tokens: Tokens, run: tl.tensor, key: View, centres: tl.tensor
     mean = tl.sum(tl.where(inner, keys, 0.0), 0) / tl.maximum(count, 1.0)
     centre = tl.where(count > 0, mean, tl.minimum(tl.maximum(lowest, 0.0), highest))
     centres += _flat_head(tokens, sequence, head) * key.width
-    tl.store(centres + tl.arange(0, key.width), tl.where(place.length > 0, centre, 0.0))
+    tl.store(centres + tl.arange(0, key.width), tl.where(place.end > place.first, centre, 0.0))
 
 
 @triton.jit
@@ -141,6 +164,7 @@ def _key_kernel(
     tokens: Tokens,
     run: tl.tensor,
     key: View,
+    reach: Reach,
     centres: tl.tensor,
     rotation: tl.tensor,
     codes: tl.tensor,
@@ -148,21 +172,25 @@ def _key_kernel(
 ) -> None:
     token_tile, first_head, end_head = _split_program(tokens, run)
     place, first, slot = _locate_block(tokens, token_tile)
+    place = _within_reach(place, reach)
     if first < place.length:
         rows, dims = tl.arange(0, BLOCK), tl.arange(0, key.width)
         matrix = tl.load(_matrix_at(rotation, key.width))
         for head in range(first_head, end_head):
             centre = tl.load(centres + _flat_head(tokens, place.sequence, head) * key.width + dims)
             rotated = _rotate(_load(tokens, key, place, head, first + rows), matrix)
-            centred = tl.where((first + rows < place.length)[:, None], rotated - centre[None, :], 0.0)
+            centred = tl.where(_is_read(place, first + rows)[:, None], rotated - centre[None, :], 0.0)
             index = _flat_head(tokens, place.batch, head) * reveal(tokens.slots) + slot
             _store_block(centred, codes, rows[:, None] * key.width + dims[None, :], scales, index)
 
 
 @triton.jit
-def _value_kernel(tokens: Tokens, run: tl.tensor, value: View, codes: tl.tensor, scales: tl.tensor) -> None:
+def _value_kernel(
+    tokens: Tokens, run: tl.tensor, value: View, reach: Reach, codes: tl.tensor, scales: tl.tensor
+) -> None:
     token_tile, head, _ = _split_program(tokens, run)
     place, first, slot = _locate_block(tokens, token_tile)
+    place = _within_reach(place, reach)
     if first < place.length:
         rows, dims = tl.arange(0, BLOCK), tl.arange(0, value.width)
         numbers = widen(_load(tokens, value, place, head, first + (rows & ~14 | (rows & 12) >> 1 | (rows & 2) << 2)))
@@ -244,7 +272,7 @@ def _start(tokens: Tokens, sequence: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _place(tokens: Tokens, sequence: tl.tensor) -> Place:
-    """Clamps as kernels/mask.cuh does."""
+    """Clamps as the CUDA kernels' mask.cuh does."""
     start, end = _start(tokens, sequence), reveal(tokens.rows).to(tl.int64)
     if tokens.ends is not None:
         end = tl.load(tokens.ends + sequence).to(tl.int64)
@@ -254,14 +282,32 @@ def _place(tokens: Tokens, sequence: tl.tensor) -> Place:
             wanted += tl.load(tokens.starts + sequence)
         end = tl.minimum(end, wanted)
     length = clamp(end, start, reveal(tokens.rows)).to(tl.int32) - start
-    return Place(sequence, sequence * 0 if tokens.packed else sequence, start, length)
+    return Place(sequence, sequence * 0 if tokens.packed else sequence, start, length, length * 0, length)
+
+
+@triton.jit
+def _within_reach(place: Place, reach: Reach) -> Place:
+    first, end = place.first, place.end
+    if reach.banded:
+        queries = _place(reach.queries, place.sequence).length
+        offset = (place.length - queries) * reveal(reach.band.bottom_right) + reveal(reach.band.offset)
+        if reach.offsets is not None:
+            offset += clamp(tl.load(reach.offsets + place.sequence), -MOST_OFFSET, MOST_OFFSET)
+        first = clamp(offset - reveal(reach.band.left), 0, place.length)
+        end = clamp(queries + offset + reveal(reach.band.right), first, place.length)
+    return Place(place.sequence, place.batch, place.start, place.length, first, end)
+
+
+@triton.jit
+def _is_read(place: Place, rows: tl.tensor) -> tl.tensor:
+    return (rows >= place.first) & (rows < place.end)
 
 
 @triton.jit
 def _load(tokens: Tokens, view: View, place: Place, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     per_group = reveal(tokens.heads_per_group)
     pointers = address(view, place.batch, place.start + rows, head // per_group, head % per_group)
-    return load_tile(rows_at(view, pointers, rows < place.length), tl.arange(0, view.width))
+    return load_tile(rows_at(view, pointers, _is_read(place, rows)), tl.arange(0, view.width))
 
 
 @triton.jit
