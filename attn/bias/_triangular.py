@@ -1,6 +1,7 @@
 """Causal masks and windows in which each batch element is one sequence."""
 
 from dataclasses import dataclass
+from functools import reduce
 from itertools import zip_longest
 
 import torch
@@ -10,6 +11,7 @@ from attn.bias import _checks as checks
 from attn.bias._base import AttentionBias, Shape, check_derivable
 from attn.bias._checks import MaskError
 from attn.bias._moving import Device
+from attn.bias._terms import overlay
 from attn.core.mask import MaskSpec
 
 _CAUSAL_FROM_TOP_LEFT = MaskSpec(right=0, bottom_right=False)
@@ -33,6 +35,8 @@ class LowerTriangularMask(AttentionBias):
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
     """`LowerTriangularMask`, with `bias` added to the scores."""
 
+    _added: tuple[Tensor, ...] = ()  # kept apart from `_bias`, since their sum may be far larger than any of them
+
     def __init__(self, bias: Tensor) -> None:
         if not isinstance(bias, Tensor) or not bias.is_floating_point():
             raise MaskError(f"bias must be a float tensor, got {getattr(bias, 'dtype', type(bias).__name__)}")
@@ -40,19 +44,25 @@ class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
         self._bias = bias
 
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
-        return LowerTriangularMaskWithTensorBias(self._bias + super().add_bias(bias)._bias)
+        both = LowerTriangularMaskWithTensorBias(self._bias)
+        both._added = (*self._added, super().add_bias(bias)._bias)
+        return both
 
     def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
-        return MaskSpec(right=0, bottom_right=False, bias=self._bias)
+        spec = MaskSpec(right=0, bottom_right=False, bias=self._bias)
+        for bias in self._added:
+            spec = overlay(spec, MaskSpec(bias=bias))
+        return spec
 
     # As in xformers, `materialize` is the sum of the mask and the tensor, so it broadcasts and promotes.
     def _dense_spec(self, shape: Shape, dtype: torch.dtype, device: torch.device | str) -> tuple[MaskSpec, Shape]:
-        sizes = zip_longest(reversed(shape), reversed(self._bias.shape), fillvalue=1)
-        shape = tuple(own if asked == 1 else asked for asked, own in sizes)[::-1]
+        for bias in (self._bias, *self._added):
+            sizes = zip_longest(reversed(shape), reversed(bias.shape), fillvalue=1)
+            shape = tuple(own if asked == 1 else asked for asked, own in sizes)[::-1]
         return super()._dense_spec(shape, dtype, device)
 
     def _dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        return torch.promote_types(dtype, self._bias.dtype)
+        return reduce(torch.promote_types, [bias.dtype for bias in (self._bias, *self._added)], dtype)
 
 
 class LowerTriangularFromBottomRightMask(AttentionBias):

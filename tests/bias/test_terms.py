@@ -1,6 +1,7 @@
 """Terms that are each linear in the length stay so when they are combined."""
 
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -40,6 +41,16 @@ def test_no_square_is_made(names, expanded):
         for dense in lower(mask, B, M, N, torch.device("cpu")).dense_terms:
             assert dense.untyped_storage().nbytes() <= dense.itemsize * B * H * N
         torch.testing.assert_close(mask.materialize((B, H, M, N)), summed(terms).float().expand(B, H, M, N))
+
+
+def test_add_bias_keeps_its_terms_apart():
+    rows, keys, heads = terms = [term(name, torch.float32) for name in ("rows", "keys", "heads")]
+    mask = LowerTriangularMask().add_bias(rows).add_bias(keys).add_bias(heads)
+    keys.neg_()
+    assert all(dense.numel() <= B * H * N for dense in lower(mask, B, M, N, torch.device("cpu")).dense_terms)
+    expected = summed(terms) + LowerTriangularMask().materialize((M, N))
+    for each in (mask, pickle.loads(pickle.dumps(mask)), mask.to(torch.float64)):
+        torch.testing.assert_close(each.materialize((M, N)).float(), expected)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
