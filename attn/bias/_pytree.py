@@ -14,7 +14,7 @@ from attn.bias._seqinfo import _SeqLenInfo
 from attn.core.torch_private import GetAttrKey, register_pytree_node
 
 # Every attribute of a seqinfo but its tensors is of this kind too.
-_HOST_ATTRIBUTES = ("_batch_sizes", "max_seqlen_q", "max_seqlen_k", "causal_diagonal")
+_HOST_ATTRIBUTES = ("_batch_sizes", "max_seqlen_q", "max_seqlen_k", "_few_queries", "causal_diagonal")
 _UNSET_BY_NONE = ("_left", "_right")  # then left out of the structure, which stored programs compare
 
 

@@ -9,7 +9,9 @@ from attn.bias import _checks as checks
 from attn.bias import _steps as steps
 from attn.bias._base import AttentionBias, Shape
 from attn.bias._checks import MaskError
+from attn.core.kinds import EXACT_UP_TO
 from attn.core.mask import MAX_LENGTH, UNBOUNDED, MaskSpec
+from attn.core.torch_private import is_exporting
 
 
 @dataclass(eq=False, kw_only=True)
@@ -47,9 +49,16 @@ class SequenceMask(AttentionBias):
     max_seqlen_q: int | None = None
     max_seqlen_k: int | None = None
 
+    # What compiled code reads of `max_seqlen_q`, to tell a batch of decodes: a power of two up to 16, or else 0.
+    _few_queries = 0
+
     def __post_init__(self) -> None:
         self._check_combination()
         self._band()
+        if not torch.compiler.is_compiling() and type(most := self.max_seqlen_q) is int:
+            self._few_queries = 1 << (most - 1).bit_length() if 0 < most <= EXACT_UP_TO else 0
+        elif isinstance(self.max_seqlen_q, int):  # a constant of the graph, or one of its inputs
+            self._few_queries = self.max_seqlen_q
 
     def _check_combination(self) -> None:
         if self.key_lengths is not None and self.key_ends is not None:
@@ -133,9 +142,11 @@ class SequenceMask(AttentionBias):
         return 0, checks.table("offset", offset, device, sequences)
 
     def _bounds(self) -> tuple[int, int]:
-        """Compiled code does without them: to read one would tie its graph to the value."""
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        """A graph that read them might be tied to their values. A stored program serves all lengths."""
+        if is_exporting() or torch.jit.is_tracing():
             return 0, 0
+        if torch.compiler.is_compiling():
+            return checks.integer("max_seqlen_q", self._few_queries, 0), 0
         max_q, max_k = self.max_seqlen_q, self.max_seqlen_k
         return (
             0 if max_q is None else checks.integer("max_seqlen_q", max_q, 0),

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import attn
 from attn import bias
 from attn import memory_efficient_attention as attention
+from attn.ops import passes
 from tests.api.plain import DEVICES, assert_close, normal, plain_attention, qkv, with_gradients
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
@@ -163,15 +164,31 @@ def test_a_mask_built_inside_compiled_code_serves_all_lengths(name):
     assert counter.frame_count == 2  # at first Dynamo takes any int for a constant
 
 
-def test_bounds_on_lengths_never_recompile():
-    run, counter = compiled(lambda x, mask: attention(x, x, x, mask))
-    x = normal(1, 12, 2, 8)
-    for first in (6, 7, 11):
-        mask = bias.SequenceMask(
-            cu_seqlens_q=torch.tensor([0, first, 12]).int(), max_seqlen_q=first, max_seqlen_k=first
-        )
-        assert_close(run(x, mask), attention(x, x, x, mask))
+def test_long_bounds_never_recompile():
+    model = torch.nn.Module()  # whose integers the compiler takes for constants
+    run, counter = compiled(lambda x: attention(x, x, x, model.mask))
+    x = normal(1, 40, 2, 8)
+    for first in (20, 21, 39):
+        starts = torch.tensor([0, first, 40]).int()
+        model.mask = bias.SequenceMask(cu_seqlens_q=starts, max_seqlen_q=first, max_seqlen_k=first)
+        assert_close(run(x), attention(x, x, x, model.mask))
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["passed", "built inside"])
+def test_compiled_code_can_tell_a_batch_of_decodes(inside, monkeypatch):
+    bounds, run_forward = [], passes.run_forward
+    monkeypatch.setattr(passes, "run_forward", lambda call: bounds.append(call.mask.max_q) or run_forward(call))
+    x, starts = normal(1, 3, 2, 8), torch.arange(4).int()
+
+    def mask_of(most):
+        return bias.SequenceMask(cu_seqlens_q=starts, max_seqlen_q=most)
+
+    run, counter = compiled(lambda x, given: attention(x, x, x, mask_of(given) if inside else given))
+    for most in (1, 500, 4, 70, 1):
+        assert_close(run(x, most if inside else mask_of(most)), x)
+    assert bounds[::2] == [1, 4, 1]
+    assert counter.frame_count == 2
 
 
 def packed_by_data(x, kept):
