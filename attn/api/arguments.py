@@ -159,7 +159,11 @@ def _lowered(attn_bias: Bias, query: Tensor, key: KV, value: KV) -> MaskSpec:
     try:
         shape = query.shape
         mask = lower(attn_bias, shape[0], shape[1], codes.shape[1], query.device, query)
-        return mask if len(shape) != 5 else _in_groups(mask, shape[2], shape[3])
+        return (
+            mask
+            if len(shape) != 5 or (mask.bias is None and mask.keep is None)
+            else _in_groups(mask, shape[2], shape[3])
+        )
     except (IndexError, RuntimeError, ValueError) as error:
         failure = error
     # A fault in the tensors is the likelier cause, so it is named first.
@@ -169,10 +173,9 @@ def _lowered(attn_bias: Bias, query: Tensor, key: KV, value: KV) -> MaskSpec:
 
 def _in_groups(mask: MaskSpec, groups: int, heads: int) -> MaskSpec:
     """A tensor may be [B, G * H, Mq, Mk]. That cannot be taken for [G, H, Mq, Mk], unless both mean the same."""
-    for name, dense in (("bias", mask.bias), ("second_bias", mask.second_bias), ("keep", mask.keep)):
-        if dense is not None and dense.ndim == 4 and dense.shape[1] == groups * heads:
-            mask = mask._replace(**{name: dense.unflatten(1, (groups, heads))})  # type: ignore[arg-type]
-    return mask
+    return mask.map_dense(
+        lambda x: x.unflatten(1, (groups, heads)) if x.ndim == 4 and x.shape[1] == groups * heads else x
+    )
 
 
 def parts_of(kv: KV) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -200,7 +203,7 @@ def _is_wrapped(tensor: Tensor) -> bool:
 
 
 def mask_of(attn_bias: Bias, query: Tensor, key: Tensor) -> MaskSpec:
-    mask = lower(attn_bias, query.shape[0], query.shape[1], key.shape[1], query.device, query)
+    mask = _lowered(attn_bias, query, key, key)
     check_mask(mask, query, key)
     return mask
 

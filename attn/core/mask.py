@@ -1,7 +1,7 @@
 """`MaskSpec`: the one description that every mask and bias lowers to."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
@@ -153,6 +153,16 @@ class MaskSpec(NamedTuple):
     @property
     def dense_terms(self) -> list[Tensor]:
         return [term for term in (self.bias, self.second_bias, self.keep) if term is not None]
+
+    def map_dense(self, change: Callable[[Tensor], Tensor]) -> "MaskSpec":
+        bias, second, keep = [
+            None if term is None else change(term) for term in (self.bias, self.second_bias, self.keep)
+        ]
+        return self._replace(bias=bias, second_bias=second, keep=keep)
+
+    def with_biases_swapped(self) -> "MaskSpec":
+        """A pass gives the first bias its gradient. Two that both learn are rare enough to take a pass each."""
+        return self._replace(bias=self.second_bias, second_bias=self.bias)
 
     @property
     def places_rows(self) -> bool:

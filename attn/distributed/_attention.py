@@ -7,7 +7,6 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.api.arguments import Bias, Op, make_call, mask_of
-from attn.bias._terms import with_one_bias
 from attn.core.mask import UNBOUNDED, MaskSpec
 from attn.core.torch_private import are_transforms_active
 from attn.distributed import _ulysses
@@ -126,7 +125,7 @@ def whole_mask(attn_bias: Bias, call: Call, queries: int, keys: int) -> tuple[Ma
         for shard, rows in ((call.query, queries), (call.key, keys))
     )
     try:
-        mask = with_one_bias(mask_of(attn_bias, query, key))
+        mask = mask_of(attn_bias, query, key)
     except ValueError as error:
         whole = f"attn_bias must describe the whole sequence, of {queries} queries and {keys} keys, and not a shard"
         raise type(error)(f"{error} ({whole})") from None
@@ -136,7 +135,7 @@ def whole_mask(attn_bias: Bias, call: Call, queries: int, keys: int) -> tuple[Ma
         raise NotImplementedError("context parallelism does not take a TopKMask, whose keys may lie on any rank")
     if mask.by_blocks:
         raise NotImplementedError("context-parallel attention does not take a FunctionMask or a BlockSparseMask")
-    for term in (mask.bias, mask.keep, mask.slopes):
+    for term in (*mask.dense_terms, mask.slopes):
         _check_plain({"attn_bias": term})
     return mask, geometry_of(attn_bias, mask, query.shape[0], queries, keys)
 
@@ -145,27 +144,25 @@ def with_flat_heads(call: Call, mask: MaskSpec) -> Call:
     """The call under `mask`, with the one dimension of heads that the strategies expect."""
     heads = as_bmghk(call.query).shape[2:4]
 
-    def flat_dense(dense: Tensor | None) -> Tensor | None:
-        if dense is None:
-            return None
+    def flat_dense(dense: Tensor) -> Tensor:
         dense = as_bghmn(dense, call.query.ndim)
         return (dense if dense.shape[1:3] == (1, 1) else dense.expand(-1, *heads, -1, -1)).flatten(1, 2)
 
     query, key, value = (as_bmghk(tensor).flatten(2, 3) for tensor in (call.query, call.key, call.value))
-    learns_bias = _learns_bias(mask)
+    learns_bias = _learns(mask.bias)
     return call._replace(
         query=query,
         key=key,
         value=value,
         sinks=None if call.sinks is None else call.sinks.flatten(),
-        mask=mask._replace(bias=flat_dense(mask.bias), keep=flat_dense(mask.keep)),
+        mask=mask.map_dense(flat_dense),
         needs_gradient=call.needs_gradient or learns_bias,
         needs_bias_gradient=learns_bias,
     )
 
 
-def _learns_bias(mask: MaskSpec) -> bool:
-    return torch.is_grad_enabled() and mask.bias is not None and mask.bias.requires_grad
+def _learns(bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and bias is not None and bias.requires_grad
 
 
 def _check_options(strategy: Any, layout: Any, length: Any, spare_sms: Any) -> None:
@@ -246,7 +243,10 @@ def _describe_mask(mask: MaskSpec, geometry: Geometry) -> dict[str, Any]:
         "the list of ALiBi slopes": values_of(mask.slopes),
         "the float bias": values_of(mask.bias),
         "the bool mask": values_of(mask.keep),
-        "whether the bias requires grad": _learns_bias(mask),
+        "whether the bias requires grad": _learns(mask.bias),
+        "the shape of the second float bias": _shape_of(mask.second_bias),
+        "the second float bias": values_of(mask.second_bias),
+        "whether the second bias requires grad": _learns(mask.second_bias),
     }
 
 

@@ -146,4 +146,8 @@ class _RingAttention(torch.autograd.Function):
             raise NotImplementedError("attn has no second derivative: the ring cannot run with create_graph=True")
         call, saved = routes.saved_call(ctx)
         dout = torch.zeros_like(saved.out) if dout is None else dout
-        return None, None, *ctx.ring.backward(call, saved, dout, dlse), None  # its mask has no second bias
+        gradients = ctx.ring.backward(call, saved, dout, dlse)
+        if not ctx.needs_input_grad[-1]:
+            return None, None, *gradients, None
+        swapped = call._replace(mask=call.mask.with_biases_swapped())
+        return None, None, *gradients, ctx.ring.backward(swapped, saved, dout, dlse).dbias

@@ -28,8 +28,8 @@ class Block(NamedTuple):
         slopes = whole.slopes
         if whole.packed and slopes is not None and slopes.ndim == 2 and slopes.shape[0] > 1:
             slopes = cut(slopes, self.sequences, 0)
-        bias, keep = (None if dense is None else self.part_of(dense) for dense in (whole.bias, whole.keep))
-        mask = self.band._replace(bias=bias, keep=keep, slopes=slopes)
+        mask = self.band._replace(bias=whole.bias, second_bias=whole.second_bias, keep=whole.keep, slopes=slopes)
+        mask = mask.map_dense(self.part_of)
         if not self.tables:
             return mask
         q_starts, k_starts, k_ends, offsets = (

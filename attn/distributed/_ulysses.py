@@ -47,8 +47,7 @@ def attend(link: Link, call: ops.Call, queries: Sharding, keys: Sharding, spare_
 
     query, key, value = _Exchange.apply(link, (of_queries, of_keys, of_keys), True, call.query, key, value)
     own, mask = of_queries.heads[link.rank], call.mask
-    bias, keep = (_own_heads(dense, own, 1) for dense in (mask.bias, mask.keep))
-    mask = mask._replace(bias=bias, keep=keep, slopes=_own_heads(mask.slopes, own, -1))
+    mask = mask.map_dense(lambda dense: _own_heads(dense, own, 1))._replace(slopes=_own_heads(mask.slopes, own, -1))
     needs_lse = call.needs_lse
     call = call._replace(query=query, key=key, value=value, sinks=_own_heads(call.sinks, own, 0), mask=mask)
     with ops.sparing_sms(spare_sms):
@@ -63,7 +62,7 @@ def _repeated(tensor: Tensor, copies: int) -> Tensor:
     return tensor.unsqueeze(3).expand(-1, -1, -1, copies, -1).flatten(2, 3)
 
 
-def _own_heads(tensor: Tensor | None, heads: range, dim: int) -> Tensor | None:
+def _own_heads(tensor: Any, heads: range, dim: int) -> Any:
     return tensor if tensor is None or tensor.shape[dim] == 1 else cut(tensor, heads, dim)
 
 

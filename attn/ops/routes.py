@@ -197,8 +197,7 @@ def _differentiate(
     found = backward(call, saved, dout, dlse, False)
     if not of_second_bias:
         return *found[:5], None, *found.dcaptured
-    # A pass gives one bias its gradient. Two that both learn are rare enough to take a pass each.
-    swapped = call.mask._replace(bias=call.mask.second_bias, second_bias=bias)
+    swapped = call.mask.with_biases_swapped()
     second = backward(_learning(call, 0)._replace(mask=swapped, needs_bias_gradient=True), saved, dout, dlse, False)
     return *found[:5], second.dbias, *found.dcaptured
 

@@ -163,6 +163,29 @@ def test_results_under_a_huge_fill_can_be_merged(ranks, strategy):
     ranks.run(2, _huge_fill, strategy)
 
 
+def _two_biases(group, strategy):
+    torch.manual_seed(0)
+    inputs = torch.randn(3, 1, 14, 2, 2, 8)
+    rows, keys = torch.randn(1, 4, 14, 1, requires_grad=True), torch.randn(14, requires_grad=True)
+    mask = LowerTriangularMask() + rows + keys
+    shards = [shard_sequence(tensor, group=group) for tensor in inputs]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape[-2:]) or x, lambda x: x):
+        out, lse = context_parallel_attention(*shards, mask, group=group, strategy=strategy, return_lse=True)
+    assert (14, 14) not in saved
+    gradients = torch.autograd.grad(out.square().sum() + lse.sum(), (rows, keys))
+    for each in gradients:
+        dist.all_reduce(each, group=group)
+    whole, lse = memory_efficient_attention(*inputs, mask, return_lse=True)
+    torch.testing.assert_close(gather_sequence(out.detach(), group=group), whole)
+    torch.testing.assert_close(gradients, torch.autograd.grad(whole.square().sum() + lse.sum(), (rows, keys)))
+
+
+@pytest.mark.parametrize("strategy", ["ring", "ulysses"])
+def test_two_linear_biases_make_no_square(ranks, strategy):
+    ranks.run(2, _two_biases, strategy)
+
+
 def _collectives(group, options):
     context_parallel_attention(**qkv(), group=group)
     with pytest.MonkeyPatch.context() as patch:
