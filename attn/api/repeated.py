@@ -16,6 +16,8 @@ from attn.ops import passes
 from attn.ops.library import needs_op
 from attn.ops.preparing import Prepared
 
+_NUMBERS = frozenset((float, int, type(None)))  # a tensor may change in place, and 1 + 0j equals 1
+
 
 class RepeatedAttention:
     """Takes [B, H, M, K], and gives [B, M, H, K].
@@ -29,12 +31,11 @@ class RepeatedAttention:
         self._last: tuple[Hashable, Any, Prepared] | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None) -> Tensor:
-        plain = type(query) is type(key) is type(value) is Tensor and not isinstance(scale, Tensor)
+        plain = type(query) is type(key) is type(value) is Tensor and {type(scale), type(softcap)} <= _NUMBERS
         likeness = None
         if plain and not (torch.is_grad_enabled() or is_watched() or is_any_autocast_enabled()):
             shared = key.data_ptr() == value.data_ptr()
-            precision = query.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
-            likeness = _layout(query), _layout(key), _layout(value), shared, precision, scale, softcap
+            likeness = passes.key_of((_layout(query), _layout(key), _layout(value), shared, scale, softcap), query)
             if (last := self._last) is not None and last[0] == likeness:
                 return last[2].run((query, key, value, *last[1]), None).out
 

@@ -13,7 +13,7 @@ from attn.core.problem import Outputs
 from attn.distributed._link import Link, Shift, Tensors
 from attn.distributed._schedule import Block, RingStep, Schedule
 from attn.distributed._sharding import cut
-from attn.distributed._softmax import RunningSoftmax, rows_of, runs_triton
+from attn.distributed._softmax import OnlineMerge, rows_of, runs_triton
 from attn.ops import AttentionGradients, Call, passes, routes, sparing_sms
 from attn.ops.layout import as_bghm
 from attn.ops.residual import with_residual
@@ -33,7 +33,7 @@ class Ring(NamedTuple):
     def forward(self, call: Call) -> Outputs:
         opening, closing, remote = self.schedule
         steps = [opening._replace(blocks=opening.blocks + closing.blocks), *remote]
-        softmax = RunningSoftmax(call)
+        softmax = OnlineMerge(call)
         keys: Tensors = call.key, call.value
         for step, following in zip(steps, [*remote, None], strict=True):
             wait = self.link.post([_fetch(call, following)] if following else [])

@@ -1,4 +1,4 @@
-"""`RunningSoftmax`: the output and LSE over the keys that a rank has met so far, in float32 at least."""
+"""`OnlineMerge`: the output and LSE over the keys that a rank has met so far, in float32 at least."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from attn.ops import Call, passes
 from attn.ops.preparing import empty_outputs, fill_empty_rows
 
 
-class RunningSoftmax:
+class OnlineMerge:
     """Merging outputs is most of what a ring adds to its kernels' time, so on a GPU they are merged two at a time."""
 
     def __init__(self, call: Call) -> None:

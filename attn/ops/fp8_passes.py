@@ -47,7 +47,7 @@ def _attend(kernels: Fp8Kernels, spec: Spec, blocks: KeyBlocks, rows: QueryRows)
 
 
 def _run(step: _Step, makes: str, call: Call, out: Any = None, blocks: Any = None, rows: Any = None) -> Any:
-    key = Key(*passes.key_of(preparing.describe_forward(call, out), call))
+    key = Key(*passes.key_of(preparing.describe_forward(call, out), call.query))
     return (CACHE.get((step, key)) or remember((step, key), _prepare(step, makes, key))).run(call, out, blocks, rows)
 
 

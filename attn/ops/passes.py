@@ -39,14 +39,14 @@ def sparing_sms(count: int) -> Iterator[None]:
         SPARE_SMS.reset(token)
 
 
-def key_of(classes: tuple[Hashable, ...], call: Call) -> tuple[Any, ...]:
+def key_of(classes: tuple[Hashable, ...], query: Tensor) -> tuple[Any, ...]:
     """The fields of a `Key`."""
-    precision = torch.backends.cuda.matmul.fp32_precision if call.query.dtype is torch.float32 else None
+    precision = torch.backends.cuda.matmul.fp32_precision if query.dtype is torch.float32 else None
     return classes, is_deterministic(), SPARE_SMS.get(), precision
 
 
 def prepared_forward(call: Call, out: Tensor | None, classes: tuple[Hashable, ...]) -> Prepared:
-    key = key_of(classes, call)
+    key = key_of(classes, call.query)
     prepared = CACHE.get(key)
     if prepared is None:
         check_call(call, out)
@@ -56,7 +56,7 @@ def prepared_forward(call: Call, out: Tensor | None, classes: tuple[Hashable, ..
 
 def prepared_heads_first(call: Call) -> Prepared:
     """Its launch takes Q, K and V as [B, H, M, K], which saves their owner three views. `call` has those views."""
-    key = key_of(describe_forward(call, None), call)
+    key = key_of(describe_forward(call, None), call.query)
     prepared = CACHE.get((key, "heads first"))
     if prepared is None:
         check_call(call, None)
@@ -84,20 +84,20 @@ def backward_arguments(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | 
 def prepared_after(forward: Prepared, call: Call, saved: Outputs, dout: Any, spare_sms: int) -> Prepared | None:
     """For the very tensors that `forward` ran on, whose classes its key has. None unless it gives all the gradients."""
     try:
-        key = forward, key_of((tensor_class(dout, 2),), call)
+        key = forward, key_of((tensor_class(dout, 2),), call.query)
     except UNREADABLE:
         return None
     prepared = CACHE.get(key)
     needs_no_more = call.sinks is None and call.mask.second_bias is None and call.score_mod is None
     if prepared is None and needs_no_more and dout.dtype is call.query.dtype:
-        whole = Key(*key_of(describe_backward(*backward_arguments(call, saved, dout, None)), call))
+        whole = Key(*key_of(describe_backward(*backward_arguments(call, saved, dout, None)), call.query))
         prepared = remember(key, preparing.prepare_backward(whole._replace(spare_sms=spare_sms)))
     return prepared
 
 
 def run_backward(arguments: tuple[Any, ...], classes: tuple[Hashable, ...] | None = None) -> AllGradients:
     call, _, _, lse, residual, _ = arguments
-    key = key_of(classes or describe_backward(*arguments), call)
+    key = key_of(classes or describe_backward(*arguments), call.query)
     prepared = CACHE.get(key) or remember(key, preparing.prepare_backward(Key(*key)))
     dq, dk, dv, delta, dbias, dcaptured = prepared.run(*arguments)
     if dcaptured:
@@ -123,7 +123,7 @@ def specs_of(call: Call, out: Tensor | None = None, target: Target | None = None
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
     call = unflatten(list(map(readable, spread(call))))
-    return preparing.specs_of(Key(*key_of(describe_forward(call, readable(out)), call)), target)
+    return preparing.specs_of(Key(*key_of(describe_forward(call, readable(out)), call.query)), target)
 
 
 def claim(out: Tensor, call: Call) -> None:

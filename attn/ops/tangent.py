@@ -81,7 +81,7 @@ def run_tangent(*arguments: Any) -> tuple[Tensor, Tensor]:
             each if each is None else each.to(call.lse_dtype).contiguous() for each in (lse, residual, sinks)
         )
         given = call, out, lse, residual, *operands, bias, sinks, second_bias
-        key = key_of(_describe(*given), call)
+        key = key_of(_describe(*given), call.query)
         return (CACHE.get(key) or remember(key, _prepare(Key(*key)))).run(*given)[:2]
 
 

@@ -35,3 +35,15 @@ def test_a_call_that_needs_a_gradient_gets_it():
     with torch.no_grad():
         assert not repeated(x, x, x, None, None).requires_grad
     assert repeated(x, x, x, None, None).requires_grad
+
+
+@torch.no_grad()
+def test_a_repeat_is_not_taken_for_a_call_that_only_compares_equal():
+    repeated, x = RepeatedAttention(None), torch.randn(1, 2, 5, 16, device=DEVICE)
+    softcap = torch.tensor(1.0)
+    before = repeated(x, x, x, 1.0, softcap)
+    softcap += 4
+    assert not torch.equal(repeated(x, x, x, 1.0, softcap), before)
+    assert torch.equal(repeated(x, x, x, 1.0, 1.0), before)
+    with pytest.raises(ValueError, match="scale must be a finite number"):
+        repeated(x, x, x, 1 + 0j, 1.0)
