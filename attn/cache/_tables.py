@@ -170,6 +170,8 @@ class Tables:
             max_seqlen_q=max(batch.queries, default=0),
             max_seqlen_k=None if padded else 1 << (max(batch.lengths, default=0) - 1).bit_length(),
         )
+        if padded:  # one compiled graph serves every step of these sizes, so only they may tell a batch of decodes
+            mask._few_queries = int(most_rows <= sequences)
         return mask, lists
 
     def _page_table(self, padded: bool) -> PageTable:

@@ -228,6 +228,7 @@ def test_compiled_steps_share_a_graph():
     with torch._dynamo.config.patch(error_on_recompile=True):
         for number in range(4):
             compiled(ROWS * number, cache.reserve({sequence: 2}, **PADDED))
+        compiled(ROWS, cache.reserve({cache.allocate(): 1}, **PADDED))
     assert cache.gather(0, sequence)[0][::2, 0, 0].tolist() == [0, 1, 2, 3]
 
 
