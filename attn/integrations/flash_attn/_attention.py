@@ -8,6 +8,7 @@ from torch import Tensor
 
 import attn
 from attn.bias import AttentionBias
+from attn.core.torch_private import is_any_autocast_enabled
 from attn.integrations.flash_attn._checks import check_rank, check_table
 from attn.integrations.flash_attn._masks import with_slopes
 
@@ -49,6 +50,8 @@ def cap_of(softcap: float | None) -> float | None:
 
 def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:
     """FlashAttention's result has the query's dtype, whatever autocast's is."""
+    if not is_any_autocast_enabled():
+        return _AS_IT_IS
     device = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is not q.dtype:
         return torch.autocast(device, enabled=False)
@@ -60,9 +63,10 @@ def as_one_batch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Packed rows as a batch of 1. Pages stay as they are."""
     rank = 4 if paged else 3
-    check_rank("q", q, 3)
-    check_rank("k", k, rank)
-    check_rank("v", v, rank)
+    if not (type(q) is type(k) is type(v) is Tensor and q.ndim == 3 and k.ndim == v.ndim == rank):
+        check_rank("q", q, 3)
+        check_rank("k", k, rank)
+        check_rank("v", v, rank)
     if paged or cu_seqlens_q is None or cu_seqlens_k is None:  # otherwise the mask checks them
         check_table("cu_seqlens_q", cu_seqlens_q, q.device)
         check_table("cu_seqlens_k", cu_seqlens_k, q.device, cu_seqlens_q.shape[0])

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from attn.bias import ALiBi, AttentionBias, LowerTriangularFromBottomRightMask, SequenceMask
+from attn.bias._checks import table
+from attn.core.mask import UNBOUNDED, MaskSpec
 from attn.integrations.flash_attn._checks import can_read
 
 Window = Sequence[int]
@@ -66,14 +68,42 @@ def sequence_mask(
         causal=bool(causal),
         window_left=left,
         window_right=right,
-        max_seqlen_q=max_seqlen_q if type(max_seqlen_q) is int else _hint(max_seqlen_q),
-        max_seqlen_k=max_seqlen_k if type(max_seqlen_k) is int else _hint(max_seqlen_k),
+        max_seqlen_q=_hint(max_seqlen_q),
+        max_seqlen_k=_hint(max_seqlen_k),
     )
+
+
+class _Packed(AttentionBias):
+    """A `SequenceMask` with nothing else to say. A varlen call makes a new mask, and would spend longest on that."""
+
+    def __init__(self, causal: bool, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_q: int, max_k: int) -> None:
+        self.cu_seqlens_q, self.cu_seqlens_k = cu_seqlens_q, cu_seqlens_k
+        self.right, self.max_q, self.max_k = 0 if causal else UNBOUNDED, max_q, max_k
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        q_starts, k_starts = table("cu_seqlens_q", self.cu_seqlens_q, device), self.cu_seqlens_k
+        if k_starts is not q_starts:
+            table("cu_seqlens_k", k_starts, device, q_starts.numel())
+        return MaskSpec(
+            UNBOUNDED, self.right, True, 0, None, q_starts, k_starts, None, None, None, 0, False, self.max_q,
+            self.max_k, True,
+        )  # fmt: skip
+
+
+def packed_mask(
+    causal: bool, window_size: Window, k: Tensor, cu_q: Tensor, cu_k: Tensor, max_q: Longest, max_k: Longest
+) -> AttentionBias:
+    """`sequence_mask` for packed rows, all of which are used."""
+    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and _sides(causal, window_size) == (None, None):
+        max_q, max_k = _hint(max_q) or 0, _hint(max_k) or 0
+        if type(max_q) is type(max_k) is int and min(max_q, max_k) >= 0 and type(cu_q) is Tensor and cu_q.numel():
+            return _Packed(causal, cu_q, cu_k, max_q, max_k)
+    return sequence_mask(causal, window_size, k, cu_q, cu_k, max_q, max_k)
 
 
 def _hint(longest: Any) -> int | None:
     """It changes no result, so it is not worth a wait for the GPU or a break in a compiled graph."""
-    if not isinstance(longest, Tensor):
+    if type(longest) is int or not isinstance(longest, Tensor):
         return longest
     return int(longest) if can_read(longest) else None
 

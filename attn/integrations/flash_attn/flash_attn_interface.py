@@ -11,7 +11,7 @@ from torch import Tensor
 from attn.integrations.flash_attn._attention import as_one_batch, attend, refuse_dropout_mask
 from attn.integrations.flash_attn._cache import Rotary, append, cache_of
 from attn.integrations.flash_attn._checks import check_options, check_rank, unpacked
-from attn.integrations.flash_attn._masks import Longest, Window, dense_mask, is_banded, sequence_mask
+from attn.integrations.flash_attn._masks import Longest, Window, dense_mask, is_banded, packed_mask, sequence_mask
 from attn.integrations.flash_attn._passes import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -115,7 +115,8 @@ def flash_attn_varlen_func(
     q, k, v = as_one_batch(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table is not None)
     if return_attn_probs:
         refuse_dropout_mask("return_attn_probs", dropout_p)
-    mask = sequence_mask(causal, window_size, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table)
+    layout = causal, window_size, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    mask = packed_mask(*layout) if block_table is None else sequence_mask(*layout, block_table)
     result = attend(
         q, k, v, mask, dropout_p, softmax_scale, softcap, alibi_slopes, deterministic, s_aux, return_attn_probs
     )

@@ -12,7 +12,7 @@ import attn
 from attn.integrations.flash_attn._attention import as_one_batch
 from attn.integrations.flash_attn._cache import Rotary, append, cache_of
 from attn.integrations.flash_attn._checks import check_options, check_rank, describe, split_heads, unpacked
-from attn.integrations.flash_attn._masks import Longest, Window, dense_mask, is_banded, sequence_mask
+from attn.integrations.flash_attn._masks import Longest, Window, dense_mask, is_banded, packed_mask, sequence_mask
 from attn.integrations.flash_attn_3._attention import Extras, attend
 
 
@@ -101,7 +101,9 @@ def flash_attn_varlen_func(
         q, k, v = as_one_batch(q, k, v, cu_seqlens_q, cu_seqlens_k, False)
     else:
         check_rank("q", q, 4)
-    mask = sequence_mask(causal, window_size, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, end=seqused_k)
+    layout = causal, window_size, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    whole = packed and seqused_q is None and seqused_k is None and not attention_chunk
+    mask = packed_mask(*layout) if whole else sequence_mask(*layout, end=seqused_k)
     extras = Extras(qv, q_descale, k_descale, v_descale, attention_chunk, seqused_q)
     result = attend(q, k, v, mask, extras, softmax_scale, softcap, deterministic, s_aux, return_attn_probs)
     return _without_batch(result) if packed else result
