@@ -78,9 +78,9 @@ def test_keys_that_many_queries_gather_get_the_same_bits_every_time(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_add_at_sums_repeats_into_a_view(device):
-    total = normal(6, 5, 8, device=device)[1:, :, ::2].transpose(0, 1)
+    total = normal(6, 5, 8, device=device, dtype=torch.float32)[1:, :, ::2].transpose(0, 1)
     indices = torch.tensor([[4], [0], [4]], device=device), torch.tensor([2, 2], device=device)
-    addends = normal(3, 1, 4, device=device)
+    addends = normal(3, 1, 4, device=device, dtype=torch.float32)
     expected = total.index_put(indices, addends, accumulate=True)
     add_at(total, indices, addends)
     torch.testing.assert_close(total, expected)

@@ -1,5 +1,6 @@
 """On a CPU the switch needs `always=True`. On a GPU these tests use it as a user would."""
 
+import functools
 import importlib.util
 import os
 import subprocess
@@ -59,7 +60,9 @@ def test_the_function(mode, options):
     operands = [new(2, 9, 2, 16).transpose(1, 2) for _ in range(3)]
     with mode():
         assert compare(lambda: [sdpa(*operands, **options), sdpa(*operands[::-1], **options)]) == (2, 0, 0)
-        assert compare(lambda: sdpa(*(each.contiguous() for each in operands), **options).view(-1)) == (1, 0, 0)
+        # On a GPU torch's own result is contiguous with some kernels only.
+        packed = functools.partial(sdpa, *(each.contiguous() for each in operands), **options)
+        assert compare(lambda: packed().flatten(), lambda: packed().view(-1)) == (1, 0, 0)
 
 
 def test_torchs_causal_biases_keep_their_meaning():

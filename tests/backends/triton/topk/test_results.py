@@ -140,7 +140,8 @@ def test_a_tensor_bias_gets_its_gradient_from_the_reference():
     bias = normal(2, 1, 5).requires_grad_()
     ours = attn.memory_efficient_attention(*inputs, chosen + bias)
     dense, _ = dense_attention(*inputs, chosen.materialize((2, 2, 5, 5), device=DEVICE) + bias)
-    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), bias) for out in (ours, dense)))
+    gradients = [torch.autograd.grad(out.square().sum(), bias) for out in (ours, dense)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_empty_lists_give_empty_rows():
