@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from attn.core.torch_private import is_dynamo_inferring_shapes
+from attn.core.torch_private import functions_traced_since, is_dynamo_inferring_shapes
 from attn.ops.call import Call, flatten, unflatten
 from attn.ops.opaque import opaque_to_dynamo
 from attn.scores import tracing
@@ -90,6 +90,8 @@ def _run(name: str, score: Any, result: Any, tensors: tuple[Tensor | None, ...],
         score_mod = tracing.finish(score.tape, result)
     elif not is_dynamo_inferring_shapes():
         raise FunctionError("this compiler has cut a score_mod out of its graph, which attn cannot follow")
+    elif drawn := [each for each in functions_traced_since(_inputs) if each.startswith("rand")]:  # no tape sees these
+        raise FunctionError(f"score_mod draws random numbers with `{drawn[-1]}`")
     elif isinstance(result, Tensor) and result.requires_grad:
         score_mod = ScoreMod(_UNCHANGED, (result,), (), 1)
     else:

@@ -14,7 +14,7 @@ from torch import Tensor
 from attn.bias._checks import MaskError
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import FULL, HIDDEN, RULE_BLOCK
-from attn.core.torch_private import hides_values
+from attn.core.torch_private import are_transforms_active, hides_values
 from attn.scores.vectorize import on_grid
 
 STRIP = 1 << 12  # blocks that a rule sees at once: each int64 that it makes of their scores takes 128 MiB
@@ -141,11 +141,20 @@ def _extended(distinct: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
 
 def _packed(seen: Tensor) -> Tensor:
     """Bools along the last dimension, as the bits of int64 words. One product gathers eight of them."""
+    if are_transforms_active():  # in torch 2.11, vmap cannot view a tensor as another dtype
+        return (seen.unflatten(-1, (-1, RULE_BLOCK)) * _bits(seen.device)).sum(-1)
     products = seen.contiguous().view(torch.uint8).view(torch.int64) * _LOW_BITS_TO_TOP_BYTE
     return products.view(torch.uint8)[..., 7::8].contiguous().view(torch.int64)
 
 
 def _with_transposes(words: Tensor) -> Tensor:
-    bytes_of_rows = words.contiguous().view(torch.uint8)[..., None]
-    seen = (bytes_of_rows >> torch.arange(8, dtype=torch.uint8, device=words.device)) & 1
+    if are_transforms_active():
+        seen = (words[..., None] & _bits(words.device)) != 0
+    else:
+        bytes_of_rows = words.contiguous().view(torch.uint8)[..., None]
+        seen = (bytes_of_rows >> torch.arange(8, dtype=torch.uint8, device=words.device)) & 1
     return torch.stack([words, _packed(seen.flatten(1).unflatten(1, (RULE_BLOCK, -1)).mT)[..., 0]], 1)
+
+
+def _bits(device: torch.device) -> Tensor:
+    return 1 << torch.arange(RULE_BLOCK, device=device)

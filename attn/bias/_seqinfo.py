@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from attn.bias import _checks as checks
 from attn.bias._checks import MaskError
 from attn.bias._moving import Destination, Device, moved
+from attn.core.arithmetic import larger, smaller
 from attn.core.mask import MAX_LENGTH
 from attn.core.torch_private import assert_async, dispatch_mode_count, is_exporting, is_transform_wrapper, version_of
 
@@ -262,7 +263,7 @@ def _extremes(seqlens: list[int]) -> tuple[int, int]:
     if not is_compiling():
         return min(seqlens), max(seqlens)
     # These do not compare symbolic lengths, so one graph serves them all.
-    return functools.reduce(torch.sym_min, seqlens), functools.reduce(torch.sym_max, seqlens)
+    return functools.reduce(smaller, seqlens), functools.reduce(larger, seqlens)
 
 
 def _storage_of(table: Tensor) -> Any:

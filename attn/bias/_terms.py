@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn.bias._checks import MaskError
-from attn.core.arithmetic import ceil_div
+from attn.core.arithmetic import ceil_div, smaller
 from attn.core.mask import MAX_LENGTH, MIN_SPARSE_BLOCK, MaskSpec
 
 _SCORE_DIMS = {-2, -1}
@@ -41,7 +41,7 @@ def overlay(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
 def sparse_spec(blocks: Tensor, rows: int, columns: int) -> MaskSpec:
     """A dimension with one block broadcasts."""
     queries, keys = [
-        MAX_LENGTH if count == 1 else torch.sym_min(count * size, MAX_LENGTH)
+        MAX_LENGTH if count == 1 else smaller(count * size, MAX_LENGTH)
         for count, size in zip(blocks.shape[-2:], (rows, columns), strict=True)
     ]
     return MaskSpec(
@@ -53,8 +53,8 @@ def _with_blocks(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
     if layer.rule_blocks is not None:
         assert spec.rule_blocks is None  # `+` and `&` have merged them
         spec = spec._replace(rule_blocks=layer.rule_blocks, rule_bitmaps=layer.rule_bitmaps)
-    queries = torch.sym_min(spec.covered_queries, layer.covered_queries)
-    keys = torch.sym_min(spec.covered_keys, layer.covered_keys)
+    queries = smaller(spec.covered_queries, layer.covered_queries)
+    keys = smaller(spec.covered_keys, layer.covered_keys)
     if (blocks := layer.sparse_blocks) is not None:
         rows, columns = layer.sparse_rows, layer.sparse_columns
         if spec.sparse_blocks is not None:

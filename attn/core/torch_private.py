@@ -19,7 +19,6 @@ dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 foreach_copy_ = torch._foreach_copy_
 foreach_zero_ = torch._foreach_zero_
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-is_contiguous_or_false = torch._prims_common.is_contiguous_or_false
 is_deterministic = torch._C._get_deterministic_algorithms
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 is_transform_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -159,6 +158,14 @@ def nested_like(nested: Tensor, values: Tensor) -> Tensor:
 def is_dynamo_inferring_shapes() -> bool:
     """Whether Dynamo is running one node on fake tensors, as opposed to anyone running its finished graph."""
     return torch._dynamo.utils.get_current_node() is not None
+
+
+def functions_traced_since(function: Callable[..., Any]) -> Iterator[str]:
+    """While Dynamo infers shapes: the names of what it has put into its graph since it last put `function` there."""
+    node: Any = torch._dynamo.utils.get_current_node()
+    while (node := node.prev).op != "root" and node.target is not function:
+        if node.op == "call_function":
+            yield getattr(node.target, "__name__", "")
 
 
 def example_of(number: Any) -> Any:

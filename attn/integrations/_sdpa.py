@@ -11,10 +11,10 @@ from attn.api.arguments import checked_probability
 from attn.api.attention import memory_efficient_attention
 from attn.bias import AttentionBias, LowerTriangularFromBottomRightMask, LowerTriangularMask, SequenceMask
 from attn.bias._checks import is_causal_bias
-from attn.core.arithmetic import broadcasts_to
+from attn.core.arithmetic import broadcasts_to, larger
 from attn.core.checks import check_dense, check_device, check_float_dtype
 from attn.core.symbolic import as_node, has_proxy
-from attn.core.torch_private import is_contiguous_or_false, is_exporting, known_length_bounds, ragged_dim
+from attn.core.torch_private import is_exporting, known_length_bounds, ragged_dim
 from attn.integrations._context_parallel import refuse_context_parallel
 
 _CAUSAL = LowerTriangularMask()
@@ -109,7 +109,16 @@ def _check_flag(name: str, flag: Any) -> None:
 
 def _is_contiguous(tensor: Tensor) -> bool:
     """`Tensor.is_contiguous` also asks whether it is empty, which a compiler may not know."""
-    return is_contiguous_or_false(tensor) if torch.compiler.is_compiling() else tensor.is_contiguous()
+    if not torch.compiler.is_compiling():
+        return tensor.is_contiguous()
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    span = least_span = 1  # torch's own strides count a size of 0 as 1, and those of a view may not
+    for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1], strict=True):
+        if not (guard_or_false(size == 1) or guard_or_false(stride == span) or guard_or_false(stride == least_span)):
+            return False
+        span, least_span = span * size, least_span * larger(size, 1)
+    return True
 
 
 def _would_be_copied(mask: Tensor, batch: tuple[int, ...]) -> bool:

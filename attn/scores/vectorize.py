@@ -53,9 +53,6 @@ class _IndexingBy(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__ or func is operator.getitem:  # the second under a strict export
             return self._getitem(*args)
-        for name in ("rand", "randn", "randint", "randperm") if torch.compiler.is_dynamo_compiling() else ():
-            if func is getattr(torch, name):  # which no tape will see
-                raise FunctionError(f"a mask_mod or score_mod draws random numbers with `{name}`")
         return func(*args, **(kwargs or {}))
 
 

@@ -200,7 +200,6 @@ def test_writing_several_tensors():
 
 def test_facts_of_a_tensor():
     x = torch.zeros(2, 3)
-    assert private.is_contiguous_or_false(x) and not private.is_contiguous_or_false(x.T)
     assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
     before = private.version_of(x)
     x[0].add_(1)
@@ -277,6 +276,19 @@ def test_dynamo_infers_shapes_only_while_it_traces():
     torch.compile(lambda x: asks(x), backend="eager", fullgraph=True, dynamic=True)(torch.ones(5))
     assert (answers[0], answers[-1]) == ((True, 5), (False, 5))
     assert type(answers[0][1]) is int
+
+
+def test_functions_traced_since():
+    found = []
+
+    @torch.compiler.allow_in_graph
+    def asks(x):
+        if private.is_dynamo_inferring_shapes():
+            found.append(list(private.functions_traced_since(torch.sin)))
+        return x + 1
+
+    torch.compile(lambda x: asks(torch.cos(torch.sin(torch.exp(x)))), backend="eager", fullgraph=True)(torch.ones(5))
+    assert found[0] == ["cos"]
 
 
 def test_unwatched_operations_reach_no_mode():

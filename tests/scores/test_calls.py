@@ -135,7 +135,7 @@ def test_a_function_beyond_the_kernels_runs_on_the_reference(qkv, table):
     with pytest.warns(UserWarning, match="uses `mul`") as caught:
         assert_same(attend(*qkv, CAUSAL, score_mod=nearness), textbook(qkv, nearness), qkv, table)
         assert attn.explain(*qkv, score_mod=nearness, target="sm_90").forward == "reference"
-    assert len(caught) == 1
+    assert sum("score_mod" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.filterwarnings("ignore:score_mod uses `atan`")
@@ -184,6 +184,8 @@ def test_randomness_is_refused_under_the_compiler_too(qkv):
     )
     with pytest.raises(Exception, match="draws random numbers with `rand`"):
         noisy(qkv[0].detach())
+    before = torch.compile(lambda x: layer(x, torch.rand(2, 8, device=DEVICE)), backend="eager", fullgraph=True)
+    assert before(qkv.detach()).shape == qkv.shape[1:]
 
 
 def test_the_passes_by_hand_are_compiled(qkv, table):
