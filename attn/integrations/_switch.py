@@ -22,7 +22,14 @@ from attn.api.repeated import RepeatedAttention
 from attn.backends.triton import tiled
 from attn.bias import BlockDiagonalMask, LowerTriangularMask
 from attn.core.target import target_of
-from attn.core.torch_private import is_watched, nested_lengths, nested_like, unregister
+from attn.core.torch_private import (
+    are_transforms_active,
+    dispatch_mode_count,
+    is_only_under_jvp,
+    nested_lengths,
+    nested_like,
+    unregister,
+)
 from attn.integrations._sdpa import is_usual, scaled_dot_product_attention
 
 _LEFT_TO_TORCH = [("forward", "torch")]
@@ -110,7 +117,9 @@ def _sdpa(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    if not (_are_dense(query, key, value, mask) and _is_ours(query, query.shape[-1], value.shape[-1])):
+    # A transform has already taken the op, and cannot start again on an autograd.Function. A lone jvp needs none.
+    transformed = are_transforms_active() and not is_only_under_jvp()
+    if transformed or not (_are_dense(query, key, value, mask) and _is_ours(query, query.shape[-1], value.shape[-1])):
         _count_as_torchs()
         return torchs.call_boxed(keys, query, key, value, mask, p, is_causal, **options)
     if mask is None and not p and not torch.is_grad_enabled() and is_usual(query, key, value):
@@ -145,7 +154,7 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 def _count_as_torchs() -> None:
-    if dispatch.recordings and not is_watched():
+    if dispatch.recordings and not (torch.compiler.is_compiling() or dispatch_mode_count()):
         for recorded in dispatch.recordings:
             recorded += _LEFT_TO_TORCH  # type: ignore[arg-type]
 

@@ -125,6 +125,9 @@ def test_one_length_for_all_or_the_whole_cache(either_way):
     )
     exact = each_sequence(q, torch.cat([keys[:, :4], k], 1), torch.cat([values[:, :4], v], 1))[0]
     close(fa2.flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=4), exact)
+    close(
+        fa2.flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=4, softmax_scale=torch.tensor(K**-0.5)), exact
+    )
 
 
 @pytest.mark.parametrize("layout", ["rows", "paged", "paged and indexed"])
@@ -219,6 +222,10 @@ def test_bad_input_is_named_and_writes_nothing(either_way):
         ({"cache_seqlens": ints([1])}, r"cache_seqlens must be torch.int32 \[2\]"),
         ({"cache_batch_idx": ints([0, 1]).long()}, "cache_batch_idx must be"),
         ({"cache_leftpad": ints([0])}, "cache_leftpad must be"),
+        ({"cache_leftpad": ints([0, 0, 1])[::2]}, "cache_leftpad must be contiguous"),
+        ({"cache_seqlens": -3}, "cache_seqlens must be at least 0"),
+        ({"softmax_scale": torch.tensor(math.nan)}, "softmax_scale"),
+        ({"block_table": ints([[0, 1], [1, 0]]).T}, "page table"),
         ({"block_table": ints([[0]])}, "page table must be"),
         ({"v": v[:, :, :1]}, "v must be"),
         ({"k": k.double()}, "k must be"),

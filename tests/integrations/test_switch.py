@@ -104,10 +104,29 @@ def test_compiled(mode):
         if model.training:
             assert compare(lambda: step(model, x), lambda: step(compiled, x)) == (1, 1, 0)
             return
+        compare(lambda: model(x), lambda: compiled(x))  # torch 2.11 also runs the layer to learn its result's shape
         assert compare(lambda: model(x), lambda: compiled(x)) == (1, 0, 0)
         x = new(2, 9, 2, 16).transpose(1, 2)
         function = torch.compile(lambda x: sdpa(x, x, x), fullgraph=True, backend="aot_eager", dynamic=True)
         assert compare(lambda: sdpa(x, x, x), lambda: function(x)) == (1, 0, 0)
+
+
+def test_transforms():
+    x, tangent = new(2, 2, 9, 2, 16).transpose(2, 3)
+
+    def attend(x):
+        return sdpa(x, x, x, is_causal=True)
+
+    gradient = torch.func.grad(lambda x: attend(x).square().sum())
+    assert compare(lambda: gradient(x)) == (0, 0, 1)
+    assert compare(lambda: torch.vmap(gradient)(x[:, None])) == (0, 0, 1)
+
+    def consistency_step():
+        out, change = torch.func.jvp(attend, (x.requires_grad_(),), (tangent,))
+        return change, torch.autograd.grad((out - change.detach()).square().sum(), x)
+
+    x = x.clone()
+    assert compare(sdpa_kernel(SDPBackend.MATH)(consistency_step), consistency_step) == (1, 1, 0)
 
 
 def test_what_torch_does_better_stays_with_torch():

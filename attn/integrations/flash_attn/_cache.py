@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import attn
+from attn.bias._checks import is_violated
 from attn.integrations.flash_attn._cache_records import Cache, Rotary
 from attn.integrations.flash_attn._checks import can_read, check_rank, check_table, describe
 from attn.integrations.flash_attn._masks import locate_rows
@@ -31,9 +32,12 @@ def cache_of(
         check_table("cu_seqlens_q", cu_seqlens_q, device)
         sequences = cu_seqlens_q.shape[0] - 1
     if pages is not None and not _is_page_table(pages, device, sequences if cache_batch_idx is None else 0):
-        raise ValueError(f"the page table must be torch.int32 [{sequences}, pages] on {device}, not {describe(pages)}")
+        wanted = f"torch.int32 [{sequences}, pages] on {device}, with contiguous rows"
+        raise ValueError(f"the page table must be {wanted}, not {describe(pages)}")
     if cache_leftpad is not None:
         check_table("cache_leftpad", cache_leftpad, device, sequences)
+        if not cache_leftpad.is_contiguous():  # the mask would say so only after the cache was written
+            raise ValueError(f"cache_leftpad must be contiguous, but its stride is {cache_leftpad.stride(0)}")
 
     # A row of the cache is one large page, so picking rows copies nothing.
     if cache_batch_idx is not None:
@@ -47,6 +51,8 @@ def cache_of(
         k_cache, v_cache = k_cache[:sequences], v_cache[:sequences]
 
     if isinstance(cache_seqlens, int):
+        if is_violated(cache_seqlens < 0):
+            raise ValueError(f"cache_seqlens must be at least 0, not {cache_seqlens}")
         cache_seqlens = torch.full((sequences,), cache_seqlens, dtype=torch.int32, device=device)
     elif cache_seqlens is not None:
         check_table("cache_seqlens", cache_seqlens, device, sequences)
@@ -56,7 +62,7 @@ def cache_of(
 
 def _is_page_table(pages: Any, device: torch.device, rows: int) -> bool:
     fits = isinstance(pages, Tensor) and pages.dtype is torch.int32 and pages.device == device and pages.ndim == 2
-    return fits and pages.shape[0] >= rows
+    return fits and pages.shape[0] >= rows and (pages.stride(1) == 1 or pages.shape[1] < 2)
 
 
 def append(

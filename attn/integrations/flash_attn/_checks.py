@@ -29,6 +29,9 @@ def check_table(name: str, table: Any, device: torch.device, entries: int | None
 def check_options(q: Tensor, sequences: int, scale: Any, softcap: Any, slopes: Any, sinks: Any) -> None:
     """Attention would refuse these too, but only after a cache had been written."""
     for name, number in (("softmax_scale", scale), ("softcap", softcap)):
+        if name == "softmax_scale" and isinstance(number, Tensor) and number.ndim == 0:
+            check_floats(name, number, number.device if number.is_cpu else q.device, ())
+            number = None if torch.compiler.is_compiling() else number.item()
         if number is not None and not (isinstance(number, (float, numbers.Real)) and abs(float(number)) < 3.4e38):
             raise ValueError(f"{name} must be a finite number, not {describe(number)}")
     if slopes is not None:
