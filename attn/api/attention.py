@@ -128,7 +128,7 @@ def memory_efficient_attention(
     if score_mod is not None:
         outputs = Outputs(*run_scored(_attend, score_mod, call, out))
     else:
-        outputs = ops.forward(call, out) if call.p == 0 else _attend(call, out)
+        outputs = ops.forward(call, out, return_lse) if call.p == 0 else _attend(call, out)
     return _with_lse(outputs) if return_lse else outputs.out
 
 

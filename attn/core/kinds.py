@@ -64,13 +64,15 @@ def _layout_class(shape: tuple[int, ...], strides: tuple[int, ...], lengths: int
 
 
 def tensor_class(tensor: Tensor, lengths: int, relations: Hashable = None) -> Hashable:
-    if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or is_zero_tensor(tensor):
+    if type(tensor) not in PLAIN_TYPES or tensor.is_neg():
+        raise Unreadable
+    if not (address := tensor.data_ptr()) and is_zero_tensor(tensor):
         raise Unreadable
     return (
         _layout_class(tensor.shape, tensor.stride(), lengths),
         tensor.dtype,
         tensor.device,
-        tensor.data_ptr() % VECTOR_BYTES,
+        address % VECTOR_BYTES,
         ON_AMD and tensor.untyped_storage().size() >= 1 << 31,
         relations,
     )

@@ -39,7 +39,7 @@ def sparing_sms(count: int) -> Iterator[None]:
         SPARE_SMS.reset(token)
 
 
-def key_of(classes: tuple[Hashable, ...], query: Tensor) -> tuple[Any, ...]:
+def key_of(classes: Hashable, query: Tensor) -> tuple[Any, ...]:
     """The fields of a `Key`."""
     precision = torch.backends.cuda.matmul.fp32_precision if query.dtype is torch.float32 else None
     return classes, is_deterministic(), SPARE_SMS.get(), precision
@@ -84,15 +84,19 @@ def backward_arguments(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | 
 def prepared_after(forward: Prepared, call: Call, saved: Outputs, dout: Any, spare_sms: int) -> Prepared | None:
     """For the very tensors that `forward` ran on, whose classes its key has. None unless it gives all the gradients."""
     try:
-        key = forward, key_of((tensor_class(dout, 2),), call.query)
+        key = forward, key_of(tensor_class(dout, 2), call.query)
     except UNREADABLE:
         return None
     prepared = CACHE.get(key)
-    needs_no_more = call.sinks is None and call.mask.second_bias is None and call.score_mod is None
-    if prepared is None and needs_no_more and dout.dtype is call.query.dtype:
+    if prepared is None and dout.dtype is call.query.dtype and _is_one_launch(call):
         whole = Key(*key_of(describe_backward(*backward_arguments(call, saved, dout, None)), call.query))
         prepared = remember(key, preparing.prepare_backward(whole._replace(spare_sms=spare_sms)))
     return prepared
+
+
+def _is_one_launch(call: Call) -> bool:
+    """The other gradients take more steps."""
+    return call.sinks is None and call.mask.second_bias is None and call.score_mod is None
 
 
 def run_backward(arguments: tuple[Any, ...], classes: tuple[Hashable, ...] | None = None) -> AllGradients:

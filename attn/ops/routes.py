@@ -53,8 +53,11 @@ if TYPE_CHECKING:
 _new: Any = tuple.__new__  # quicker than a NamedTuple's own constructor
 
 
-def forward(call: Call, out: Tensor | None = None) -> Outputs:
-    """Checks the call's tensors, unless an earlier one had their key. With `out`, it must need no gradient."""
+def forward(call: Call, out: Tensor | None = None, with_lse: bool = True) -> Outputs:
+    """Checks the call's tensors, unless an earlier one had their key. With `out`, it must need no gradient.
+
+    Without `with_lse`, an LSE that only the backward pass needs may be left out of the result.
+    """
     classes = None
     if not is_watched():
         try:  # noqa: SIM105 (`suppress` costs every call a microsecond)
@@ -70,9 +73,10 @@ def forward(call: Call, out: Tensor | None = None) -> Outputs:
             return _forward_outside_jvp(call)
         return onnx.forward(call, out) if onnx.is_exporting_to_onnx() else _forward_through_op(call, out)
     prepared = passes.prepared_forward(call, out, classes)
-    if call.needs_gradient and torch.is_grad_enabled():
-        return _new(Outputs, _eager_attention(prepared, call, *call.differentiable))
-    return passes.run_forward(call, out, prepared)
+    if prepared.saving is None or not torch.is_grad_enabled():
+        return passes.run_forward(call, out, prepared)
+    found = _eager_attention((prepared, call, with_lse), *prepared.saving.differentiable(call))
+    return _new(Outputs, found if with_lse else (found, None, None))
 
 
 def backward(call: Call, saved: Outputs, dout: Tensor, dlse: Tensor | None, by_hand: bool = True) -> AllGradients:
@@ -213,30 +217,34 @@ class EagerAttention(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, prepared: Any, call: Call, *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, job: tuple[Any, Call, bool], *differentiable: Tensor | None) -> Any:
+        prepared, call, with_lse = job
         raise_pending()
-        out, lse, residual = outputs = prepared.run(call, None)
-        if residual is not None:
-            ctx.mark_non_differentiable(residual)
+        outputs = prepared.run(call, None)
         tensors, options = prepared.saving.part(call, outputs)
-        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         # A hook may give a tensor back in another layout.
         addresses = None if has_saved_tensor_hooks() else prepared.saving.addresses(tensors)
         ctx.notes = prepared, options, addresses, passes.SPARE_SMS.get()
-        return out, lse, residual
+        if not with_lse:
+            return outputs[0]
+        ctx.set_materialize_grads(False)
+        if outputs.lse_residual is not None:
+            ctx.mark_non_differentiable(outputs.lse_residual)
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, _: None = None) -> Any:
         (forward, options, addresses, spare_sms), tensors = ctx.notes, ctx.saved_tensors
         call, saved = forward.saving.join(tensors, options)
         unchanged = addresses is not None and addresses == forward.saving.addresses(tensors)
         ordinary = unchanged and dlse is None and not (torch.is_grad_enabled() or is_watched())
         if ordinary and (prepared := passes.prepared_after(forward, call, saved, dout, spare_sms)):
             dq, dk, dv, _, dbias, _ = prepared.run(call, saved[0], dout, saved[1], saved[2], None)
-            return None, None, dq, dk, dv, dbias, None, None
+            return None, dq, dk, dv, dbias
+        needed = ctx.needs_input_grad[1:]
         with passes.sparing_sms(spare_sms):
-            return None, None, *_differentiate(call, saved, dout, dlse, ctx.needs_input_grad[2:])
+            return None, *_differentiate(call, saved, dout, dlse, needed + (False,) * (6 - len(needed)))
 
 
 _eager_attention = bare_apply(EagerAttention)

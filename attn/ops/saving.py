@@ -12,6 +12,7 @@ class Saving(NamedTuple):
     part: Callable[[Call, Outputs], tuple[tuple[Any, ...], tuple[Any, ...]]]  # into tensors and options
     join: Callable[[tuple[Any, ...], tuple[Any, ...]], tuple[Call, Outputs]]
     addresses: Callable[[tuple[Any, ...]], tuple[int, ...]]  # of the tensors
+    differentiable: Callable[[Call], tuple[Any, ...]]  # `Call.differentiable`, without the Nones at its end
 
 
 def saving_of(call: Call, outputs: Outputs) -> Saving:
@@ -30,10 +31,14 @@ def saving_of(call: Call, outputs: Outputs) -> Saving:
 
     whole = joined(call, Bound("call")), joined(outputs, Bound("outputs"))
     addresses = tuple(Bound("tensors[{}].data_ptr()", index) for index in range(len(tensors)))
+    differentiable = list(call.differentiable)
+    while differentiable[-1] is None:
+        differentiable.pop()
     return Saving(
         trace(lambda: (tuple(tensors), tuple(options)), ("call", "outputs")),
         trace(lambda: whole, ("tensors", "options")),
         trace(lambda: addresses, ("tensors",)),
+        trace(lambda: tuple(differentiable), ("call",)),
     )
 
 

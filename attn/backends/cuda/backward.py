@@ -19,7 +19,7 @@ from attn.core.torch_private import foreach_zero_
 
 _ROW_THREADS = 128
 _LARGEST_SUMMED_BIAS = 1 << 28
-_MOST_ORDERED_KEYS = 128  # past that, starting each tile a little after the last costs more than the passes it spares
+_MOST_ORDERED_KEYS = 2048  # past that, starting each tile a little after the last costs more than the passes it spares
 
 
 class Division(NamedTuple):
@@ -114,7 +114,10 @@ def _launch(
     query, key, value = problem[:3]
     batches, rows, groups, heads, head_dim = query.shape
     features, dbias, (head_step, splits, shared_keys) = params.features_of(problem), gradients.dbias, division
-    ordered = deterministic or (problem.longest_keys <= _MOST_ORDERED_KEYS and not features.listed)
+    is_short = most(problem.key_capacity) <= 2 * GROUP_ROWS
+    ordered = deterministic or (
+        problem.longest_keys <= _MOST_ORDERED_KEYS and not features.listed and (dbias is None or is_short)
+    )
     variant = backward_tiles.choose(features, saved.out.dtype, shared_keys, dbias is not None, ordered)
     variant = timeline.instrumented(variant)
     block_mask, lists = block_lists.list_blocks(problem, variant.tile_keys, variant.block_queries, by_keys=True)
@@ -136,8 +139,13 @@ def _launch(
         "semaphores": dq_semaphores,
     }
     streamed_bytes = _mean_queries(problem) * (head_step * (6 * head_dim + 2 * value.shape[-1]))
-    counters = launch.tile_counters(problem, always=features.listed or ordered)
+    takes_turns = ordered and (most(problem.key_capacity) > variant.tile_keys or (deterministic and shared_keys))
+    counters = launch.tile_counters(problem, always=features.listed or takes_turns)
     schedule = params.schedule(problem, counters, head_step, streamed_bytes, lists, splits)
+    if takes_turns:
+        seen = smallest(_mean_queries(problem), problem.mask.left + problem.mask.right + 1)
+        lengths = _mean_queries(problem), seen, head_step, variant.block_queries, launch.multiprocessors(problem)
+        schedule["section"] = later(backward_tiles.heads_abreast, problem.mask.banded, *lengths)
     fields = {
         "q": params.operand(query, variant.block_queries),
         "k": params.operand(key, variant.block_keys),

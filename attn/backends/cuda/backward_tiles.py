@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ from attn.backends.cuda.variants import (
 from attn.core.arithmetic import ceil_div
 
 FEWEST_SPLIT_QUERIES = 1024
+STEPS_BEHIND = 4
+EVEN_HEADS = 16  # where tiles are alike, more heads abreast only shorten the wait of the first wave
 _WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that costs under 5%
 
 
@@ -178,3 +181,12 @@ def query_splits(shape: Workload, head_step: int) -> int:
         return ceil_div(tiles * splits, shape.multiprocessors) * (head_step * shape.seen / splits + 192) + summing
 
     return min(range(1, min(2 * shape.seen // FEWEST_SPLIT_QUERIES, MOST_SPLITS) + 1), key=cost, default=1)
+
+
+def heads_abreast(banded: bool, queries: int, seen: int, head_step: int, block_queries: int, blocks: int) -> int:
+    """How many heads an ordered schedule interleaves.
+
+    A tile runs some steps behind the one before it in its head. Unless other heads' tiles fill that time, it waits.
+    """
+    steps = head_step * seen / block_queries / (2 if banded and seen == queries else 1)
+    return max(math.ceil(STEPS_BEHIND * blocks / max(steps, 1)), 1 if banded else EVEN_HEADS)

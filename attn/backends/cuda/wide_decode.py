@@ -42,11 +42,16 @@ class WideDecode(Variant):
         return 128 * (self.groups + 1)
 
     @property
+    def stage_bytes(self) -> int:
+        value_dim = 0 if self.value_in_key else self.features.value_dim
+        return tile_bytes(self.block_keys, self.features.head_dim) + tile_bytes(self.block_keys, value_dim)
+
+    @property
     def shared_bytes(self) -> int:
-        head_dim, value_dim = self.features.head_dim, 0 if self.value_in_key else self.features.value_dim
-        stage = tile_bytes(self.block_keys, head_dim) + tile_bytes(self.block_keys, value_dim)
         probs = (self.groups - 1) * tile_bytes(GROUP_ROWS, self.block_keys)
-        return tile_bytes(GROUP_ROWS, head_dim) + self.stages * stage + probs + BOOKKEEPING_BYTES
+        return (
+            tile_bytes(GROUP_ROWS, self.features.head_dim) + self.stages * self.stage_bytes + probs + BOOKKEEPING_BYTES
+        )
 
     @property
     def product_widths(self) -> tuple[int, int]:
@@ -121,6 +126,8 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     stream_k = decode.stream_k(problem, heads, variant.block_keys, combine_cost=0.02)
     blocks = decode.blocks_of(stream_k)
     partial_bytes = 2 * GROUP_ROWS * partial_row_bytes(value_dim)
+    # Each block writes its partials, and they are read again.
+    stream_k["cut_cost"] = 2 * min(problem.likely_queries * heads, GROUP_ROWS) * value_dim * 8 // variant.stage_bytes
     scratch = query.new_empty(blocks * (partial_bytes + _SPLIT_BYTES) // query.itemsize).data_ptr()
     fields = {
         "k": _cache(key, problem.key_coefficients),

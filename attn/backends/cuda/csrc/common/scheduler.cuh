@@ -89,7 +89,7 @@ template <int ROWS, bool BY_KEYS, class Claims, bool IN_ORDER = false> struct Sc
   DEV int claim() {
     const int me = blockIdx.x / CLUSTER_SIZE, all = gridDim.x / CLUSTER_SIZE, lap = round++;
     // The fixed rotation runs back and forth, which evens out tiles that come longest first.
-    if (!IN_ORDER && (lap == 0 || !schedule.counters)) return lap * all + (lap % 2 ? all - 1 - me : me);
+    if (!IN_ORDER && lap == 0 || !schedule.counters) return lap * all + (lap % 2 ? all - 1 - me : me);
     const int claimed = uniform(lane() == 0 && cta_rank() == 0 ? atomicAdd(schedule.counters, 1) : 0);
     return IN_ORDER ? claims.share(lap, claimed) : all + claims.share(lap - 1, claimed);
   }

@@ -14,6 +14,7 @@ struct StreamKParams {
   int most_queries;    // sequences with more are left alone
   int idle_steps;      // end each unit, and stand for the cost of starting the next
   float combine_cost;  // of one split, in steps
+  int cut_cost;        // in steps: of cutting units at all
   int top_k;           // the length of each query's list of keys
 };
 
@@ -69,7 +70,10 @@ template <int ROWS, int KEYS, int ALIGNMENT> struct StreamK {
     }
     // One block combines a unit's splits, so below this size a smaller range costs more than it saves.
     const int smallest = 1 + (int)sqrtf(longest * params.combine_cost);
-    const int size = max(ceil_div(total, params.workers), smallest), start = worker * size;
+    // Where units are alike, a slightly longer range may cut none.
+    const int even = max(ceil_div(total, params.workers), smallest), span = longest + params.idle_steps;
+    const int spare = params.cut_cost > 0 ? span - 1 - (even - 1) % span : 0;
+    const int size = spare <= params.cut_cost ? even + spare : even, start = worker * size;
     if (uniform(start >= total)) return false;
     if (threadIdx.x == 0) scratch.size = size, scratch.start = start, scratch.end = min(start + size, total);
 

@@ -563,7 +563,7 @@ DEV void add_query_gradients(const QueryRows& rows, Descriptor<DsTile> ds, const
     transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
   }
   float* const to = rows.sums(COLUMN);  // under the product, since it reads shared memory
-  const int count = rows.count();
+  const int count = ORDERED ? uniform(rows.count()) : rows.count();
   await(dq);
   timeline.mark(STORE);
   if constexpr (ENDS) done();
@@ -588,7 +588,9 @@ DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline
       for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
         // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
         const DqKeys& k = shared.keys_for_dq(round);
-        const QueryRows rows{p, tile, head, query + part + warp * WARP_ROWS};
+        // The warp and the tile afresh, for the same reason.
+        const Tile& own = ORDERED ? shared.queue.taken(uniform(round)) : tile;
+        const QueryRows rows{p, own, head, query + part + (ORDERED ? warp_index() % QUERY_WARPS : warp) * WARP_ROWS};
         add_query_gradients(rows, Descriptor(ds, 0, part), k, is_first, is_last, timeline, [&] {
           if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_pipeline.release(step);
         });

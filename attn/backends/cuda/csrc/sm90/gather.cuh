@@ -27,7 +27,11 @@ template <Dtype FORMAT, class Tile> DEV void gather_row(Tile& tile, int n, const
       ptx::copy_past_l1(address(tile) + own + offset, row + 2 * column, present ? 16 : 0);
     } else {
       const uint4 codes = present ? __ldg((const uint4*)(row + column)) : uint4{};
-      const auto pair = [](u32 four, int n) { return unpack_codes<FORMAT, ELEMENT>(__byte_perm(four, 0, 0x3120), n); };
+      const auto pair = [](u32 four, int n) {
+        const u32 halves = unpack_codes<FORMAT, FLOAT16>(__byte_perm(four, 0, 0x3120), n);
+        if constexpr (ELEMENT == FLOAT16) return halves;
+        else return ptx::pack(ptx::unpack<FLOAT16>(halves, 0), ptx::unpack<FLOAT16>(halves, 1));
+      };
       char* to = tile.bytes + offset;
       (uint4&)to[own] = {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
       (uint4&)to[own ^ 16] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
