@@ -77,6 +77,16 @@ def test_dispatch_on_hopper(shape, options, forward, backward):
     assert (explanation.forward, explanation.backward) == (forward, backward)
 
 
+@pytest.mark.parametrize(("head_dim", "backward"), [(128, "cuda_tiled"), (256, "triton_tiled")])
+def test_a_learned_table_and_a_rule_stay_on_hopper_while_there_are_registers(head_dim, backward):
+    tensor, table = torch.empty(1, 300, 2, head_dim).bfloat16().requires_grad_(), torch.zeros(9, requires_grad=True)
+    mask = attn.bias.FunctionMask(lambda b, h, i, j: i % 3 != j % 3, 300, 300)
+    chosen = attn.explain(
+        tensor, tensor, tensor, mask, score_mod=lambda s, b, h, i, j: s * table[i % 9], target="sm_90"
+    )
+    assert (chosen.forward, chosen.backward) == ("cuda_tiled", backward)
+
+
 def test_deterministic_mode_leaves_only_a_learned_bias_to_another_backward():
     tensor = torch.empty(2, 4096, 8, 128, dtype=torch.bfloat16, device="meta", requires_grad=True)
     torch.use_deterministic_algorithms(True)

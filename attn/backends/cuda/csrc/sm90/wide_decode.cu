@@ -217,7 +217,8 @@ template <bool SCORES> struct Consumer {
       Accumulator<BLOCK_KEYS> scores;
       // Looked up each time, or Q's many descriptors are worked out once and spilled.
       multiply_transposed(scores, Descriptor((&shared.q)[uniform(0)]), Descriptor(shared.k[stage]));
-      const Limits limits = limits_of(split, shared.facts[stage], key);  // under the product, since it reads shared memory
+      // Under the product, since it reads shared memory.
+      const Limits limits = limits_of(split, shared.facts[stage], key);
       await(scores);
       if (is_last) shared.q_pipeline.release(round);
       prepare_scores(scores, split, shared.facts[stage], key, limits);
