@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 are_transforms_active = torch._C._are_functorch_transforms_active
 assert_async = torch._assert_async
@@ -153,6 +155,14 @@ def nested_lengths(nested: Tensor) -> list[int]:
 def nested_like(nested: Tensor, values: Tensor) -> Tensor:
     layout = nested._nested_tensor_size(), nested._nested_tensor_strides(), nested._nested_tensor_storage_offsets()
     return torch._nested_view_from_buffer(values.flatten(), *layout)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Unlike `torch.compiler.disable`, this neither imports the compiler nor adds to the time of a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_dynamo_inferring_shapes() -> bool:

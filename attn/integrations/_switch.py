@@ -28,6 +28,7 @@ from attn.core.torch_private import (
     is_only_under_jvp,
     nested_lengths,
     nested_like,
+    never_compiled,
     unregister,
 )
 from attn.integrations._sdpa import is_usual, scaled_dot_product_attention
@@ -105,6 +106,7 @@ def _replace_kernels() -> torch.library.Library:
     return library
 
 
+@never_compiled  # or after a graph break Dynamo would trace it, from inside the dispatcher
 def _sdpa(
     torchs: Any,
     repeated: tuple[RepeatedAttention, RepeatedAttention],
@@ -159,6 +161,7 @@ def _count_as_torchs() -> None:
             recorded += _LEFT_TO_TORCH  # type: ignore[arg-type]
 
 
+@never_compiled
 def _multi_head(torchs: Any, keys: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
     """What `nn.MultiheadAttention` and `nn.TransformerEncoderLayer` call for inference."""
     query, key, value, width, heads, in_weight, in_bias, out_weight, out_bias, *rest = arguments

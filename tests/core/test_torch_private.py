@@ -278,6 +278,20 @@ def test_dynamo_infers_shapes_only_while_it_traces():
     assert type(answers[0][1]) is int
 
 
+def test_never_compiled():
+    @private.never_compiled
+    def outer(x):
+        return (lambda: (x + 1, torch.compiler.is_compiling()))()[1]
+
+    def given_up(x):
+        for _ in range(1):
+            torch._dynamo.graph_break()
+            found = outer(x)
+        return found
+
+    assert torch.compile(given_up, backend="eager")(torch.ones(1)) is False
+
+
 def test_functions_traced_since():
     found = []
 

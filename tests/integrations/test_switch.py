@@ -111,6 +111,19 @@ def test_compiled(mode):
         assert compare(lambda: sdpa(x, x, x), lambda: function(x)) == (1, 0, 0)
 
 
+def test_a_frame_that_the_compiler_gave_up():
+    def layers(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = sdpa(x, x, x)
+        return x
+
+    torch.compiler.reset()
+    x, graphs = new(2, 2, 9, 16), []
+    compiled = torch.compile(layers, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compare(lambda: layers(x), lambda: compiled(x)) == (2, 0, 0) and not graphs
+
+
 def test_transforms():
     x, tangent = new(2, 2, 9, 2, 16).transpose(2, 3)
 
