@@ -66,6 +66,7 @@ def test_a_rule_is_kept_exactly(rule, queries, keys):
 def test_strips_and_bands_change_nothing(monkeypatch):
     whole = FunctionMask(stripes, 200, 450, batch=2)
     monkeypatch.setattr(_bitmaps, "STRIP", 3)
+    monkeypatch.setattr(_bitmaps, "WHOLE", 3)
     monkeypatch.setattr(_bitmaps, "BAND", 7)
     cut = FunctionMask(lambda b, h, i, j: (i + j.mul_(2)) % 7 < 3, 200, 450, batch=2)
     assert torch.equal(seen(cut, 2, 1, 200, 450), dense(stripes, 2, 1, 200, 450))

@@ -98,6 +98,7 @@ def test_image_spans(cache):
 
 def test_image_spans_make_no_tensor_of_all_the_scores(monkeypatch):
     monkeypatch.setattr(attn.bias._bitmaps, "STRIP", 16)
+    monkeypatch.setattr(attn.bias._bitmaps, "WHOLE", 16)
     model, inputs = gemma3_with_images(1024)
     with torch.no_grad(), Largest() as largest:
         model(**inputs, logits_to_keep=1)
