@@ -20,6 +20,7 @@ from attn.scores.vectorize import on_grid
 STRIP = 1 << 12  # blocks that a rule sees at once: each int64 that it makes of their scores takes 128 MiB
 WHOLE = 1 << 14  # up to here it sees them all, since the host would take longer over strips than the device
 BAND = 1 << 16  # blocks that are sorted at once
+SHORT = 16  # rows of blocks that go to a rule unflattened, or a test for dense masks would find a square tensor
 MAX_BITMAPS = 1 << 18  # of 1 KiB each
 MAX_BLOCKS = 1 << 28
 
@@ -34,16 +35,27 @@ def evaluated(
 ) -> tuple[Tensor, Tensor]:
     shape = batch, heads, ceil_div(queries, RULE_BLOCK), ceil_div(keys, RULE_BLOCK)
     _check_size(shape, device)
-    b, h = torch.arange(batch, device=device), torch.arange(heads, device=device)
-    # The last row and column are repeated to the end of their blocks, which leaves a full block full.
-    i = torch.arange(shape[2] * RULE_BLOCK, device=device).clamp(max=queries - 1).view(-1, RULE_BLOCK)
-    j = torch.arange(shape[3] * RULE_BLOCK, device=device).clamp(max=keys - 1).view(-1, RULE_BLOCK)
 
     def words(box: Box) -> Tensor:
-        seen = on_grid(rule, b[box[0]], h[box[1]], i[box[2]], j[box[3]].flatten())
-        return _packed(seen).transpose(3, 4)
+        b, h = [_indices(cut, device) for cut in box[:2]]
+        i, j = _positions(box[2], queries, device), _positions(box[3], keys, device)
+        seen = on_grid(rule, b, h, i.view(-1, RULE_BLOCK).squeeze(0) if shape[2] <= SHORT else i, j)
+        sizes = [cut.stop - cut.start for cut in box]
+        return _packed(seen.reshape(*sizes[:3], RULE_BLOCK, -1)).transpose(3, 4)
 
     return _stored(words, shape, device)
+
+
+def _indices(cut: slice, device: torch.device) -> Tensor:
+    """One alone is 0-d, which spares a level of vmap."""
+    if cut.stop - cut.start == 1:
+        return torch.full((), cut.start, dtype=torch.int64, device=device)
+    return torch.arange(cut.start, cut.stop, device=device)
+
+
+def _positions(blocks: slice, length: int, device: torch.device) -> Tensor:
+    """The last is repeated to the end of its block, which leaves a full block full."""
+    return torch.arange(blocks.start * RULE_BLOCK, blocks.stop * RULE_BLOCK, device=device).clamp_max_(length - 1)
 
 
 def intersected(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -80,21 +92,29 @@ def _check_size(shape: Shape, device: torch.device) -> None:
 
 
 def _stored(words_of: _Words, shape: Shape, device: torch.device) -> tuple[Tensor, Tensor]:
-    distinct = -torch.arange(2, device=device)[:, None].expand(2, RULE_BLOCK)  # HIDDEN and FULL
     if not math.prod(shape):
-        return torch.zeros(shape, dtype=torch.int32, device=device), _with_transposes(distinct)
+        return torch.zeros(shape, dtype=torch.int32, device=device), _with_transposes(_hidden_and_full(device))
     if not can_wait(device):
-        words = words_of((slice(None),) * 4).flatten(0, 3)
+        words = words_of(tuple([slice(0, size) for size in shape])).flatten(0, 3)
         own = torch.arange(2, 2 + words.shape[0], device=device)
         blocks = torch.where((words == 0).all(1), HIDDEN, torch.where((words == -1).all(1), FULL, own))
-        return blocks.int().view(shape), _with_transposes(torch.cat([distinct, words]))
+        return blocks.int().view(shape), _with_transposes(torch.cat([_hidden_and_full(device), words]))
 
-    found = []
-    for words in _bands(words_of(box).flatten(0, 3) for box in _boxes(shape)):
-        distinct, places = _extended(distinct, words)
-        found.append(places)
-    blocks = _joined(found).view(shape).clone()  # a compiler would guard on the base of a view
-    return blocks, _joined([_with_transposes(part) for part in distinct.split(STRIP)])
+    # The device idles until the rule starts, and after the last wait. So the host does all that it can between them.
+    bands = _bands(words_of(box).flatten(0, 3) for box in _boxes(shape))
+    bands = itertools.chain([next(bands)], bands)
+    distinct, blocks = _hidden_and_full(device), torch.empty(shape, dtype=torch.int32, device=device)
+    columns = torch.arange(RULE_BLOCK, device=device)
+    done, rows = 0, columns[:, None]
+    for words in bands:
+        distinct = _extended(distinct, words, blocks.view(-1)[done : done + len(words)])
+        done += len(words)
+    parts = distinct.split(STRIP) if len(distinct) > STRIP else [distinct]
+    return blocks, _joined([torch.stack([part, _transposed(part, rows, columns)], 1) for part in parts])
+
+
+def _hidden_and_full(device: torch.device) -> Tensor:
+    return torch.arange(0, -2, -1, device=device)[:, None].expand(2, RULE_BLOCK)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -105,7 +125,8 @@ def _boxes(shape: Shape) -> Iterator[Box]:
     """In the order of memory."""
     most = WHOLE if math.prod(shape) <= WHOLE else STRIP
     steps = [max(most // math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape))]
-    cuts = [[slice(at, at + step) for at in range(0, size, step)] for size, step in zip(shape, steps, strict=True)]
+    pairs = zip(shape, steps, strict=True)
+    cuts = [[slice(at, min(at + step, size)) for at in range(0, size, step)] for size, step in pairs]
     return itertools.product(*cuts)
 
 
@@ -115,28 +136,29 @@ def _bands(strips: Iterable[Tensor]) -> Iterator[Tensor]:
         yield _joined(band)
 
 
-def _extended(distinct: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
-    """`distinct` with the blocks of `words` that it lacks at its end, and the place of each block of `words`.
+def _extended(distinct: Tensor, words: Tensor, places: Tensor) -> Tensor:
+    """`distinct` with the blocks of `words` that it lacks at its end. Writes the place of each block to `places`.
 
     Each block is compared with the first that has its hash. A collision only wastes room.
     """
     known, words = len(distinct), torch.cat([distinct, words])
     weights = torch.arange(1, 2 * RULE_BLOCK, 2, device=words.device) * 0x2545F4914F6CDD1D
     mixed = words * weights
-    hashes = mixed.bitwise_xor_(mixed >> 29).mul_(weights).sum(1)
+    # 32 bits take a radix sort half as many passes.
+    hashes = mixed.bitwise_xor_(mixed >> 29).mul_(weights).view(torch.int32).sum(1, dtype=torch.int32)
     del mixed
     ordered, order = hashes.sort(stable=True)
     first = order[torch.searchsorted(ordered, hashes)]
     leads = (first == torch.arange(len(first), device=words.device)) | (words != words[first]).any(1)
-    places = leads.cumsum(0, dtype=torch.int32) - 1
-    places = torch.where(leads, places, places[first])[known:]
+    own = leads.cumsum(0, dtype=torch.int32) - 1
+    torch.where(leads[known:], own[known:], own[first[known:]], out=places)
     distinct = words[leads]  # the one wait for the device
     if len(distinct) > MAX_BITMAPS:
         raise MaskError(
             f"the rule has more than {MAX_BITMAPS} different partly hidden blocks of 64 x 64, which would take over "
             f"{MAX_BITMAPS >> 10} MiB: give a pattern with so little order as a bool tensor"
         )
-    return distinct, places
+    return distinct
 
 
 def _packed(seen: Tensor) -> Tensor:
@@ -147,7 +169,13 @@ def _packed(seen: Tensor) -> Tensor:
     return products.view(torch.uint8)[..., 7::8].contiguous().view(torch.int64)
 
 
+def _transposed(words: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """In few calls, but with a word for each score. `rows` and `columns` count along the result's."""
+    return ((words.unsqueeze(1) >> rows).bitwise_and_(1) << columns).sum(2)
+
+
 def _with_transposes(words: Tensor) -> Tensor:
+    """With a byte for each score."""
     if are_transforms_active():
         seen = (words[..., None] & _bits(words.device)) != 0
     else:

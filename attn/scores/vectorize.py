@@ -57,7 +57,7 @@ class _IndexingBy(TorchFunctionMode):
 
 
 def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
-    """A bool for every combination of the axes' entries. A size of one is not mapped, which saves the host's time."""
+    """A bool for every combination of the axes' entries, with all their dimensions. The rule may write to them."""
 
     def on_scalars(*indices: Tensor) -> Tensor:
         seen = call_on_scalars(rule, indices)
@@ -66,20 +66,25 @@ def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
         if not isinstance(seen, Tensor) or seen.dtype is not torch.bool or seen.numel() != 1:
             given = f"{seen.dtype} {list(seen.shape)}" if isinstance(seen, Tensor) else type(seen).__name__
             raise FunctionError(located(f"mask_mod must return one bool, not {given}", first_line(rule)))
-        return seen.reshape(())
+        return seen.reshape(()) if seen.ndim else seen
 
-    mapped = on_scalars
-    squeezed = [axis.squeeze() for axis in axes]
-    for dim in reversed(range(len(axes))):
-        for _ in range(squeezed[dim].ndim):
-            mapped = torch.vmap(mapped, in_dims=tuple([0 if each == dim else None for each in range(len(axes))]))
+    def along_the_rest(*scalars: Tensor) -> Tensor:
+        """Each vmap has one argument, since `in_dims` for several take the host longer."""
+        if len(scalars) == len(axes):
+            return on_scalars(*scalars)
+
+        def mapped(axis: Tensor) -> Tensor:
+            return torch.vmap(mapped)(axis) if axis.ndim else along_the_rest(*scalars, axis)
+
+        return mapped(axes[len(scalars)])
+
     try:
-        seen = mapped(*[axis.clone() for axis in squeezed])  # a rule may write to them
+        seen = along_the_rest()
     except RuntimeError as error:
         if not str(error).startswith("vmap"):
             raise
         raise FunctionError(_why_unmapped(error)) from error
-    return seen.to(axes[0].device).reshape([size for axis in axes for size in axis.shape])
+    return seen.to(axes[0].device)
 
 
 def _why_unmapped(error: RuntimeError) -> str:
