@@ -53,6 +53,7 @@ def unchecked_call(
     batch_invariant: bool = False,
     precision: str | None = None,
     deterministic: bool | None = None,
+    scored: bool = False,
 ) -> Call:
     """Checks the options and the mask, and leaves the tensors to `check_call`, which most calls need not repeat.
 
@@ -63,7 +64,7 @@ def unchecked_call(
     if not usual or is_any_autocast_enabled():
         key, value = _checked_operands(query, key, value, op)
         usual = False
-    mask = NO_MASK if attn_bias is None else _lowered(attn_bias, query, key, value)
+    mask = NO_MASK if attn_bias is None else _lowered(attn_bias, query, key, value, scored)
     bias, usual_dtype = mask.bias, query.dtype
     if not usual:
         if (cast_to := autocast.autocast_dtype(query)) is not None:
@@ -154,11 +155,11 @@ def _checked_operands(query: Tensor, key: KV, value: KV, op: Op) -> tuple[KV, KV
     return key, value
 
 
-def _lowered(attn_bias: Bias, query: Tensor, key: KV, value: KV) -> MaskSpec:
+def _lowered(attn_bias: Bias, query: Tensor, key: KV, value: KV, scored: bool = False) -> MaskSpec:
     codes = key.codes if isinstance(key, QuantizedKV) else key
     try:
         shape = query.shape
-        mask = lower(attn_bias, shape[0], shape[1], codes.shape[1], query.device, query)
+        mask = lower(attn_bias, shape[0], shape[1], codes.shape[1], query.device, query, scored)
         return (
             mask
             if len(shape) != 5 or (mask.bias is None and mask.keep is None)

@@ -123,7 +123,7 @@ def memory_efficient_attention(
         query, scale = with_number_for_scale(query, scale)
     call = unchecked_call(
         query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out,
-        batch_invariant, precision, deterministic,
+        batch_invariant, precision, deterministic, score_mod is not None,
     )  # fmt: skip
     if score_mod is not None:
         outputs = Outputs(*run_scored(_attend, score_mod, call, out))
@@ -202,7 +202,8 @@ def memory_efficient_attention_forward_requires_grad(
     Dropout needs `seed`, one int64 on the query's device, which `attention_backward` must be given too.
     """
     with torch.no_grad():
-        call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, True)
+        scored = score_mod is not None
+        call = make_call(query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, True, scored=scored)
         call = _with_seed(call, seed)
         return _with_lse(
             ops.forward(call) if score_mod is None else Outputs(*run_scored(_attend, score_mod, call, None))
@@ -308,9 +309,8 @@ def attention_backward(
     checks.check_dense("value", value)
     # With grad mode on, the call notes whether the bias requires grad.
     with torch.enable_grad():
-        call = make_call(
-            query, key, value, attn_bias, p, scale, op, None, softcap, sinks, True, deterministic=deterministic
-        )
+        options: dict[str, Any] = {"deterministic": deterministic, "scored": score_mod is not None}
+        call = make_call(query, key, value, attn_bias, p, scale, op, None, softcap, sinks, True, **options)
     checks.check_float_tensor("grad", grad, call.out_shape, query.device)
     checks.check_float_tensor("output", output, call.out_shape, query.device)
     checks.check_float_tensor("lse", lse, call.lse_shape, query.device)

@@ -78,6 +78,7 @@ def explain(
     The backward pass is the one that would run if a gradient were needed.
     """
     options = {"batch_invariant": batch_invariant, "precision": precision, "deterministic": deterministic}
+    options["scored"] = score_mod is not None
     call = make_call(
         query, key, value, attn_bias, p, scale, op, output_dtype, softcap, sinks, bool(return_lse), out=out, **options
     )

@@ -21,13 +21,15 @@ def lower(
     k_len: int,
     device: torch.device,
     query: Tensor | None = None,
+    scored: bool = False,
 ) -> MaskSpec:
     """Checks all that the host knows about the mask; never waits for the device.
 
     `k_len` is the rows of K; under a paged mask any multiple of the page size will do. Dense terms and slopes are
-    returned as the user gave them. `query` tells a user's own `materialize` the heads and the precision.
+    returned as the user gave them. `query` tells a user's own `materialize` the heads and the precision. `scored` says
+    that the call has a `score_mod`.
     """
-    spec = _lowered(attn_bias, batch, q_len, k_len, device, query)
+    spec = _lowered(attn_bias, batch, q_len, k_len, device, query, scored)
     if spec.rule_blocks is not None or spec.sparse_blocks is not None:
         _check_covered(attn_bias, spec, q_len, k_len)
     return spec
@@ -40,6 +42,7 @@ def _lowered(
     k_len: int,
     device: torch.device,
     query: Tensor | None,
+    scored: bool = False,
 ) -> MaskSpec:
     if attn_bias is None:
         spec = NO_MASK
@@ -53,7 +56,7 @@ def _lowered(
     elif isinstance(attn_bias, _CombinedBias):
         spec = _lowered(attn_bias.mask, batch, q_len, k_len, device, query)
         for term in attn_bias.terms:
-            spec = overlay(spec, _lowered(term, batch, q_len, term_columns(spec, k_len), device, query))
+            spec = overlay(spec, _lowered(term, batch, q_len, term_columns(spec, k_len), device, query), scored)
         if spec.paged:
             _check_columns(attn_bias.mask, spec)
     else:

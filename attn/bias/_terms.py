@@ -13,15 +13,18 @@ from attn.core.mask import MAX_LENGTH, MIN_SPARSE_BLOCK, MaskSpec
 _SCORE_DIMS = {-2, -1}
 
 
-def overlay(spec: MaskSpec, layer: MaskSpec) -> MaskSpec:
-    """`spec` with the dense terms and slopes of `layer` as well."""
+def overlay(spec: MaskSpec, layer: MaskSpec, scored: bool = False) -> MaskSpec:
+    """`spec` with the dense terms and slopes of `layer` as well.
+
+    A second bool term may become a bias of -inf, unless the call is `scored`: a score function could undo that.
+    """
     if layer.by_blocks:
         spec = _with_blocks(spec, layer)
     keep, slopes = layer.keep, layer.slopes
     biases = [bias for bias in (spec.bias, spec.second_bias, layer.bias, layer.second_bias) if bias is not None]
     if keep is None or spec.keep is None:
         keep = spec.keep if keep is None else keep
-    elif _growth(spec.keep, keep) == 0:
+    elif scored or _growth(spec.keep, keep) == 0:
         keep = _joined(torch.logical_and, spec.keep, keep)
     else:
         smaller, keep = (keep, spec.keep) if len(_spanned(keep)) < len(_spanned(spec.keep)) else (spec.keep, keep)

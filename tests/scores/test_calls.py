@@ -94,6 +94,19 @@ def test_rows_under_a_huge_fill_have_the_right_gradient(qkv):
     assert_same(attend(*qkv, CAUSAL, score_mod=filled), textbook(qkv, filled), qkv)
 
 
+def test_it_cannot_undo_either_of_two_bool_masks(qkv):
+    rows = torch.arange(20, device=DEVICE)
+    padding, pattern = (rows < torch.tensor([[9], [15]], device=DEVICE))[:, None, None], (rows[:, None] - rows) % 3 < 2
+    options = {"score_mod": lambda s, b, h, i, j: s.clamp(-1, 1)}
+    apart, joined = CAUSAL & padding & pattern, CAUSAL & (padding & pattern)
+    expected = attend(*qkv, joined, **options)
+    out, lse = attn.memory_efficient_attention_forward_requires_grad(*qkv, apart, **options)
+    by_hand = torch.stack(attn.attention_backward(2 * out, out, lse, *qkv, apart, **options)[:3])
+    wanted = torch.autograd.grad(expected.square().sum(), qkv)[0]
+    found = attend(*qkv, apart, **options), out, by_hand
+    torch.testing.assert_close(found, (expected, expected, wanted), atol=2e-4, rtol=2e-4)
+
+
 def test_the_sibling_functions_take_it(qkv, table):
     options = {"attn_bias": CAUSAL, "score_mod": relative(table.detach())}
     expected = textbook(qkv, options["score_mod"])
