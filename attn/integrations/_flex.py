@@ -124,10 +124,12 @@ def _translated(
 
     def masked(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         block = b, h, _divided(i, rows), _divided(j, columns)  # a dimension of one broadcasts, as indices are clamped
-        seen = mask_mod(b, h, i, j)
+        is_full, is_listed = None if full is None else full[block], listed[block] if sparse is None else None
+        # It may write to its arguments, as in `i += offset`.
+        seen = mask_mod(b, h, i, j) if score_mod is None else mask_mod(*[each.clone() for each in (b, h, i, j)])
         seen = torch.full_like(b, seen, dtype=torch.bool) if isinstance(seen, bool) else seen
-        seen = seen if full is None else seen | full[block]
-        seen = seen if sparse is not None else seen & listed[block]
+        seen = seen if is_full is None else seen | is_full
+        seen = seen if is_listed is None else seen & is_listed
         return torch.where(seen, score if score_mod is None else score_mod(score, b, h, i, j), -math.inf)
 
     return sparse, masked

@@ -11,7 +11,8 @@ while `i` and `j` stay below 2 ** 29. In the table T is any type, N any but bool
     load       I, I, ... -> T       `ScoreMod.tensors[literal]` at one index for each dimension, converted to T. A
                                     negative index has the size added, and each is then clamped. Their types may differ
     cast       any       -> T       never to bool. A float is truncated, and gives any value if it does not fit
-    add sub mul min max  N, N -> N  `min` and `max` may drop a NaN, where `where` has not put it back
+    add sub mul min max  N, N -> N  `min` and `max` may drop a NaN, where `where` has not put it back. A float `mul`
+                                    whose `literal` is 1 decides an index, and is rounded before anything is added
     neg abs              N -> N
     div                  float, float -> float   exact to the last bit where `literal` is 1, since it decides an index
     quot                 I, I -> I  truncates as C does. The divisor is never 0

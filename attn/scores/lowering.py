@@ -115,7 +115,7 @@ def _finished(value: Term, dscore: Term, dloads: list[tuple[Term, Term]], number
     for place in kept:
         node = whole.nodes[place]
         node = node._replace(operands=tuple(places[each] for each in node.operands))
-        if place in exact and node.op in ("div", *FUNCTIONS):
+        if place in exact and node.type == "float" and node.op in ("mul", "div", *FUNCTIONS):
             node = node._replace(literal=1)
         elif node.op == "div" and whole.varies_with(whole.nodes[place].operands[1]) <= {"b", "h"}:
             one = add(Node("constant", "float", (), 1.0))

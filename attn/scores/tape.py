@@ -179,9 +179,7 @@ class Scalar:
             return tape.record(name[3:-2], _OPERATORS[name[3:-2]], args[::-1])
         options = kwargs and {key: value for key, value in kwargs.items() if key != "inplace"}
         result = tape.record(name.strip("_"), func, args, options)
-        if kwargs and kwargs.get("inplace"):
-            args[0].place = result.place
-        return result
+        return args[0]._become(result) if kwargs and kwargs.get("inplace") else result
 
     def __getattr__(self, name: str) -> Any:
         if name in ("shape", "dtype", "ndim", "size", "dim", "numel", "is_floating_point"):
@@ -197,9 +195,12 @@ class Scalar:
     def _call(self, name: str, /, *arguments: Any, **keywords: Any) -> "Scalar":
         pure = name[:-1] if name[-1] == "_" and hasattr(Tensor, name[:-1]) else name
         result = self.tape.record(pure, getattr(Tensor, pure), (self, *arguments), keywords)
-        if name[-1] == "_":
-            self.place = result.place
-        return result
+        return self._become(result) if name[-1] == "_" else result
+
+    def _become(self, result: "Scalar") -> "Scalar":
+        """An operation in place, which every name for this value sees."""
+        self.place = result.place
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -241,6 +242,7 @@ def _define(name: str) -> None:
     setattr(Scalar, f"__{name}__", lambda *operands: operands[0].tape.record(name, function, operands))
     if name in _OPERATORS:
         setattr(Scalar, f"__r{name}__", lambda self, other: self.tape.record(name, function, (other, self)))
+        setattr(Scalar, f"__i{name}__", lambda self, other: self._become(function(self, other)))
 
 
 for _name in (*_OPERATORS, "lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):

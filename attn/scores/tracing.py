@@ -15,7 +15,7 @@ from attn.scores.errors import FunctionError, RefusingRandomness, first_line, is
 from attn.scores.expression import MAX_NODES, MAX_NUMBERS, MAX_TENSORS, Expression, Node, ScoreMod
 from attn.scores.lowering import Unlowered, lower
 from attn.scores.operations import OPERATIONS
-from attn.scores.tape import INPUTS, Scalar, Tape, replay
+from attn.scores.tape import INPUTS, Scalar, Tape, replay, tape_in
 from attn.scores.terms import TooLarge
 
 ScoreFunction = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -29,9 +29,22 @@ def trace(score_mod: Any, query: Tensor) -> ScoreMod:
     if not callable(score_mod):
         raise FunctionError(f"score_mod must be a function of (score, b, h, i, j), not {type(score_mod).__name__}")
     tape = new_tape(query)
-    with RefusingRandomness():
+    with _Tracing():
         result = score_mod(*tape.inputs())
     return finish(tape, result, score_mod)
+
+
+class _Tracing(RefusingRandomness):
+    """`torch.tensor` and `as_tensor` would take a Scalar for a list, and never ask it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (func is torch.as_tensor or func is torch.tensor) and args and (tape := tape_in(args[:1])):
+            if type(args[0]) is not Scalar:
+                tape.refuse(f"gives `{func.__name__}` a list of values: use torch.stack")
+            dtype = args[1] if len(args) > 1 else (kwargs or {}).get("dtype")
+            value = args[0].detach() if func is torch.tensor else args[0]
+            return value if dtype is None else value.to(dtype)
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def new_tape(query: Tensor, role: str = "score_mod") -> Tape:

@@ -106,6 +106,19 @@ def test_captured_tensors_may_change_between_calls(qkv, compiled):
         period.data.add_(2)  # which autograd does not hear of
 
 
+def test_a_mask_mod_may_write_to_its_arguments(qkv):
+    def ahead(b, h, i, j):
+        i += 5
+        return i >= j
+
+    def by_row(score, b, h, i, j):
+        return score / (i + 1)
+
+    block_mask = create_block_mask(ahead, None, None, LENGTH, LENGTH, DEVICE, BLOCK_SIZE=32)
+    _, _, i, j = grid()
+    assert_same(flex_attention(*qkv, by_row, block_mask), textbook(*qkv, i + 5 >= j, by_row)[0])
+
+
 def test_a_sliced_mask_decodes(qkv):
     query, key, value = qkv
     whole, position = create_block_mask(causal, None, None, LENGTH, LENGTH, DEVICE, 32), ints(40)

@@ -43,11 +43,20 @@ def unpacks(s, b, h, i, j):
     return s.to(s.dtype).clone().mul_(2)
 
 
+def writes(s, b, h, i, j):
+    def advance(position):
+        position += 3
+
+    advance(i)
+    return s + torch.as_tensor(i, dtype=torch.float64) * torch.as_tensor(j)
+
+
 FUNCTIONS = {
     **{each.__name__: lambda s, b, h, i, j, f=each: f(s + ZEROS[h]) for each in UNARY},
     **{each.__name__: lambda s, b, h, i, j, f=each: f(s * s + GAIN) for each in OF_POSITIVE},
     "t5": t5,
     "unpacks": unpacks,
+    "writes": writes,
     "identity": lambda s, b, h, i, j: s,
     "no score": lambda s, b, h, i, j: TABLE[h][j] * b,
     "a captured scalar alone": lambda s, b, h, i, j: GAIN,
@@ -88,7 +97,9 @@ def assert_as_torch(function):
     upstream = scores.roll(11).cos()
 
     leaf = scores.clone().requires_grad_()
-    expected = torch.vmap(lambda *scalars: call_on_scalars(function, scalars))(leaf + 0, *indices) + 0 * leaf
+    expected = (
+        torch.vmap(lambda *scalars: call_on_scalars(function, [x.clone() for x in scalars]))(leaf, *indices) + 0 * leaf
+    )
     wanted = torch.autograd.grad(expected, (leaf, *LEARNED), upstream, materialize_grads=True)
 
     traced = trace(function, QUERY)
@@ -139,6 +150,11 @@ def test_only_what_decides_an_index_must_be_exact():
     assert dividends == {"constant": 0, "cast": 1}
 
 
+def test_a_product_that_decides_a_comparison_is_marked():
+    nodes = trace(lambda s, b, h, i, j: torch.where(i * 0.7 - j >= 0, s * 2.0, 0.0), QUERY).expression.nodes
+    assert {nodes[node.operands[0]].op: node.literal for node in nodes if node.op == "mul"} == {"cast": 1, "score": 0}
+
+
 def repeated(step, times):
     def function(s, b, h, i, j):
         for _ in range(times):
@@ -156,6 +172,7 @@ def repeated(step, times):
         (lambda s, b, h, i, j: s + [1.0, 2.0][h], "a list's index"),
         (lambda s, b, h, i, j: math.exp(s), "as `math` does"),
         (lambda s, b, h, i, j: s + i.item(), r"`item\(\)`"),
+        (lambda s, b, h, i, j: s + torch.tensor([i, j]).sum(), "`tensor` a list of values"),
         (lambda s, b, h, i, j: s + torch.rand(()), "random numbers with `rand`"),
         (lambda s, b, h, i, j: s + torch.randn_like(s), "random numbers with `randn_like`"),
         (lambda s, b, h, i, j: F.dropout(s, 0.1), "random numbers with `dropout`"),
