@@ -1,6 +1,8 @@
 """`SequenceMask`: any layout and band, described by tensors that the caller owns."""
 
+import copy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,6 +61,14 @@ class SequenceMask(AttentionBias):
             self._few_queries = 1 << (most - 1).bit_length() if 0 < most <= EXACT_UP_TO else 0
         elif isinstance(self.max_seqlen_q, int):  # a constant of the graph, or one of its inputs
             self._few_queries = self.max_seqlen_q
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SequenceMask":
+        """A copy of a step's mask names the same pages, so it ends with that step."""
+        if (facts := steps.facts_of(self.block_tables)) is not None:
+            memo[id(facts)] = facts
+        memo[id(self)] = twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _check_combination(self) -> None:
         if self.key_lengths is not None and self.key_ends is not None:

@@ -4,11 +4,12 @@ Padded steps view tables that are allocated once, so a CUDA graph can keep their
 When a step ends, the host notes it, and its lengths and slots are spoilt for the programs that see only tensors.
 """
 
+import copy
 import threading
 from array import array
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,10 +78,20 @@ class Tables:
         self.window, self.page_size, self.device = window, page_size, device
         self.current: Lists | None = None
         self._facts: StepFacts | None = None
+        self._lent: tuple[Tensor, ...] = ()  # the tables that carry them
         self._padded = [_zeros(device, size) for size in (max_batch + 1, max_batch, max_tokens, max_tokens)]
         self._padded_windows: dict[tuple[int, ...], Tensor] = {}
         self._pages = PageTable(max_batch, ceil_div(max_length, page_size), page_size, device)
         self._pages_by_thread = {threading.get_ident(): self._pages}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Tables":
+        """A step that is copied together with its cache is the new cache's, and ends when that says."""
+        memo[id(self)] = twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        if self._facts is not None:
+            twin._facts = self._facts.copy()
+            attach(twin._facts, *twin._lent)
+        return twin
 
     def step(self, batch: Batch, tokens: int) -> Step:
         """The queries are the sequences' last tokens, and are padded to `tokens`."""
@@ -153,8 +164,9 @@ class Tables:
                 lists = Lists(*map(sent.new_empty, sizes))
         table = page_table.tensor[:sequences]
         facts = StepFacts(ended=False, q_starts=q_starts, most_rows=most_rows)
-        attach(facts, lists.q_starts, lists.slots, table)
-        self._facts, self.current = facts, lists
+        lent = lists.q_starts, lists.slots, table
+        attach(facts, *lent)
+        self._facts, self._lent, self.current = facts, lent, lists
         foreach_copy_(list(lists), parts)
         if entries:
             table.index_put_((rows, columns), pages)

@@ -266,6 +266,26 @@ def test_a_deep_copy_goes_its_own_way(formats):
     assert (contents(cache), contents(twin)) == ({0: [1, 2]}, {0: [1, 2, 3], 1: [1, 2, 3, 4]})
 
 
+@pytest.mark.parametrize("cache_first", [False, True])
+def test_a_copied_step_ends_with_the_cache_whose_pages_it_names(cache_first):
+    def attend(cache, mask):
+        return attn.memory_efficient_attention(cache.gather(0, 0)[0][None], *cache[0], mask)
+
+    cache = small()
+    step = extend(cache, {cache.allocate(): [1, 2]})
+    mask, alone, expected = copy.deepcopy(step.mask), copy.deepcopy(step), attend(cache, step.mask)
+    twin, twin_step = copy.deepcopy((cache, step)) if cache_first else copy.deepcopy((step, cache))[::-1]
+    assert torch.equal(attend(cache, mask), expected)
+    cache.reserve({})
+    assert torch.equal(attend(twin, twin_step.mask), expected)
+    twin.reserve({})
+    for owner, ended in ((cache, mask), (cache, alone.mask), (twin, twin_step.mask)):
+        with pytest.raises(ValueError, match="step that has ended"):
+            attend(owner, ended)
+    with pytest.raises(ValueError, match="step that has ended"):
+        attn.cache.write_kv(*cache.gather(0, 0), *cache[0], alone.slots)
+
+
 @pytest.mark.parametrize("layer", [-1, 2])
 def test_indexing_outside_the_layers(layer):
     with pytest.raises(IndexError, match=f"from 0 to 1, not {layer}"):
