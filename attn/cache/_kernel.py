@@ -93,7 +93,7 @@ def _part_of(transfer: Transfer) -> Part | None:
     groups = 1
     if scale is not None:
         dtype, lowest, highest, per_byte = ENCODING_OF_DTYPE[target.dtype]
-        limits = [torch.finfo(tensor.dtype).max for tensor in (scale, scale if shift is None else shift)]
+        limits = torch.inf, torch.inf  # a coefficient that overflows must show, not saturate
         codes = Codes(*map(tl.constexpr, (lowest, highest, dtype.is_floating_point, per_byte, fitted, *limits)))
         target, groups = target.view(torch.uint8), scale.shape[-1]
     _, _, head_groups, heads, features = source.shape

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from attn.cache._job import Destinations, Job, Rotation, Transfer
 from attn.core.lost_writes import MESSAGES, Cause
-from attn.core.quantized import ENCODINGS, Encoding, encode, losses
+from attn.core.quantized import ENCODINGS, Encoding, encode, held_or_nan, losses, overflows
 
 ENCODING_OF_DTYPE = {encoding.dtype: encoding for encoding in ENCODINGS.values()}
 
@@ -102,6 +102,7 @@ def _stores(transfer: Transfer, rows: Tensor, place: tuple[Tensor, Tensor], slot
     encoding, assignments = ENCODING_OF_DTYPE[cache.dtype], []
     if fitted:
         scales, shifts = _fit(rows.float().unflatten(-1, (scale.shape[-1], -1)), encoding, scale, shift)
+        _refuse(Cause.RANGE, overflows(rows, scales), "slot", slots)
         assignments.append(Assignment(scale, place, scales))
         if shift is not None and shifts is not None:
             assignments.append(Assignment(shift, place, shifts))
@@ -116,12 +117,10 @@ def _stores(transfer: Transfer, rows: Tensor, place: tuple[Tensor, Tensor], slot
 
 def _fit(groups: Tensor, encoding: Encoding, scale: Tensor, shift: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Coefficients like these that spread the codes over each group's range: about zero if there is no shift."""
-    largest = torch.finfo(scale.dtype).max
     if shift is None:
         step = groups.abs().amax(-1) / encoding.highest
     else:
-        reach = torch.finfo(shift.dtype).max
-        low, high = groups.amin(-1).clamp(-reach, reach), groups.amax(-1).clamp(-reach, reach)
+        low, high = groups.amin(-1), groups.amax(-1)
         step = (high - low) / (encoding.highest - encoding.lowest)
         shift = (low - encoding.lowest * step).to(shift.dtype)
-    return step.clamp(max=largest).to(scale.dtype), shift
+    return held_or_nan(step.to(scale.dtype), shift)

@@ -23,6 +23,7 @@ class Cause(enum.IntEnum):
     SCALE = 4
     NAN = 5
     NOT_APPENDED = 6
+    RANGE = 7
 
 
 MESSAGES = {
@@ -31,6 +32,7 @@ MESSAGES = {
     Cause.LENGTH: "a sequence's key length must count its new tokens and fit in its padding",
     Cause.SCALE: "a fixed scale is zero or not finite, so it cannot hold the values: calibrate on real tokens",
     Cause.NAN: "a token holds NaN, which integer codes under a fixed scale cannot store",
+    Cause.RANGE: "a token's values need a scale or shift past the range of its dtype, as int4 does beyond 65504",
     Cause.NOT_APPENDED: (
         "a sequence has tokens that were reserved but not appended in every layer: "
         "after a failed forward pass, truncate() it to its earlier length"

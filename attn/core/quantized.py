@@ -90,7 +90,7 @@ class QuantizedKV:
         scale: Tensor | None = None,
         shift: Tensor | None = None,
     ) -> "QuantizedKV":
-        """Rounds `tensor`, `[..., H, K]`, to the nearest codes. Values past their range saturate.
+        """Rounds `tensor`, `[..., H, K]`, to the nearest codes. Under a given scale, values past their range saturate.
 
         Unless `scale` is given, coefficients are fitted to each of the `groups` (by default 1) of each layer, head or
         token (the default): a float32 scale to the largest magnitude for 8 bits, and a float16 scale and shift to
@@ -98,7 +98,7 @@ class QuantizedKV:
 
         Raises:
             ValueError: If a given scale is zero or not finite under values other than 0, or integer codes would have
-                to hold NaN. On a GPU a later call raises it.
+                to hold NaN, or a fitted scale or shift overflows float16. On a GPU a later call raises it.
         """
         lost_writes.raise_pending()
         encoding, fixed = encoding_of(format), scale is not None
@@ -121,6 +121,8 @@ class QuantizedKV:
         if fixed:
             for cause, lost in losses(tensor.detach(), encoding, scale, shift).items():
                 torch.ops.attn.report_lost_write(codes, lost.any(), cause.value)
+        elif shift is not None:
+            torch.ops.attn.report_lost_write(codes, overflows(tensor, scale).any(), Cause.RANGE.value)
         return quantized
 
     @classmethod
@@ -283,9 +285,20 @@ def _fit(tensor: Tensor, encoding: Encoding, per: str, groups: int) -> tuple[Ten
         grouped = grouped.unsqueeze(-3)  # to give [1, groups]
     if encoding.lowest < 0:
         return grouped.abs().amax(over) / encoding.highest, None
-    largest = torch.finfo(torch.float16).max
-    low, high = grouped.amin(over).clamp(-largest, largest), grouped.amax(over).clamp(-largest, largest)
-    return ((high - low) / encoding.highest).half(), low.half()
+    low, high = grouped.amin(over), grouped.amax(over)
+    return held_or_nan(((high - low) / encoding.highest).half(), low.half())
+
+
+def held_or_nan(scale: Tensor, shift: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Fitted coefficients, under which a group reads as NaN if one overflowed. A shift of -inf could hide its key."""
+    held = scale.isfinite() if shift is None else scale.isfinite() & shift.isfinite()
+    return scale.where(held, torch.nan), shift
+
+
+def overflows(tensor: Tensor, scale: Tensor) -> Tensor:
+    """The groups of finite values that `held_or_nan` has made NaN."""
+    finite = tensor.isfinite().unflatten(-1, (torch.atleast_1d(scale).shape[-1], -1)).all(-1)
+    return scale.isnan() & ((~finite).sum_to_size(scale.shape) == 0)
 
 
 def _check_words(name: str, words: Tensor) -> None:

@@ -182,6 +182,21 @@ def test_fixed_scales_round_and_saturate_like_torch(device):
         assert torch.equal(cache.scale.cpu(), scale)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, of overflow
+@pytest.mark.parametrize("value", [120_000, torch.inf, -torch.inf, -70_000, 1e6])
+def test_fitted_int4_never_saturates(device, value):
+    cache, key = QuantizedKV.quantize(blank(8, device), "int4"), torch.zeros(1, HEADS, 8, device=device)
+    key[0, 1, 5] = value
+    try:
+        write_kv(key, None, cache, None, indices([0], device))
+    except ValueError as error:  # where the host can know
+        assert value in (-70_000, 1e6) and "scale or shift past the range" in str(error)
+        return
+    found = at(cache.dequantize(), [0])[0]
+    assert not found[::2].any()
+    assert found[1, 5] == value if value == 120_000 else not found[1].isfinite().any()
+
+
 def test_xformers_rows_take_rope_and_keep_a_nan_visible(device):
     words = torch.zeros(PAGES, PAGE_SIZE, HEADS, 2 + 4 + 8 + 1, dtype=torch.int32, device=device)
     caches = (

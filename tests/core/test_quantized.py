@@ -65,6 +65,20 @@ def test_a_given_scale_loses_nothing_in_silence(transform, value, scale, message
         quantize(tensor, scales)
 
 
+@pytest.mark.parametrize(("per", "groups"), [("token", 1), ("head", 2), ("layer", 1), ("layer", 2)])
+def test_fitted_int4_never_saturates(per, groups):
+    def round_trip(value):
+        tensor = torch.zeros(2, 3, 2, 8)
+        tensor[1, 2, 1, 5] = value
+        return QuantizedKV.quantize(tensor, "int4", per=per, groups=groups).dequantize()[1, 2, 1, 5]
+
+    assert round_trip(120_000) == 120_000
+    assert round_trip(torch.inf).isnan() and round_trip(-torch.inf).isnan()
+    for value in (-70_000, 1e6):
+        with pytest.raises(ValueError, match="scale or shift past the range"):
+            round_trip(value)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_fitted_coefficients_can_be_given_again(format):
     tensor = normal(3, 2, 8)
