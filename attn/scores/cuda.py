@@ -85,13 +85,12 @@ def _statements(expression: Expression, place: int, tensors: Sequence[Tensor]) -
     elif not operands:
         value = node.op
     else:
-        value = _form(expression, node).format(*operands)
+        value = _form(node).format(*operands)
     return [*lines, f"const {_TYPES[node.type]} v{place} = {value};"]
 
 
-def _form(expression: Expression, node: Node) -> str:
-    # A multiply-add rounds once where torch rounds twice, which could move an index.
-    if node[:2] == ("mul", "float") and any(each.literal for each in expression.nodes if each.op in _QUICK_FORMS):
+def _form(node: Node) -> str:
+    if node.op == "mul" and node.literal:  # a multiply-add rounds once where torch rounds twice
         return "__fmul_rn({}, {})"
     return _FORMS[node.op] if node.literal else _QUICK_FORMS.get(node.op, _FORMS[node.op])
 

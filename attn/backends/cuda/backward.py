@@ -18,7 +18,7 @@ from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
 from attn.core.torch_private import foreach_zero_
 
 _ROW_THREADS = 128
-_LARGEST_SUMMED_BIAS = 1 << 28
+_LARGEST_SUMMED_BIAS = 9 << 25
 _MOST_ORDERED_KEYS = 2048  # past that, starting each tile a little after the last costs more than the passes it spares
 
 
@@ -34,7 +34,7 @@ def refusals(problem: Problem, gradients: Gradients, deterministic: bool) -> Ite
     mask, dbias = problem.mask, gradients.dbias
     learned = [each for each in gradients.dcaptured if each is not None]
     if deterministic and (learned or dbias is not None or mask.keys_overlap or params.features_of(problem).listed):
-        yield Refusal("is not deterministic with a mask by blocks, shared keys, or a gradient for a bias or score_mod")
+        yield Refusal("is not deterministic where it skips blocks, shares keys, or sums for a bias or score_mod")
     if learned and problem.query.shape[-1] + problem.value.shape[-1] > 256:
         yield Refusal("gives captured tensors their gradients at head dimensions up to 128")
     if any(math.prod(map(most, each.shape)) > 1 << 31 for each in learned):
@@ -43,7 +43,7 @@ def refusals(problem: Problem, gradients: Gradients, deterministic: bool) -> Ite
         return
     if 1 in dbias.shape[3:] or params.is_by_key(mask.bias) or mask.packed or problem.softcap is not None:
         yield Refusal("gives the gradient only of a bias with rows and columns, unpacked and with no softcap")
-    elif math.prod(map(most, dbias.shape)) > _LARGEST_SUMMED_BIAS:
+    elif math.prod(_bias_sums_shape(tuple(map(most, dbias.shape)))) > _LARGEST_SUMMED_BIAS:
         yield Refusal("sums a bias's gradient in float32, and this one is too large for that")
 
 
@@ -121,7 +121,7 @@ def _launch(
     variant = backward_tiles.choose(features, saved.out.dtype, shared_keys, dbias is not None, ordered)
     variant = timeline.instrumented(variant)
     block_mask, lists = block_lists.list_blocks(problem, variant.tile_keys, variant.block_queries, by_keys=True)
-    bias_sums = None if dbias is None else dbias.new_zeros(*_bias_sums_shape(dbias), dtype=torch.float32)
+    bias_sums = None if dbias is None else dbias.new_zeros(*_bias_sums_shape(dbias.shape), dtype=torch.float32)
     dq_sums, dq_semaphores = _query_scratch(problem, variant)
     row_blocks = ceil_div(rows, GROUP_ROWS)
     row_fields = {
@@ -214,9 +214,9 @@ def _key_semaphores(problem: Problem) -> params.Fields:
     return {"data": zeros.data_ptr(), "per_head": per_head}
 
 
-def _bias_sums_shape(dbias: Tensor) -> tuple[int, ...]:
+def _bias_sums_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """In strips of 16 queries, with room for a last block that starts at the last strip."""
-    *heads, queries, keys = dbias.shape
+    *heads, queries, keys = shape
     return *heads, ceil_div(queries, 16) + 3, keys, 16
 
 

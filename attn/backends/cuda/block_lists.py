@@ -49,6 +49,8 @@ def refusals(problem: Problem) -> Iterator[Refusal]:
         return
     if mask.sparse_rows % WARP_ROWS or mask.sparse_columns % WARP_ROWS:
         yield Refusal(f"takes sparse blocks whose sides are multiples of {WARP_ROWS}")
+    if any(0 in each.shape for each in _tensors_of(problem)):
+        yield Refusal("takes no mask of no blocks")
     queries, keys = map(most, _lengths(problem))
     lists = math.prod(map(most, _varying(problem, _tensors_of(problem))))
     if max(queries, keys) > _LONGEST or lists * (queries // 64 + 2) * (keys // 64 + 2) > _MOST_ITEMS:
@@ -110,6 +112,8 @@ def _lengths(problem: Problem) -> tuple[int, int]:
         for dim, side in enumerate(sides):
             if blocks is not None and blocks.shape[dim - 2] != 1:
                 lengths[dim] = smallest(lengths[dim], blocks.shape[dim - 2] * side)
+    if mask.by_blocks:
+        return smallest(lengths[0], mask.covered_queries), smallest(lengths[1], mask.covered_keys)
     return lengths[0], lengths[1]
 
 

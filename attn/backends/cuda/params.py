@@ -56,6 +56,8 @@ def lists_keep(problem: Problem) -> bool:
     mask, (_, queries, _, _, head_dim) = problem.mask, problem.query.shape
     if mask.keep is None or mask.rule_blocks is not None or mask.packed or mask.k_starts is not None:
         return False
+    if broadcast_strides(mask.keep)[4] == 0:  # its bitmaps would be far larger than it is
+        return False
     lengths = most(queries), most(problem.key_capacity)
     if is_by_key(mask.keep):
         return head_dim > CHUNK and min(lengths) >= _LISTED_PADDING[0] and max(lengths) <= _LISTED_PADDING[1]

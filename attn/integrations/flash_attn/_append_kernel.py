@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from attn.core.torch_private import current_device
+from attn.integrations.flash_attn._attention import AS_IT_IS
 from attn.integrations.flash_attn._cache_records import Cache, Rotary
 
 
@@ -19,7 +21,7 @@ def append(
         starts = lengths if rotary.starts is None else rotary.starts.contiguous()
         tables = rotary.cos.contiguous(), rotary.sin.contiguous(), rotary.cos.shape[0]
         turning = _strided(q), turned, q.shape[1], starts, tables
-    with torch.cuda.device(q.get_device()):
+    with torch.cuda.device(q.get_device()) if q.is_cuda and q.get_device() != current_device() else AS_IT_IS:
         append_kernel[batch * rows, heads](
             _strided(k), _strided(v), _strided(cache.k), _strided(cache.v), lengths, ends,
             None if pages is None else (pages, *pages.stride()), turning,

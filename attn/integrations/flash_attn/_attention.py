@@ -12,7 +12,7 @@ from attn.core.torch_private import is_any_autocast_enabled
 from attn.integrations.flash_attn._checks import check_rank, check_table
 from attn.integrations.flash_attn._masks import with_slopes
 
-_AS_IT_IS = contextlib.nullcontext()
+AS_IT_IS = contextlib.nullcontext()
 
 
 def attend(
@@ -51,11 +51,11 @@ def cap_of(softcap: float | None) -> float | None:
 def without_autocast(q: Tensor) -> contextlib.AbstractContextManager[Any]:
     """FlashAttention's result has the query's dtype, whatever autocast's is."""
     if not is_any_autocast_enabled():
-        return _AS_IT_IS
+        return AS_IT_IS
     device = "cuda" if q.is_cuda else "cpu" if q.is_cpu else q.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is not q.dtype:
         return torch.autocast(device, enabled=False)
-    return _AS_IT_IS
+    return AS_IT_IS
 
 
 def as_one_batch(

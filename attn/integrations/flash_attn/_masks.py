@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attn.bias import ALiBi, AttentionBias, LowerTriangularFromBottomRightMask, SequenceMask
+from attn.bias._checks import pages as check_pages
 from attn.bias._checks import table
 from attn.core.mask import UNBOUNDED, MaskSpec
 from attn.integrations.flash_attn._checks import can_read
@@ -99,6 +100,30 @@ def packed_mask(
         if type(max_q) is type(max_k) is int and min(max_q, max_k) >= 0 and type(cu_q) is Tensor and cu_q.numel():
             return _Packed(causal, cu_q, cu_k, max_q, max_k)
     return sequence_mask(causal, window_size, k, cu_q, cu_k, max_q, max_k)
+
+
+class _Cached(AttentionBias):
+    """The same for a decoding step, whose lengths have been checked."""
+
+    def __init__(self, causal: bool, lengths: Tensor, pages: Tensor | None, page_size: int) -> None:
+        self.right, self.lengths, self.pages, self.page_size = 0 if causal else UNBOUNDED, lengths, pages, page_size
+
+    def _spec(self, batch: int, q_len: int, k_len: int, device: torch.device | None) -> MaskSpec:
+        paged = self.pages is not None
+        if self.pages is not None:
+            check_pages(self.pages, self.page_size, batch, k_len, device)
+        size = self.page_size if paged else 0
+        return MaskSpec(UNBOUNDED, self.right, True, 0, None, None, None, None, self.lengths, self.pages, size, paged)
+
+
+def cached_mask(
+    causal: bool, window_size: Window, k: Tensor, pages: Tensor | None, first: Tensor | None, end: Tensor | None
+) -> AttentionBias:
+    """`sequence_mask` for a batch on a cache."""
+    plain = first is None and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    if plain and end is not None and _sides(causal, window_size) == (None, None) and (page_size := k.shape[1]):
+        return _Cached(causal, end, pages, page_size)
+    return sequence_mask(causal, window_size, k, pages=pages, first=first, end=end)
 
 
 def _hint(longest: Any) -> int | None:

@@ -8,10 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn.integrations.flash_attn._attention import as_one_batch, attend, refuse_dropout_mask
+from attn.integrations.flash_attn._attention import AS_IT_IS, as_one_batch, attend, refuse_dropout_mask
 from attn.integrations.flash_attn._cache import Rotary, append, cache_of
 from attn.integrations.flash_attn._checks import check_options, check_rank, unpacked
-from attn.integrations.flash_attn._masks import Longest, Window, dense_mask, is_banded, packed_mask, sequence_mask
+from attn.integrations.flash_attn._masks import (
+    Longest,
+    Window,
+    cached_mask,
+    dense_mask,
+    is_banded,
+    packed_mask,
+    sequence_mask,
+)
 from attn.integrations.flash_attn._passes import (
     _flash_attn_backward,
     _flash_attn_forward,
@@ -192,14 +200,14 @@ def flash_attn_with_kvcache(
     Returns:
         The output, or with `return_softmax_lse` (output, lse).
     """
-    with torch.set_grad_enabled(False):
+    with torch.set_grad_enabled(False) if torch.is_grad_enabled() else AS_IT_IS:
         cache = cache_of(q, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
         ends, turns = cache.lengths, rotary_cos is not None or rotary_sin is not None
         if k is not None or v is not None or turns:
             check_options(q, cache.sequences, softmax_scale, softcap, alibi_slopes, s_aux)
             rotary = Rotary(rotary_cos, rotary_sin, rotary_interleaved, is_banded(causal, window_size))
             q, ends = append(q, k, v, cache, rotary if turns else None)
-        mask = sequence_mask(causal, window_size, k_cache, pages=cache.pages, first=cache_leftpad, end=ends)
+        mask = cached_mask(causal, window_size, k_cache, cache.pages, cache_leftpad, ends)
         return attend(
             q, cache.k, cache.v, mask, 0, softmax_scale, softcap, alibi_slopes, False, s_aux, return_softmax_lse
         )

@@ -66,6 +66,21 @@ def test_case(name):
     check(case.but(gradients=case.gradients and NO_BIAS_GRADIENT), "cuda_tiled")
 
 
+def test_a_listed_block_may_start_on_freed_pages():
+    torch.manual_seed(0)
+    query, cache = torch.randn(1, 100, 2, 128, device="cuda"), torch.randn(32, 16, 2, 128, device="cuda")
+    table = torch.arange(32, dtype=torch.int32, device="cuda")[None]
+    table[0, :22] = -1
+    lengths = {"key_lengths": table.new_tensor([500]), "block_tables": table, "page_size": 16}
+    mask = attn.bias.SequenceMask(**lengths, causal=True, window_left=40)
+    mask = mask & attn.bias.BlockSparseMask(torch.ones(1, 4, dtype=torch.bool, device="cuda"), 128)
+    query, cache = query.half(), cache.half()
+    out, expected = (
+        attn.memory_efficient_attention(query, cache, cache, mask, op=op) for op in ("cuda_tiled", "reference")
+    )
+    torch.testing.assert_close(out, expected, atol=2e-3, rtol=2e-3)
+
+
 REPEATED = {
     "dense": DENSE.but(queries=2200, keys=2200),
     "grouped_causal": CASES["heads_summed_in_memory"].but(queries=3000, keys=3000),

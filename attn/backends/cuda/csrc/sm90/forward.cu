@@ -89,7 +89,9 @@ DEV void load_blocks(const Params& p, const Operand& from, KvPipeline& pipeline,
       });
     } else {
       const int row = lane() * PAGE_RUN, key = first + row;
-      const int rows = row < BLOCK_KEYS ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
+      // A listed block may start some pages before the window, and those may have been freed.
+      const bool is_seen = !(LISTED && LEFT_BOUND) || key + PAGE_RUN > p.mask.band(tile.sequence).seen().start;
+      const int rows = row < BLOCK_KEYS && is_seen ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
       bool missing;
       const Head head = {p.pages.holding(tile.sequence.index, key, rows > 0, missing), tile.kv_head.group,
                          tile.kv_head.index};
