@@ -27,8 +27,9 @@ SETTINGS = Tiles(block_m=1, block_n=1, warps=2, stages=1)
 # The earlier tokens whose slots a token compares with its own. To ask them all would take quadratic time.
 NEIGHBOURS = tl.constexpr(256)
 EMPTY_SCALE = tl.constexpr(quantized.EMPTY_SCALE)
-SLOT, SHARED_SLOT, LENGTH, SCALE, NAN = (
-    tl.constexpr(cause.value) for cause in (Cause.SLOT, Cause.SHARED_SLOT, Cause.LENGTH, Cause.SCALE, Cause.NAN)
+SLOT, SHARED_SLOT, LENGTH, SCALE, NAN, RANGE = (
+    tl.constexpr(cause.value)
+    for cause in (Cause.SLOT, Cause.SHARED_SLOT, Cause.LENGTH, Cause.SCALE, Cause.NAN, Cause.RANGE)
 )
 
 
@@ -38,8 +39,6 @@ class Codes(NamedTuple):
     floating: tl.constexpr
     per_byte: tl.constexpr
     fitted: tl.constexpr
-    largest_scale: tl.constexpr
-    largest_shift: tl.constexpr
 
 
 class Part(NamedTuple):
@@ -93,8 +92,7 @@ def _part_of(transfer: Transfer) -> Part | None:
     groups = 1
     if scale is not None:
         dtype, lowest, highest, per_byte = ENCODING_OF_DTYPE[target.dtype]
-        limits = torch.inf, torch.inf  # a coefficient that overflows must show, not saturate
-        codes = Codes(*map(tl.constexpr, (lowest, highest, dtype.is_floating_point, per_byte, fitted, *limits)))
+        codes = Codes(*map(tl.constexpr, (lowest, highest, dtype.is_floating_point, per_byte, fitted)))
         target, groups = target.view(torch.uint8), scale.shape[-1]
     _, _, head_groups, heads, features = source.shape
     all_heads, width = head_groups * heads, features // groups
@@ -284,7 +282,7 @@ def store_codes(
     group, is_group = features_of(part, 1, 1)
     listed = (head < part.all_heads) & is_group
     if part.codes.fitted:
-        scale, shift = fit(part, x, inside)
+        scale, shift = fit(part, x, inside, notes)
     else:
         scale, shift = None, None
     scale = exchange(part, part.scale, scale, page, row, head, group, listed)
@@ -310,7 +308,7 @@ def store_codes(
 
 
 @triton.jit
-def fit(part: Part, x: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def fit(part: Part, x: tl.tensor, inside: tl.tensor, notes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each group's scale and shift. A GPU's maximum skips NaN, which must reach the scale to stay visible."""
     if part.shift is None:
         step = divide(tl.max(tl.where(inside, tl.abs(x), 0.0), 2, keep_dims=True), part.codes.highest)
@@ -318,13 +316,15 @@ def fit(part: Part, x: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tens
     else:
         low = tl.min(tl.where(inside, x, INFINITY), 2, keep_dims=True)
         high = tl.max(tl.where(inside, x, -INFINITY), 2, keep_dims=True)
-        low = tl.minimum(tl.maximum(low, -part.codes.largest_shift), part.codes.largest_shift)
-        high = tl.minimum(tl.maximum(high, -part.codes.largest_shift), part.codes.largest_shift)
         step = divide(high - low, part.codes.highest - part.codes.lowest)
         shift = low - step * part.codes.lowest
-    has_nan = tl.max((inside & (x != x)).to(tl.int32), 2, keep_dims=True) != 0
+    is_finite = tl.max((inside & ((tl.abs(x) < INFINITY) == 0)).to(tl.int32), 2, keep_dims=True) == 0
+    is_held = tl.abs(widen(narrow(step, part.scale.pointer.dtype.element_ty))) < INFINITY
+    if part.shift is not None:
+        is_held &= tl.abs(widen(narrow(shift, part.shift.pointer.dtype.element_ty))) < INFINITY
+    note(notes, RANGE, inside & is_finite & (is_held == 0))
     # Not a global: Triton compares those with themselves to detect changes, and a NaN never matches.
-    return tl.where(has_nan, float("nan"), tl.minimum(step, part.codes.largest_scale)), shift
+    return tl.where(is_finite & is_held, step, float("nan")), shift
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import torch
 
 from attn import QuantizedKV
 from attn.cache import Rope, write_kv
+from attn.core.lost_writes import raise_pending
 from tests.cache.plain import assert_near, lost, random, turned
 from tests.harness.far import far_apart, takes_gigabytes
 
@@ -187,11 +188,13 @@ def test_fixed_scales_round_and_saturate_like_torch(device):
 def test_fitted_int4_never_saturates(device, value):
     cache, key = QuantizedKV.quantize(blank(8, device), "int4"), torch.zeros(1, HEADS, 8, device=device)
     key[0, 1, 5] = value
-    try:
-        write_kv(key, None, cache, None, indices([0], device))
-    except ValueError as error:  # where the host can know
-        assert value in (-70_000, 1e6) and "scale or shift past the range" in str(error)
+    if value in (-70_000, 1e6):
+        with pytest.raises(ValueError, match="scale or shift past the range"):
+            write_kv(key, None, cache, None, indices([0], device))
+            cache.codes.cpu()  # waits for a GPU
+            raise_pending()
         return
+    write_kv(key, None, cache, None, indices([0], device))
     found = at(cache.dequantize(), [0])[0]
     assert not found[::2].any()
     assert found[1, 5] == value if value == 120_000 else not found[1].isfinite().any()
