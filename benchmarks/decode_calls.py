@@ -102,7 +102,7 @@ def _with_head_major_coefficients(kv: QuantizedKV) -> QuantizedKV:
 
 def triton_only(*patches: Any) -> Patched:
     """Has `split_k` run its Triton kernels on Hopper too."""
-    others = [each for each in dispatch.PRIORITY if each is not cuda.DECODE]
+    others = [each for each in dispatch.PRIORITY if each not in (cuda.DECODE, cuda.WIDE_DECODE)]
     return Patched(mock.patch.multiple(dispatch, PRIORITY=others, DECODERS=(decode.DECODE,)), *patches)
 
 

@@ -93,10 +93,12 @@ class Backward(Variant):
         return self.block_queries, *sums, *pieces, *dq_widths
 
 
-def splits(features: Features) -> bool:
+def splits(features: Features, dbias: bool) -> bool:
     """Whether dK and dV together are too much for one warpgroup's registers."""
     learns = features.score_mod is not None and features.score_mod.learned_loads > 0
-    room = 256 if learns else 256 - 64 * (features.gathers + features.softcap)  # a split would part its scores and dP
+    room = (
+        256 if learns else 256 - 64 * (features.gathers + features.softcap + dbias)
+    )  # a split would part its scores and dP
     return features.head_dim + features.value_dim > room
 
 
@@ -115,7 +117,7 @@ def choose(
         splits=shared_keys,
         dbias=dbias,
         ordered=ordered,
-        split=splits(features),
+        split=splits(features, dbias),
         block_queries=128 if narrow and plain else 64,
     )
     crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
@@ -124,7 +126,11 @@ def choose(
     if not _fits(variant):
         variant = dataclasses.replace(variant, dout_stages=1)
     clustered = with_fewest_stages(dataclasses.replace(variant, clustered=True))
-    return with_stages(clustered if features.head_dim > 2 * CHUNK and variant.split and _fits(clustered) else variant)
+    variant = clustered if features.head_dim > 2 * CHUNK and variant.split and _fits(clustered) else variant
+    has_room = variant.split or features.head_dim + features.value_dim <= 3 * CHUNK
+    if ordered and has_room and variant.dq_columns > CHUNK and variant.dq_columns % CHUNK:  # products of two widths
+        variant = dataclasses.replace(variant, query_registers=variant.query_registers + 16)
+    return with_stages(variant)
 
 
 def _fits(variant: Backward) -> bool:

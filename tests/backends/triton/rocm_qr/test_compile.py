@@ -68,7 +68,9 @@ def spilled_registers(kernel):
 
 def matrix_instruction(target, kernel):
     """None where a kernel has no matrix product, or the target no instruction for it."""
-    if kernel.name == "combine_kernel" or ("float32" in kernel.label and target in ("gfx1100", "gfx1201")):
+    if kernel.name in ("combine_kernel", "bad_rows_kernel") or (
+        "float32" in kernel.label and target in ("gfx1100", "gfx1201")
+    ):
         return None
     return "v_mfma" if target.startswith("gfx9") else "v_wmma"
 

@@ -26,6 +26,7 @@ constexpr int TILE_KEYS = CLUSTER_SIZE * BLOCK_KEYS;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
 constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 constexpr bool TILED = BIAS == TILED_BIAS;
+constexpr bool MAY_FUSE = !TILED || HEAD_DIM + VALUE_DIM <= 2 * CHUNK;  // or a second way to P would spill
 static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
 static_assert(!ORDERED || !LISTED, "only a band tells a tile which of its neighbours visit a block");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
@@ -187,7 +188,7 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
       const i64 first =
           p.scoring.flat_head(tile, head) * p.mask.query_rows + tile.sequence.queries.start + query + lane();
       float lse[EACH], residual[EACH], delta[EACH];
-      bool fusable = true;
+      bool fusable = MAY_FUSE;
       UNROLL for (int n = 0; n < EACH; n++) {
         const bool exists = query + LANES * n + lane() < tile.sequence.queries.length;
         lse[n] = exists ? p.lse[first + LANES * n] : -INF;
@@ -405,7 +406,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   // Waits for the scores, and takes them to P and the weights.
   DEV void recompute(Scores& scores, PackedScores& probs, PackedScores& weights, Unmodified& unmodified,
                      const QueryFacts& facts, const Place<true>& place) {
-    const bool fusable = facts.fusable;
+    const bool fusable = MAY_FUSE && facts.fusable;
     const ColumnFacts<!SPLIT && !HUGE_TERMS && !KEEP && !LISTED ? 16 : 0> lse(facts.lse);
     PackedScores bias, cap_slopes, slopes;  // the softcap's are in float16
     float key_terms[2];
@@ -562,9 +563,11 @@ DEV void add_query_gradients(const QueryRows& rows, Descriptor<DsTile> ds, const
   } else {
     transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
   }
-  float* const to = rows.sums(COLUMN);  // under the product, since it reads shared memory
-  const int count = ORDERED ? uniform(rows.count()) : rows.count();
-  await(dq);
+  // Finding the rows reads shared memory, which is best done under the product. Ordered, there are no registers for it.
+  if constexpr (ORDERED) await(dq);
+  float* const to = rows.sums(COLUMN);
+  const int count = rows.count();
+  if constexpr (!ORDERED) await(dq);
   timeline.mark(STORE);
   if constexpr (ENDS) done();
   if (is_last) rows.finish(dq, COLUMN);
