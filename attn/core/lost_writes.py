@@ -9,7 +9,7 @@ import threading
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from attn.core.torch_private import storage_at
 
@@ -46,7 +46,7 @@ _lock = threading.Lock()
 
 def raise_pending() -> None:
     """Raises ValueError, once, for the writes that a GPU has found it could not make. It never waits."""
-    if not is_compiling() and _word.value > 1:
+    if not is_dynamo_compiling() and _word.value > 1:
         noted = (ctypes.c_uint8 * 8).from_buffer(_word)
         causes = [cause for cause in Cause if noted[cause]]
         for cause in causes:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -42,7 +43,8 @@ current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: torch.
 def is_watched() -> bool:
     """Whether a compiler, mode or transform needs to see a pass as an op."""
     return (
-        torch.compiler.is_compiling()
+        is_dynamo_compiling()
+        or torch.compiler._is_compiling_flag
         or dispatch_mode_count() > 0
         or are_transforms_active()
         or (forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
@@ -58,7 +60,8 @@ def hides_values() -> bool:
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Its `apply` without the Python around it, which serves only `torch.func`."""
+    """Its `apply` without the Python around it, which serves only `torch.func`. Its `backward` is spared the same."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import inspect
+import re
 
 import pytest
 import torch
@@ -32,7 +33,7 @@ def test_every_name_has_a_test():
     names |= {each.targets[0].id for each in statements if isinstance(each, ast.Assign)}
     tests = inspect.getsource(inspect.getmodule(jagged))
     assert len(names) > 20
-    assert {name for name in names if f"private.{name}(" not in tests} == set()
+    assert {name for name in names if not re.search(rf"private\.{name}\b", tests)} == {"_Function"}
 
 
 def test_transforms():

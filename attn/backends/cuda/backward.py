@@ -19,7 +19,6 @@ from attn.core.torch_private import foreach_zero_
 
 _ROW_THREADS = 128
 _LARGEST_SUMMED_BIAS = 9 << 25
-_MOST_ORDERED_KEYS = 2048  # past that, starting each tile a little after the last costs more than the passes it spares
 
 
 class Division(NamedTuple):
@@ -114,10 +113,8 @@ def _launch(
     query, key, value = problem[:3]
     batches, rows, groups, heads, head_dim = query.shape
     features, dbias, (head_step, splits, shared_keys) = params.features_of(problem), gradients.dbias, division
-    is_short = most(problem.key_capacity) <= 2 * GROUP_ROWS
-    ordered = deterministic or (
-        problem.longest_keys <= _MOST_ORDERED_KEYS and not features.listed and (dbias is None or is_short)
-    )
+    # Taking turns costs more than the passes that it spares, unless there is only one tile to take them.
+    ordered = deterministic or (most(problem.key_capacity) <= 2 * GROUP_ROWS and not features.listed)
     variant = backward_tiles.choose(features, saved.out.dtype, shared_keys, dbias is not None, ordered)
     variant = timeline.instrumented(variant)
     block_mask, lists = block_lists.list_blocks(problem, variant.tile_keys, variant.block_queries, by_keys=True)

@@ -132,7 +132,7 @@ def test_one_prepared_launch_follows_a_growing_head_major_cache(started, queries
 
 
 def test_a_backward_pass_is_two_kernels_that_agree(started):
-    for length in (301, 411):
+    for length in (101, 111):
         query, key = rows(4, length, 32, 64).requires_grad_(), rows(4, length, 32, 64)
         out = attn.memory_efficient_attention(query, key, key, attn.bias.LowerTriangularMask())
         (dq,) = torch.autograd.grad(out, query, out)

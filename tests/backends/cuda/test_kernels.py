@@ -52,7 +52,7 @@ CASES = {
     "float32_output": CAUSAL.but(output_dtype=torch.float32, gradients=()),
     "few_keys": DENSE.but(queries=5000, keys=77, batch=1, heads=4, kv_heads=2),
     "few_key_tiles": DENSE.but(queries=5000, keys=300, batch=1, heads=2, head_dim=64),
-    "too_long_to_order": DENSE.but(keys=8300, batch=1, heads=2),
+    "one_tile_of_keys": DENSE.but(keys=128, left=20, right=0),
     "few_queries": DENSE.but(queries=100, keys=8000, batch=1, heads=4, sinks=True, right=0),
     "short_chunk_on_a_long_cache": PAGED.but(queries=(200, 70), keys=(9000, 300), left=7000),
     "hundreds_of_sequences": PACKED.but(queries=tuple(n * 29 % 70 for n in range(150)), keys=None, heads=2),
