@@ -21,7 +21,7 @@ SKEWED = (9000, 5, 4100, 700)
 # Each case, and the results that are summed in no fixed order.
 CASES = {
     "cuda_tiled": {
-        "bias_128": (BIASED, {"dquery"}),
+        "bias_128": (BIASED, {"dquery", "dbias"}),
         "everything_128": (BIASED.but(**EVERYTHING), {"dquery", "dkey", "dvalue"}),  # heads may be summed in memory
         "causal_128": (LARGE["head_dim_128"], {"dquery"}),
         "causal_256": (LARGE["head_dim_256"], {"dquery"}),
@@ -33,7 +33,7 @@ CASES = {
     "split_k": {
         "dense": (DECODE, set()),
         "paged": (PAGED.but(queries=(1, 2, 1, 1), keys=SKEWED, heads=8, kv_heads=2, head_dim=128), set()),
-        "paged_drafts": (PAGED.but(queries=(1, 5, 18, 1), keys=SKEWED), set()),  # in Triton on Hopper too
+        "paged_drafts": (PAGED.but(queries=(1, 5, 18, 1), keys=SKEWED), set()),
     },
 }
 

@@ -29,7 +29,7 @@ def captured(function):
 
 
 def tensors_of(inputs):
-    return {name: tensor for name, tensor in vars(inputs).items() if tensor is not None}
+    return {name: tensor for name, tensor in vars(inputs).items() if isinstance(tensor, torch.Tensor)}
 
 
 def copied(inputs, device="cuda"):

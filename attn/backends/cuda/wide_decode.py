@@ -76,11 +76,10 @@ def refusals(problem: Problem, outputs: Outputs) -> Iterator[Refusal]:
         yield Refusal("takes no tensor bias or mask, and no dropout")
     if mask.indices is not None and mask.slopes is not None:
         yield Refusal("takes no ALiBi under a TopKMask")
-    # Its producer would convert other codes too, but more slowly than memory delivers them.
-    if any(each is None or each.groups for each in decode.codings(problem)) or (
-        problem.quantized and not _is_latent(problem)
-    ):
-        yield Refusal("takes codes only where V is a view of K, in 8 bits with one scale for a head")
+    # Its producer converts codes more slowly than memory delivers them, so only MLA gains.
+    is_mla = _is_latent(problem) and head_dim > _WIDEST_IN_A_GROUP
+    if any(each is None or each.groups for each in decode.codings(problem)) or (problem.quantized and not is_mla):
+        yield Refusal("takes codes only for MLA, in 8 bits with one scale for a head")
     elif head_dim % 16 or value_dim % (16 if value_dim <= _WIDEST_IN_A_GROUP else 128) or value_dim > 512:
         yield Refusal("takes head dimensions that are multiples of 16, and values up to 256, 384 or 512 wide")
     elif _variant_for(problem, outputs).shared_bytes > SHARED_LIMIT:
