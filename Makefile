@@ -1,7 +1,8 @@
 # Each target sets up what it needs in $(VENV), and does so again when pyproject.toml or this file changes.
 #
 #   make demo [FILES="book.txt src/"]   train a small GPT on attn and on PyTorch's SDPA
-#   make test [ARGS="-k dropout"]       run the tests
+#   make test [ARGS="-k dropout"]       run the tests, all but the slow sweeps
+#   make sweeps                         the slow sweeps: kernels compiled for every target, and long lists of cases
 #   make vllm [VLLM=0.26.0]             real vLLM on attn against transformers, on the CPU
 #   make lint                           ruff and mypy
 #   make bench [ARGS="grid features"]   run the benchmarks
@@ -12,6 +13,7 @@ VENV ?= .venv
 VLLM ?= 0.36.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadgroup
 
 NVIDIA_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 ^GPU)
 AMD_GPU := $(if $(NVIDIA_GPU),,$(wildcard /dev/kfd))
@@ -29,7 +31,7 @@ quoted = '$(subst ','\'',$(1))'
 NAMES = $(subst \ ,?s,$(subst ?,?q,$(value FILES)))
 FILE_ARGUMENTS = $(foreach name,$(NAMES),$(call quoted,$(if $(filter -%,$(name)),./)$(subst ?q,?,$(subst ?s, ,$(name)))))
 
-.PHONY: demo test vllm lint bench rocm
+.PHONY: demo test sweeps vllm lint bench rocm
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.demo $(ARGS) $(FILE_ARGUMENTS)
@@ -38,7 +40,10 @@ bench: $(VENV)/.base
 	@$(BIN)/python -m benchmarks $(ARGS)
 
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup $(ARGS)
+	$(PYTEST) --maxprocesses 16 -m "not slow" $(ARGS)
+
+sweeps: $(VENV)/.dev
+	$(PYTEST) --maxprocesses 16 -m slow $(ARGS)
 
 vllm: $(VENV)/vllm-$(VLLM)/.installed
 	PYTHONPATH=$(<D) CUDA_VISIBLE_DEVICES= ATTN_TEST_VLLM=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/in_vllm $(ARGS)
@@ -46,7 +51,7 @@ vllm: $(VENV)/vllm-$(VLLM)/.installed
 rocm: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.hip and torch.cuda.is_available() \
 		else "make rocm needs an AMD GPU and a ROCm build of torch: see docs/rocm.md.")'
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadgroup tests/conformance
+	$(PYTEST) --maxprocesses 4 tests/conformance
 	$(BIN)/python -m benchmarks grid features 'decode-*' --peers sdpa --out results/rocm.json
 
 lint: $(VENV)/.dev

@@ -10,6 +10,7 @@ from tests.backends.triton.decode.launches import Variant, decoding, forward_pas
 from tests.backends.triton_compile import SHARED_MEMORY, compile_for
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 RECIPE = Variant(formats=("int8", "fp8_e4m3"), paged=True)
 LATENT = Variant(576, heads_per_kv_head=16)

@@ -10,6 +10,7 @@ from tests.backends.triton.tiled.launches import Variant, both_passes
 from tests.backends.triton_compile import SHARED_MEMORY, TENSOR_MEMORY_COLUMNS, compile_for, has_tuned_compiler
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 EVERYTHING = "gqa packed paged bias32 keep scores dropout"
 QUICK = {
