@@ -25,7 +25,7 @@ from attn.integrations._sdpa import scaled_dot_product_attention
 from attn.integrations._switch import sdpa_switch
 from attn.ops import AttentionGradients
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionGradients",
