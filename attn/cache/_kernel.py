@@ -308,6 +308,12 @@ def store_codes(
 
 
 @triton.jit
+def stays_finite(x: tl.tensor, view: View) -> tl.tensor:
+    """In the view's dtype."""
+    return tl.abs(widen(narrow(x, view.pointer.dtype.element_ty))) < INFINITY  # type: ignore[attr-defined]
+
+
+@triton.jit
 def fit(part: Part, x: tl.tensor, inside: tl.tensor, notes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each group's scale and shift. A GPU's maximum skips NaN, which must reach the scale to stay visible."""
     if part.shift is None:
@@ -319,9 +325,9 @@ def fit(part: Part, x: tl.tensor, inside: tl.tensor, notes: tl.tensor) -> tuple[
         step = divide(high - low, part.codes.highest - part.codes.lowest)
         shift = low - step * part.codes.lowest
     is_finite = tl.max((inside & ((tl.abs(x) < INFINITY) == 0)).to(tl.int32), 2, keep_dims=True) == 0
-    is_held = tl.abs(widen(narrow(step, part.scale.pointer.dtype.element_ty))) < INFINITY
+    is_held = stays_finite(step, part.scale)
     if part.shift is not None:
-        is_held &= tl.abs(widen(narrow(shift, part.shift.pointer.dtype.element_ty))) < INFINITY
+        is_held &= stays_finite(shift, part.shift)
     note(notes, RANGE, inside & is_finite & (is_held == 0))
     # Not a global: Triton compares those with themselves to detect changes, and a NaN never matches.
     return tl.where(is_finite & is_held, step, float("nan")), shift
