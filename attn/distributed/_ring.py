@@ -143,7 +143,9 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise NotImplementedError("attn has no second derivative: the ring cannot run with create_graph=True")
+            raise NotImplementedError(
+                "the ring has no second derivative: with create_graph=True, use strategy='ulysses'"
+            )
         call, saved = routes.saved_call(ctx)
         dout = torch.zeros_like(saved.out) if dout is None else dout
         gradients = ctx.ring.backward(call, saved, dout, dlse)

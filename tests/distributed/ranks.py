@@ -8,6 +8,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -75,3 +76,5 @@ def _serve(rank, count, folder, pipe):
         except Exception as error:
             error.trace = traceback.format_exc()
             pipe.send(error)
+        except pytest.fail.Exception:  # it is no Exception, and would end the rank that later tests need
+            pipe.send(AssertionError(traceback.format_exc()))

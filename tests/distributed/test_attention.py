@@ -18,7 +18,8 @@ import attn
 from attn.bias import LowerTriangularMask
 from attn.core.prepared import CACHE
 from attn.distributed import context_parallel_attention, gather_sequence, shard_positions, shard_sequence
-from attn.ops.preparing import Key, Prepared
+from attn.ops import preparing
+from attn.ops.preparing import Prepared
 from tests.distributed.cases import BASE, CASES, ON_EVERY_SIZE, check_on_ranks
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -110,17 +111,48 @@ def test_helpers_deal_out_and_collect_a_sequence(ranks):
     assert ranks.run(3, _deal_and_collect, "contiguous") == [[0, 1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]]
 
 
+def _second_derivatives(group, kv_heads):
+    query, key, value = random_qkv()
+    whole = query, key[:, :, :kv_heads], value[:, :, :kv_heads]
+    shards = [shard_sequence(x.detach(), group=group).requires_grad_() for x in whole]
+
+    def of_a_gradient_penalty(attention, inputs):
+        gradients = torch.autograd.grad(attention(*inputs, CAUSAL).square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in gradients), inputs)
+
+    found = of_a_gradient_penalty(partial(context_parallel_attention, group=group, strategy="ulysses"), shards)
+    expected = of_a_gradient_penalty(attn.memory_efficient_attention, whole)
+    torch.testing.assert_close([gather_sequence(x, group=group) for x in found], list(expected), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 4])
+def test_ulysses_has_second_derivatives(ranks, kv_heads):
+    ranks.run(3, _second_derivatives, kv_heads)
+
+
 def _spared(group, strategy):
     shards = [shard_sequence(x, group=group) for x in random_qkv()]
     spared, run = {"forward": [], "backward": []}, Prepared.run
+    keys = {}
+
+    def keeping_its_key(prepare):
+        def prepared_for(key, *arguments):
+            keys[prepared := prepare(key, *arguments)] = key
+            return prepared
+
+        return prepared_for
 
     def noting(prepared, *arguments):
-        [spare_sms] = [Key(*key).spare_sms for key, each in CACHE.items() if each is prepared]
         for direction, _ in prepared.launches:
-            spared[direction].append(spare_sms)
+            spared[direction].append(keys[prepared].spare_sms)
         return run(prepared, *arguments)
 
-    with mock.patch.object(Prepared, "run", noting):
+    with (
+        mock.patch.dict(CACHE, clear=True),
+        mock.patch.object(preparing, "prepare_forward", keeping_its_key(preparing.prepare_forward)),
+        mock.patch.object(preparing, "prepare_backward", keeping_its_key(preparing.prepare_backward)),
+        mock.patch.object(Prepared, "run", noting),
+    ):
         context_parallel_attention(*shards, CAUSAL, group=group, strategy=strategy, spare_sms=6).sum().backward()
     return spared
 

@@ -209,11 +209,10 @@ def _misuse(group):
         shard_positions(4, group="cp")
     with pytest.raises(NotImplementedError, match=r"under torch\.func or vmap"):
         torch.vmap(lambda x: context_parallel_attention(x, x, x, group=group))(torch.ones(2, 1, 4, 4, 8))
-    for strategy in ("ring", "ulysses"):
-        tensors = qkv(requires_grad=True)
-        loss = context_parallel_attention(**tensors, group=group, strategy=strategy).sum()
-        with pytest.raises(NotImplementedError, match="no second derivative"):
-            torch.autograd.grad(loss, tensors["query"], create_graph=True)[0].sum().backward()
+    tensors = qkv(requires_grad=True)
+    loss = context_parallel_attention(**tensors, group=group).sum()
+    with pytest.raises(NotImplementedError, match=r"no second derivative.*ulysses"):
+        torch.autograd.grad(loss, tensors["query"], create_graph=True)
 
 
 def test_misuse(ranks):
