@@ -4,6 +4,8 @@
 #   make test [ARGS="-k dropout"]       run the tests, all but the slow sweeps
 #   make sweeps                         the slow sweeps: kernels compiled for every target, and long lists of cases
 #   make vllm [VLLM=0.26.0]             real vLLM on attn against transformers, on the CPU
+#   make xformers [ARGS="--cases 0"]    a sample of xformers' own tests under the alias, or all of them
+#   make release                        install from a wheel and from a git URL, and run as a user would
 #   make lint                           ruff and mypy
 #   make bench [ARGS="grid features"]   run the benchmarks
 #   make rocm                           on an AMD GPU: the conformance suite, then the benchmarks
@@ -11,8 +13,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM ?= 0.36.0
+XFORMERS := 0.0.35
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+INSTALL := $(PIP) install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadgroup
 
 NVIDIA_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 ^GPU)
@@ -31,7 +35,7 @@ quoted = '$(subst ','\'',$(1))'
 NAMES = $(subst \ ,?s,$(subst ?,?q,$(value FILES)))
 FILE_ARGUMENTS = $(foreach name,$(NAMES),$(call quoted,$(if $(filter -%,$(name)),./)$(subst ?q,?,$(subst ?s, ,$(name)))))
 
-.PHONY: demo test sweeps vllm lint bench rocm
+.PHONY: demo test sweeps vllm xformers release lint bench rocm
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.demo $(ARGS) $(FILE_ARGUMENTS)
@@ -47,6 +51,12 @@ sweeps: $(VENV)/.dev
 
 vllm: $(VENV)/vllm-$(VLLM)/.installed
 	PYTHONPATH=$(<D) CUDA_VISIBLE_DEVICES= ATTN_TEST_VLLM=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/in_vllm $(ARGS)
+
+xformers: build/xformers-$(XFORMERS).tar.gz $(VENV)/.dev
+	$(BIN)/python -m tests.in_xformers $< -n auto --maxprocesses 8 $(ARGS)
+
+release: $(VENV)/.dev
+	$(PYTEST) --maxprocesses 2 tests/release.py $(ARGS)
 
 rocm: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.hip and torch.cuda.is_available() \
@@ -91,3 +101,7 @@ $(VENV)/vllm-$(VLLM)/.installed: tests/in_vllm/requirements.txt | $(VENV)/.dev
 	rm -rf $(@D)
 	$(INSTALL) --no-deps --no-compile --target $(@D) vllm==$(VLLM) --requirement $<
 	@touch $@
+
+# pip runs its setup.py, which imports torch.
+build/xformers-$(XFORMERS).tar.gz: | $(VENV)/.dev
+	$(PIP) download --quiet --no-deps --no-binary xformers --no-build-isolation --dest $(@D) xformers==$(XFORMERS)
