@@ -1,4 +1,12 @@
-"""Memory-efficient attention for PyTorch."""
+"""Memory-efficient attention for PyTorch.
+
+    out = attn.memory_efficient_attention(query, key, value, attn.bias.LowerTriangularMask())
+
+The tensors are [batch, tokens, heads, head dim]. `attn.bias` has the masks, `attn.cache` a paged KV cache, and
+`attn.distributed` context parallelism. `scaled_dot_product_attention` and `flex_attention` replace PyTorch's functions
+of those names, and `attn.integrations` serves programs written for other libraries. `explain` says which kernels a
+call runs on, and `python -m attn` which ones this machine has.
+"""
 
 # First, since under `python -m attn run --sdpa` it imports modules of ours, which must not be half imported then.
 import torch as _torch  # noqa: F401

@@ -92,6 +92,9 @@ def memory_efficient_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Computes dropout(softmax(scale * query @ key.T + bias)) @ value in memory linear in the lengths.
 
+    In the shapes, B is the batch, Mq and Mk count the queries and keys, H the heads, G groups of heads, and K is the
+    head dim. Query, key and value have one float dtype and one device.
+
     Args:
         query: [B, Mq, K], [B, Mq, H, K] or [B, Mq, G, H, K], with any strides.
         key: The same layout with Mk rows. Its heads may be any divisor of H. For inference it may be a
@@ -101,7 +104,8 @@ def memory_efficient_attention(
             a float one is added to the scores, and a bool one keeps the keys where it is True.
         p: The dropout probability. It applies whenever it is above 0.
         scale: K ** -0.5 if None. It may be a 0-d tensor, and then gets its gradient.
-        op: A backend's name, or a (forward, backward) pair. None chooses the fastest that fits.
+        op: "split_k", "cuda_tiled", "rocm_qr", "triton_tiled" or "reference", or a (forward, backward) pair of them.
+            None chooses the fastest that fits.
         output_dtype: The query's if None.
         softcap: Replaces each scaled score s by softcap * tanh(s / softcap), before the bias.
         sinks: One logit for each head, added to the denominator of its rows.
@@ -116,6 +120,11 @@ def memory_efficient_attention(
 
     Returns:
         The output, shaped like `query` with head dim Kv, or (output, lse). A row that sees no key is 0.
+
+    Raises:
+        ValueError: If an argument is invalid, or the backend that `op` names cannot run the call. Lengths and page
+            ids that only a GPU holds are not waited for: if they are invalid, the affected rows are NaN.
+        NotImplementedError: If no backend can run a valid call.
     """
     if has_proxy(query, key, value):
         return as_node(memory_efficient_attention, locals())
@@ -228,7 +237,11 @@ def memory_efficient_attention_partial(
     score_mod: ScoreFunction | None = None,
     deterministic: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys: a differentiable (output, lse) for `merge_attentions`."""
+    """Attention over some of the keys, as a differentiable (output, lse) that `merge_attentions` combines with others.
+
+    The arguments are those of `memory_efficient_attention`, except that `p` must be 0 and sinks go to the merge.
+    The output has the query's dtype: pass `output_dtype=torch.float32` to round only once, after the merge.
+    """
     if sinks is not None:
         raise ValueError("sinks must be None, or every part would count them: pass them to merge_attentions")
     if checked_probability(p) > 0:
@@ -268,7 +281,11 @@ def memory_efficient_attention_backward(
     score_mod: ScoreFunction | None = None,
     deterministic: bool | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns (dq, dk, dv). `attention_backward` also gives the other gradients, and takes dropout."""
+    """Returns (dq, dk, dv), given the gradient of the output and the results of a forward pass that was run by hand.
+
+    `output` and `lse` come from `memory_efficient_attention_forward_requires_grad`, and the other arguments must be
+    those that it was given. `attention_backward` also gives the other gradients, and takes dropout.
+    """
     options: dict[str, Any] = {"op": op, "softcap": softcap, "score_mod": score_mod, "deterministic": deterministic}
     return attention_backward(grad, output, lse, query, key, value, attn_bias, p, scale, **options)[:3]
 
@@ -299,11 +316,14 @@ def attention_backward(
 
     Args:
         grad: The gradient of the output.
+        output, lse: The results of `memory_efficient_attention_forward_requires_grad`. The arguments that the two
+            functions share must be the same.
         grad_lse: The gradient of the LSE, if the loss uses it.
         seed: The forward pass's, if `p` is above 0.
 
     Returns:
         dq, dk and dv; dbias if `attn_bias` holds a float tensor that requires grad; dsinks if there are sinks.
+        The gradient of a bias [B, G * H, Mq, Mk] has G and H apart.
     """
     checks.check_dense("key", key)
     checks.check_dense("value", value)

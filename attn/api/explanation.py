@@ -21,10 +21,16 @@ _Reasons = dict[str, tuple[str, ...]]
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """The backend chosen for each pass, and every other backend's reasons, by name.
+    """What `explain` returns: the backend chosen for each pass, and why not the others. Print it to read all of that.
 
-    A pass has None if no backend would run it: the tensors are empty, the one that `op` names is unfit, or none takes
-    the call at that `precision`.
+    Attributes:
+        target: The machine that was asked about.
+        forward, backward: The name of the chosen backend. It is None if the tensors are empty, the backend that `op`
+            names cannot run the pass, or none takes the call at that `precision`.
+        forward_reasons, backward_reasons: Why each other backend was not chosen, by its name.
+        forward_implementation, backward_implementation: Which of the backend's kernels runs, such as "cuda_decode".
+            A name that ends in "_mixed" leaves the decodes of a mixed batch to "split_k".
+        forward_passed_over, backward_passed_over: Why the backend's preferred kernels were not chosen, by their names.
     """
 
     target: str
@@ -32,7 +38,6 @@ class Explanation:
     backward: str | None
     forward_reasons: _Reasons
     backward_reasons: _Reasons
-    # A backend may have several implementations: the one chosen, and by name the reasons of those before it.
     forward_implementation: str | None = None
     backward_implementation: str | None = None
     forward_passed_over: _Reasons | None = None

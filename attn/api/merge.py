@@ -32,7 +32,8 @@ def merge_attentions(
 
     Args:
         attn_split: The parts' outputs, [B, M, (G,) (H,) K] each: a list, or stacked along a first dimension.
-        lse_split: Their LSEs, [B, (G,) H, M] each, likewise. Under a huge fill, list them as they came.
+        lse_split: Their LSEs, [B, (G,) H, M] each, likewise. If rows were masked with a large finite bias such as
+            -1e9, pass a list of the LSEs as they were returned: a copy loses the rounding error that they carry.
         write_lse: Whether to return the merged LSE.
         output_dtype: The parts' if None.
         sinks: One logit for each head, added once to the denominator of its rows.

@@ -18,9 +18,13 @@ from attn.ops import Call, fp8_passes, layout, library
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class QuantizedOperands(Unstorable):
-    """Q, K and V in 8 bits, with the mask whose sequences they were scaled by. `quantize` makes one.
+    """Q, K and V in 8 bits, so that several calls with `precision=` can share one quantization.
 
-    It keeps no reference to the tensors that it was made from. It has its own copy of the mask.
+        operands = QuantizedOperands.quantize(query, key, value, mask, precision="int8_fp8")
+        out = operands.attend()
+
+    It has its own copy of the mask, and keeps no reference to the tensors that it was made from. It cannot be pickled,
+    and does not work under `torch.compile`.
     """
 
     precision: Precision
@@ -37,7 +41,7 @@ class QuantizedOperands(Unstorable):
     def quantize(
         cls, query: Tensor, key: Tensor, value: Tensor, attn_bias: Bias = None, *, precision: Precision, op: Op = None
     ) -> "QuantizedOperands":
-        """Takes what `memory_efficient_attention` does, and raises what it would."""
+        """Quantizes the operands of a `memory_efficient_attention` call, and raises what that call would."""
         checks.check_precision(precision)
         call = make_call(query, key, value, attn_bias, 0.0, None, op, None, None, None, False, precision=precision)
         blocks = fp8_passes.quantize_keys(_readable(call))
@@ -47,7 +51,11 @@ class QuantizedOperands(Unstorable):
         return cls(precision, outlines, copy.deepcopy(attn_bias), op, blocks, rows, _most_queries(call))
 
     def with_query(self, query: Tensor) -> "QuantizedOperands":
-        """The same keys, values and mask, which are shared and not quantized again, with another query."""
+        """The same keys, values and mask, which are shared and not quantized again, with another query.
+
+        Only the keys that the first query sees were kept. So a longer query that may see others raises ValueError, and
+        a shorter one that sees fewer is rounded differently than in a call of its own.
+        """
         call = self._call(query)
         if query.shape[1] > self._most_queries:
             raise ValueError(
@@ -80,6 +88,7 @@ class QuantizedOperands(Unstorable):
 
     @property
     def nbytes(self) -> int:
+        """The memory that the codes and their scales take."""
         return sum(part.nbytes for part in (*self._rows, *self._blocks))
 
     def _call(

@@ -39,7 +39,8 @@ def attention_weights(
 
     Returns:
         [B, (G,) (H,) rows, Mk], indexed like a tensor bias. A hidden key gets 0, and so does all of a row that sees
-        none. With `sum_rows`, [B, (G,) (H,) Mk], whose first and last dimensions are the first two of `key`.
+        none. With `sum_rows`, [B, (G,) (H,) Mk], whose first and last dimensions are the first two of `key`, so
+        a paged cache gets a sum for each slot. With `sinks`, a row sums to less than 1.
     """
     if has_proxy(query, key):
         return as_node(attention_weights, locals())

@@ -1,4 +1,14 @@
-"""Masks and biases for `attn_bias=`: xformers' classes, `SequenceMask` from device tensors, and `ALiBi`."""
+"""Masks and biases for `attn_bias=`. They describe a mask instead of storing it, so kernels skip what it hides.
+
+    LowerTriangularMask()                          a causal language model
+    LowerTriangularFromBottomRightMask()           new tokens after a cached prefix
+    BlockDiagonalCausalMask.from_seqlens(lengths)  packed documents
+    SequenceMask(...)                              lengths, padding, windows and page tables, from device tensors
+    FunctionMask, BlockSparseMask, TopKMask        any rule, a choice of blocks, a list of keys for each query
+
+`+` adds a float tensor or `ALiBi` to a mask, and `&` a bool tensor, a `FunctionMask` or a `BlockSparseMask`. The other
+classes are those of xformers.
+"""
 
 from attn.bias import _pytree
 from attn.bias._base import ALiBi, AttentionBias, _CombinedBias

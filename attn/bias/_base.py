@@ -42,6 +42,7 @@ class AttentionBias:
     layout = torch.strided
 
     def is_floating_point(self) -> bool:
+        """False. `torch.autograd.gradcheck` asks this of its arguments."""
         return False
 
     is_complex = is_floating_point
@@ -49,7 +50,12 @@ class AttentionBias:
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
     ) -> Tensor:
-        """The bias as a tensor of `shape` = (..., queries, keys): -inf where a key is hidden. Slow; for checking."""
+        """The bias as a tensor of `shape` = (..., queries, keys), with -inf where a key is hidden. It is slow.
+
+        For xformers' paged masks, `shape` ends in sequences * pages * page_size, and the result has a column for each
+        row of the cache up to the last page in the table. A key that a sequence reaches twice gets log 2. For a paged
+        `SequenceMask`, `shape` ends in the rows of the cache.
+        """
         sizes = tuple(shape)
         if len(sizes) < 2:
             raise MaskError(f"shape must end in (queries, keys), got {sizes}")

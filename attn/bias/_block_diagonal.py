@@ -38,7 +38,11 @@ class BlockDiagonalMask(AttentionBias):
         device: Device | None = None,
         **window: int,
     ) -> _Mask:
-        """`kv_seqlen` defaults to `q_seqlen`. The two local classes also need `window_size`."""
+        """Makes the mask from each sequence's number of queries, and of keys if that differs.
+
+        The two local classes also need `window_size`. With no `device`, the lengths go to the current GPU if there is
+        one, and the mask also serves inputs on other devices.
+        """
         q_seqinfo = k_seqinfo = varlen.queries(q_seqlen, device)
         if kv_seqlen is not None:
             k_seqinfo = _SeqLenInfo.from_seqlens(checks.lengths("kv_seqlen", kv_seqlen), device=device)
@@ -73,9 +77,11 @@ class BlockDiagonalMask(AttentionBias):
         return mask, query, key, value
 
     def split_queries(self, tensor: Tensor) -> list[Tensor]:
+        """`split` for a tensor with a row for each query."""
         return self.q_seqinfo.split(tensor, self._batch_sizes)
 
     def split_kv(self, tensor: Tensor) -> list[Tensor]:
+        """`split` for a tensor with a row for each key."""
         return self.k_seqinfo.split(tensor, self._batch_sizes)
 
     def split(self, tensor: Tensor) -> list[Tensor]:
@@ -85,21 +91,25 @@ class BlockDiagonalMask(AttentionBias):
         return self.split_queries(tensor)
 
     def make_causal(self) -> "BlockDiagonalCausalMask":
+        """The same sequences, each causal from the top left. It refuses to drop a window or to move a diagonal."""
         self._check_keeps_window("make_causal")
         self._check_keeps_diagonal("make_causal")
         return BlockDiagonalCausalMask(*self._layout())
 
     def make_causal_from_bottomright(self) -> "BlockDiagonalCausalFromBottomRightMask":
+        """The same sequences, each causal from the bottom right. It refuses to drop a window."""
         self._check_keeps_window("make_causal_from_bottomright")
         return BlockDiagonalCausalFromBottomRightMask(*self._layout())
 
     def make_local_attention(self, window_size: int) -> "BlockDiagonalCausalLocalAttentionMask":
+        """The same sequences, where each query sees `window_size` keys that end on the top-left diagonal."""
         self._check_keeps_diagonal("make_local_attention")
         return BlockDiagonalCausalLocalAttentionMask(*self._layout(), window_size)
 
     def make_local_attention_from_bottomright(
         self, window_size: int
     ) -> "BlockDiagonalCausalLocalAttentionFromBottomRightMask":
+        """The same sequences, where each query sees `window_size` keys that end on the bottom-right diagonal."""
         return BlockDiagonalCausalLocalAttentionFromBottomRightMask(*self._layout(), window_size)
 
     def _layout(self) -> tuple[_SeqLenInfo, _SeqLenInfo, Sequence[int] | None]:

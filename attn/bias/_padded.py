@@ -41,11 +41,15 @@ class BlockDiagonalPaddedKeysMask(AttentionBias):
         device: Device | None = None,
         **window: int,
     ) -> _Mask:
-        """`causal_diagonal` is ignored, as in xformers. The two local classes also need their window."""
+        """Makes the mask from each sequence's numbers of queries and keys, and the rows that each has in the cache.
+
+        The two local classes also need their window, as keywords. `causal_diagonal` is ignored, as in xformers.
+        """
         k_seqinfo = _PaddedSeqLenInfo.from_seqlens_padded(kv_seqlen, kv_padding, device=device)
         return cls(varlen.queries(q_seqlen, device), k_seqinfo, **varlen.window_fields(cls, window))
 
     def make_local_attention(self, window_left: int, window_right: int) -> "BlockDiagonalLocalAttentionPaddedKeysMask":
+        """The same sequences, where each query sees so many keys before and after the bottom-right diagonal."""
         check_derivable(self)
         return BlockDiagonalLocalAttentionPaddedKeysMask(self.q_seqinfo, self.k_seqinfo, window_left, window_right)
 
@@ -96,6 +100,7 @@ class BlockDiagonalCausalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMas
         *,
         device: Device | None = None,
     ) -> _Mask:
+        """`from_seqlens`, with the window as a positional argument."""
         return cls.from_seqlens(q_seqlen, kv_padding, kv_seqlen, device=device, window_size=window_size)
 
     def _band(self) -> varlen.Band:
@@ -120,6 +125,7 @@ class BlockDiagonalLocalAttentionPaddedKeysMask(BlockDiagonalPaddedKeysMask):
         *,
         device: Device | None = None,
     ) -> _Mask:
+        """`from_seqlens`, with the window as positional arguments."""
         return cls.from_seqlens(
             q_seqlen, kv_padding, kv_seqlen, device=device, window_left=window_left, window_right=window_right
         )

@@ -1,8 +1,6 @@
 """Masks for packed queries over a paged cache.
 
 Position t of sequence s is row `block_tables[s, t // page_size] * page_size + t % page_size` of K and V.
-`materialize` takes a shape that ends in sequences * pages * page_size, and returns one column per row of the
-cache, up to the last page that the table names.
 """
 
 import math
@@ -95,6 +93,7 @@ class PagedBlockDiagonalPaddedKeysMask(AttentionBias):
         *,
         device: Device | None = None,
     ) -> _Padded:
+        """Makes the mask from each sequence's lengths, and from `block_tables`, [sequences, pages] of page ids."""
         capacity = sequence_capacity(block_tables, page_size)
         device = block_tables.device if device is None else device
         k_seqinfo = _PaddedSeqLenInfo.from_seqlens_padded(kv_seqlen, capacity, device=device)

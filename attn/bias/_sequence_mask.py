@@ -35,6 +35,8 @@ class SequenceMask(AttentionBias):
         offset: Puts the diagonal of query i at key `i + offset`, both counted inside the sequence. An int, or an
             int32 or int64 tensor with one value or n. By default the last query is on the last key.
         max_seqlen_q, max_seqlen_k: Bounds on a sequence's lengths. They help to plan the launch and change no result.
+            Compiled code that is given the mask reads only whether `max_seqlen_q` is at most 1, 2, 4, 8 or 16, so
+            larger bounds never recompile it.
     """
 
     cu_seqlens_q: Tensor | None = None

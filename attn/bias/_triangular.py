@@ -25,6 +25,7 @@ class LowerTriangularMask(AttentionBias):
         pass
 
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
+        """This mask, with a float tensor added to the scores."""
         check_derivable(self)
         return LowerTriangularMaskWithTensorBias(bias)
 
@@ -33,7 +34,10 @@ class LowerTriangularMask(AttentionBias):
 
 
 class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
-    """`LowerTriangularMask`, with `bias` added to the scores."""
+    """`LowerTriangularMask`, with `bias` added to the scores.
+
+    `materialize` returns their sum, so its shape broadcasts with that of `bias` and its dtype is promoted.
+    """
 
     _added: tuple[Tensor, ...] = ()  # kept apart from `_bias`, since their sum may be far larger than any of them
 
@@ -69,6 +73,7 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
     """Causal, from the bottom right: the last query sees every key, as when decoding with a cache."""
 
     def make_local_attention(self, window_size: int) -> "LowerTriangularFromBottomRightLocalAttentionMask":
+        """A sliding window: each query sees `window_size` keys, the last of which is its own."""
         check_derivable(self)
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
 

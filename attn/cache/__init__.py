@@ -1,9 +1,12 @@
 """The KV cache of an inference server: paging, quantization, RoPE and speculative decoding.
 
-`_write` makes a `_job.Job`, which `_run` checks and prepares once for each key, for `_kernel` or its twin `_torch`.
-`_paged` joins the bookkeeping of `_pages`, the memory of `_layers` and `_store`, and the device tables of `_tables`.
-A write that only a GPU finds impossible is raised later, by `attn.core.lost_writes`.
+`PagedKVCache` allocates, shares and frees pages. `write_kv` and `rope_padded` fill a cache that you manage yourself.
+`tree_attention` checks a tree of draft tokens against a cache.
 """
+
+# `_write` makes a `_job.Job`, which `_run` checks and prepares once for each key, for `_kernel` or its twin `_torch`.
+# `_paged` joins the bookkeeping of `_pages`, the memory of `_layers` and `_store`, and the device tables of `_tables`.
+# A write that only a GPU finds impossible is raised later, by `attn.core.lost_writes`.
 
 from attn.cache._paged import PagedKVCache
 from attn.cache._pages import OutOfPages

@@ -56,6 +56,8 @@ class PagedKVCache(Unstorable):
     An option that is `ByLayer` takes one value, or a list with an entry for each layer.
 
     Args:
+        layers, kv_heads, head_dim: Those of the model.
+        dtype, device: torch's defaults if None.
         pages, page_size: Together, the tokens that a layer holds. Layers of one window have the same `pages`.
         window_left: The keys that a query sees before its own, by default all. `reserve` gives back earlier pages.
         max_rollback: So many more tokens stay behind a window, so that `truncate` and `fork` can go that far back.
@@ -152,6 +154,7 @@ class PagedKVCache(Unstorable):
 
     @property
     def sequences(self) -> list[int]:
+        """The ids of the sequences that have not been freed."""
         return list(self._ledger.sequences)
 
     @property
@@ -160,11 +163,12 @@ class PagedKVCache(Unstorable):
         return sum(tensor.nbytes for _, stores in self._kinds for store in stores.values() for tensor in store.paged)
 
     def length(self, sequence: int) -> int:
+        """How many tokens a sequence has, including those that were reserved and those behind a window."""
         return self._ledger[sequence].length
 
     @_exclusive
     def allocate(self) -> int:
-        """Starts an empty sequence, and returns its id."""
+        """Starts an empty sequence, and returns its id. Ids are never reused."""
         return self._ledger.allocate()
 
     @_exclusive
@@ -191,8 +195,12 @@ class PagedKVCache(Unstorable):
         Until a token is appended, it reads as NaN. Steps of the same padded sizes have their tensors at the same
         addresses, so one CUDA graph serves them all. Every sequence first gives back the pages behind its windows.
 
+        Args:
+            new_tokens: How many tokens each sequence gets. They are packed in the order of this dictionary.
+            pad_sequences, pad_tokens: Pad the step to so many sequences and tokens.
+
         Raises:
-            OutOfPages: And nothing has changed.
+            OutOfPages: If there is no room. Nothing has changed then.
         """
         counts, pad_sequences = self._counts("new_tokens", new_tokens, pad_sequences)
         for sequence, count in counts.items():
@@ -232,7 +240,12 @@ class PagedKVCache(Unstorable):
     def prefix_masks(
         self, sequences: Sequence[int], tree: TreeAttnMetadata, *, pad_sequences: int | None = None
     ) -> list[AttentionBias]:
-        """Each layer's prefix mask, with its window, for one `tree` of drafts on each sequence. It ends the step."""
+        """Each layer's prefix mask, with its window, for one `tree` of drafts on each sequence. It ends the step.
+
+        The tree must be on the cache's device, and no deeper than any `window_left`. With `pad_sequences` the masks
+        keep their addresses, and the query must hold that many trees. A windowed layer's mask includes a bool tensor,
+        and counts its keys from the first page in the window.
+        """
         if not isinstance(tree, TreeAttnMetadata):
             raise ValueError(f"tree must be a TreeAttnMetadata, not {type(tree).__name__}")
         depths, deepest = tree.tree_seq_position_ids, max(tree.path_lengths) - 1
@@ -258,7 +271,7 @@ class PagedKVCache(Unstorable):
         rope: Rope | None = None,
         out: Tensor | None = None,
     ) -> Tensor | None:
-        """`write_kv` for a step's tokens, [1, tokens, kv_heads, dim]. Returns the turned query, if one is given."""
+        """Stores a step's tokens, [1, tokens, kv_heads, dim], by `write_kv`. Returns any `query` with RoPE applied."""
         keys, values, stores, place = self._layers[layer := self._layer(layer)]
         if not isinstance(step, Step):
             raise ValueError(f"step must be the Step that reserve() returned, not {type(step).__name__}")
@@ -313,7 +326,8 @@ class PagedKVCache(Unstorable):
     def calibrate(self, layer: int, key: Tensor, value: Tensor | None, *, headroom: float = 1.0) -> None:
         """Widens a layer's fixed scales to cover `headroom` times these samples, [..., kv_heads, dim].
 
-        The keys must be as they will be stored, after RoPE. This waits for the device.
+        The keys must be as they will be stored, after RoPE, as `gather` on an unquantized cache returns them. Samples
+        of zeros give a scale that can hold only zeros. The cache must be empty. This waits for the device.
         """
         layer, headroom = self._layer(layer), checks.positive("headroom", headroom)
         samples, (_, _, stores, place) = {"key": key, "value": value}, self._layers[layer]

@@ -14,7 +14,10 @@ Pages: TypeAlias = "array[int]"
 
 
 class OutOfPages(RuntimeError):
-    """A reservation needs more pages than are free in `layer`, and in the others of its window. Nothing has changed."""
+    """A reservation needs more pages than are free. Nothing has changed.
+
+    `needed` and `free` count the pages of `layer`, which the other layers with its window share.
+    """
 
     def __init__(self, needed: int, free: int, layer: int = 0) -> None:
         super().__init__(needed, free)

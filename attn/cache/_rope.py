@@ -11,14 +11,14 @@ from attn.core.checks import check_dense
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns pair m of a head's features by `position * frequencies[m]` radians. Other features stay as they are.
+    """Rotates pair m of a head's features by `position * frequencies[m]` radians. Other features stay as they are.
 
     Attributes:
         frequencies: One for each pair, on the tokens' device: a transformers model's `inv_freq`. Its dtype, float32
             or float64, is that of the angles.
         interleaved: Of n pairs, pair m is features (2m, 2m + 1) rather than (m, m + n).
         first_feature: Where the pairs begin.
-        magnitude: Multiplies the turned features, as YaRN does.
+        magnitude: Multiplies the rotated features, as YaRN does.
     """
 
     frequencies: Tensor

@@ -78,14 +78,14 @@ def rope_padded(
             with one token and a length of 0 is padding.
         linear_scale: Divides the positions.
         use_dynamic_scaling: Stretches the long waves as Llama 3 does, by the four `dynamic_` arguments.
-        out_q: Where the turned queries go. It may be `xq`.
+        out_q: Where the rotated queries go. It may be `xq`.
         first_seqpos: [sequences]: the position of each sequence's first key, if not 0.
         seqpos: [M]: each new token's position, in place of `first_seqpos`.
         adjacents: Pair m is features (2m, 2m + 1) rather than (m, m + D / 2).
         internal_dtype: "f64" computes in float64; "" and "f32" in float32, unless the tokens are float64.
 
     Returns:
-        The turned queries.
+        The rotated queries.
     """
     if not isinstance(attn_bias, BlockDiagonalPaddedKeysMask):
         raise ValueError(f"attn_bias must be a BlockDiagonalPaddedKeysMask, not {type(attn_bias).__name__}")

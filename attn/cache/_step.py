@@ -13,14 +13,21 @@ from attn.core.storage import Unstorable
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Step(Unstorable):
-    """One forward pass over new tokens. It ends at the cache's next `reserve` or `prefix_mask`.
+    """One forward pass over new tokens, as `reserve` returns it. It ends at the next `reserve` or `prefix_mask`.
 
-    Where layers differ in their windows, `mask` and `slots` differ too, and are read from `step[layer]`.
+    Where layers differ in their windows, `mask` and `slots` differ too, and are read from `step[layer]`. Read the
+    fields by name, since later releases may add some.
+
+    Attributes:
+        mask: A causal `SequenceMask`, for a query that holds all of the step's tokens, with or without the padding.
+            `dataclasses.replace(step.mask, window_left=1023)` narrows it, but frees no pages.
+        slots: [tokens]: where each token is stored, or -1 for padding.
+        positions: [tokens]: each token's position from the start of its sequence, or 0 for padding.
     """
 
-    mask: SequenceMask  # causal, over queries packed in the order of the reservation
-    slots: Tensor  # [tokens], -1 for padding
-    positions: Tensor  # [tokens], 0 for padding
+    mask: SequenceMask
+    slots: Tensor
+    positions: Tensor
 
     _WHY_UNSTORABLE = (
         "it is a view of its cache's tables, and lasts only until the next reserve(). "

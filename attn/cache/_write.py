@@ -27,6 +27,10 @@ def write_kv(
 ) -> Tensor | None:
     """Writes new tokens into a cache, in one kernel that also applies RoPE and quantizes.
 
+    A tensor that is written may not overlap another argument. Interleaved views of one buffer, such as `pool[0::2]` and
+    `pool[1::2]`, do not overlap. Shifted ones, such as `pool[:-1]` and `pool[1:]`, do: write each in a call of its own,
+    with `value=None`.
+
     Args:
         key: [tokens, H, K], or [B, M, (G,) H, K] for B * M tokens, with any strides.
         value: Like `key`, with its own head dim. None, like `value_cache`, if the values are part of the keys.
@@ -34,12 +38,12 @@ def write_kv(
             are fitted to each token if it has them for each slot and head. Otherwise they are used as they are,
             and values past their range saturate.
         slots: [tokens], int32 or int64: `page * page_size + row`. A slot of -1 is padding, and is skipped.
-        query: Like `key`, with its own heads, to be turned by `rope` as well.
-        rope: Turns the query, and the key before it is stored. It needs `positions`, [tokens].
-        out: Where the turned query goes. It may be `query` itself, but shares no memory with anything else.
+        query: Like `key`, with its own heads, to be rotated by `rope` as well.
+        rope: Rotates the query, and the key before it is stored. It needs `positions`, [tokens].
+        out: Where the rotated query goes. It may be `query` itself.
 
     Returns:
-        The turned query, if one is given.
+        The query with RoPE applied, if one is given.
 
     Raises:
         ValueError: If a token cannot land: its slot is outside the cache or another token's, or fixed coefficients

@@ -25,6 +25,9 @@ class TreeAttnMetadata:
     """A tree of n nodes. Node 0 is the root, and the others follow by depth and then by path.
 
     A node's path lists the candidates taken on the way to it: (1, 0) is the best guess after the second-best.
+
+    The fields are those of xformers. The rows of `retrieval_indices` and `path_lengths` are sorted by path, which may
+    not be xformers' order, and a lone root counts as a leaf.
     """
 
     tree_choices: Sequence[Path]  # the paths of nodes 1 to n - 1
@@ -50,7 +53,7 @@ class TreeAttnMetadata:
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> "TreeAttnMetadata":
-        """`tree_choices` holds the path of every node but the root, in any order. `dtype` is the bias's."""
+        """Builds a tree from the path of every node but the root, in any order. `dtype` is that of the bias."""
         paths = _sorted_paths(tree_choices)
         number = {path: node for node, path in enumerate(paths)}
         parents = [number[path[:-1]] for path in paths[1:]]

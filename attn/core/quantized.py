@@ -68,15 +68,17 @@ class QuantizedKV:
 
     @property
     def shape(self) -> torch.Size:
-        """That of the tensor that the codes stand for."""
+        """The shape of the tensor that the codes stand for."""
         return torch.Size((*self.codes.shape[:-1], features_in(self.codes)))
 
     @property
     def device(self) -> torch.device:
+        """The device of the codes."""
         return self.codes.device
 
     @property
     def groups(self) -> int:
+        """How many runs of features in a head have a scale of their own."""
         return self.scale.shape[-1] if self.scale.ndim else 1
 
     @classmethod
@@ -94,7 +96,7 @@ class QuantizedKV:
 
         Unless `scale` is given, coefficients are fitted to each of the `groups` (by default 1) of each layer, head or
         token (the default): a float32 scale to the largest magnitude for 8 bits, and a float16 scale and shift to
-        the range for 4.
+        the range for 4. `per` and `groups` cannot be given together with `scale`.
 
         Raises:
             ValueError: If a given scale is zero or not finite under values other than 0, or integer codes would have
@@ -143,6 +145,7 @@ class QuantizedKV:
         return cls(words.view(torch.float8_e4m3fn), "fp8_e4m3", *_halves(scale_shift.unsqueeze(-1)))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The tensor that the codes stand for, `codes * scale + shift`."""
         if not getattr(dtype, "is_floating_point", False) or dtype.itemsize < 2:
             raise ValueError(f"dtype must be a 16-bit or wider float dtype, not {dtype!r}")
         return decode(self.codes, self.scale, self.shift, dtype)

@@ -74,7 +74,15 @@ def check_count(name: str, value: Any) -> None:
 
 
 def shard_sequence(tensor: Tensor, dim: int = 1, *, group: Group = None, layout: Layout = "zigzag") -> Tensor:
-    """This rank's part of `tensor`, which holds a whole sequence along `dim`. Nothing is communicated."""
+    """This rank's part of `tensor`, which holds a whole sequence along `dim`. Nothing is communicated.
+
+    `group` is a process group, or one dimension of a DeviceMesh. Shards differ by at most one row, and lower ranks get
+    the longer ones. "zigzag" gives rank r of N the chunks r and 2N - 1 - r of 2N, which balances a causal mask.
+    "contiguous" cuts as `torch.tensor_split` does.
+
+    A shard remembers its layout, and reading it in another raises ValueError. For a tensor that is computed from a
+    shard, the group's latest cuts of that length count. If you cut one length both ways, name the layout in every call.
+    """
     dim = _checked_dim("tensor", tensor, dim)
     link, length = Link(group), tensor.shape[dim]
     pieces = [cut(tensor, chunk.positions, dim) for chunk in _own_chunks(length, link, layout)]

@@ -1,4 +1,8 @@
-"""Adapters for other libraries. Each is imported, and imports its host, only when it is asked for."""
+"""Adapters for other libraries. Each is imported, and imports its host, only when it is asked for.
+
+`xformers`, `flash_attn` and `flash_attn_3` each have an `install()`, after which importing that library gives attn's
+version of it. `transformers` and `vllm` each have a `register()`, which adds attn to that library's backends.
+"""
 
 import importlib
 from types import ModuleType

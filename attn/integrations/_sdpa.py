@@ -33,6 +33,12 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention` on attn's kernels.
 
+    The kernels write [B, L, H, Ev], so a model that projects to that layout and transposes causes no copy. With a
+    contiguous `query` the result is copied once, unless there is no `attn_mask` and `key` and `value` are contiguous
+    with as many heads. Inputs are copied only if `key` and `value` differ in heads, or if several batch dimensions
+    cannot be viewed as one. A mask over queries and keys is never copied: if it cannot be viewed with two batch
+    dimensions, the call is split over the leading ones.
+
     Args:
         query: [..., H, L, E], or a jagged [B, H, j, E]. Dimensions before L broadcast, and may be absent.
         key: [..., H, S, E].

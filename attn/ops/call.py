@@ -108,7 +108,10 @@ class Call(NamedTuple):
 
 
 class AttentionGradients(NamedTuple):
-    """Gradients, each with the shape and dtype of its input."""
+    """What `attention_backward` returns. Each gradient has the shape and dtype of its input.
+
+    `dbias` is None unless a tensor bias requires grad, and `dsinks` is None unless there are sinks.
+    """
 
     dq: Tensor
     dk: Tensor

@@ -7,6 +7,7 @@ from torch import Tensor
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows `indices` of `input`."""
     return input.index_select(0, indices)
 
 

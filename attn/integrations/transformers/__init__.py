@@ -19,7 +19,11 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """Adds "attn" to transformers' attention implementations. Calling it again does nothing."""
+    """Adds "attn" to transformers' attention implementations. Calling it again does nothing.
+
+    It also wraps the mask factories of `transformers.masking_utils` to label what they return, checks each model as it
+    is loaded, and lets continuous batching take "attn". Other implementations work as before.
+    """
     if importlib.util.find_spec("transformers") is None:
         raise ModuleNotFoundError(
             "transformers is not installed: pip install 'attn[transformers]'", name="transformers"

@@ -121,6 +121,7 @@ def ref_attention(
 
 
 def ref_attention_bmhk(q: Tensor, k: Tensor, v: Tensor, attn_bias: Bias, scale: float | None = None) -> Tensor:
+    """`ref_attention` on [B, M, H, K], where a tensor bias may also be [B * H, Mq, Mk]."""
     if isinstance(attn_bias, Tensor) and attn_bias.ndim == 3:  # [B * H, Mq, Mk]
         attn_bias = attn_bias.unflatten(0, (-1, q.shape[2]) if len(attn_bias) > 1 else (1, 1))
     return ref_attention(q, k, v, attn_bias, scale=scale)

@@ -18,6 +18,8 @@ _XFORMERS_MASKS = "LowerTriangular", "LocalAttention", "BlockDiagonal", "PagedBl
 
 @dataclass
 class Inputs:
+    """The arguments of one call, as an op's `supports` and `apply` take them."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -41,6 +43,8 @@ class Inputs:
 
 @dataclass
 class Context:
+    """What a forward op hands to the backward op."""
+
     lse: Tensor
     out: Tensor
     op_bw: "type[AttentionBwOpBase] | None" = None
@@ -49,6 +53,8 @@ class Context:
 
 @dataclass
 class Gradients:
+    """What a backward op returns. `db` is the gradient of a tensor bias."""
+
     dq: Tensor
     dk: Tensor
     dv: Tensor

@@ -47,6 +47,7 @@ def memory_efficient_attention_partial_autograd(
     op: Op = None,
     output_dtype: torch.dtype | None = None,
 ) -> Partial:
+    """Attention over some of the keys, as a `Partial` for `merge_attentions_autograd`."""
     arguments = query, key, value, attn_bias, p, scale
     return Partial(*memory_efficient_attention_partial(*arguments, op=op, output_dtype=output_dtype))
 
