@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from attn.core.kinds import Kind
 from attn.core.mask import MaskSpec
@@ -212,7 +213,8 @@ def examples_of(page):
     """The page's examples as one program, each on the lines that it has there."""
     text, program = page.read_text(encoding="utf-8"), ""
     for example in EXAMPLE.finditer(text):
-        if not CANNOT_RUN.match(example[1]):
+        needs = CANNOT_RUN.match(example[1])
+        if not needs or (needs[1] == "a GPU" and torch.cuda.is_available()):
             program += "\n" * (text.count("\n", 0, example.start(1)) - program.count("\n")) + example[1]
     return program
 
