@@ -29,12 +29,12 @@ def trace(score_mod: Any, query: Tensor) -> ScoreMod:
     if not callable(score_mod):
         raise FunctionError(f"score_mod must be a function of (score, b, h, i, j), not {type(score_mod).__name__}")
     tape = new_tape(query)
-    with _Tracing():
+    with _TracingMode():
         result = score_mod(*tape.inputs())
     return finish(tape, result, score_mod)
 
 
-class _Tracing(RefusingRandomness):
+class _TracingMode(RefusingRandomness):
     """`torch.tensor` and `as_tensor` would take a Scalar for a list, and never ask it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
