@@ -1,6 +1,5 @@
 """Set-up for the whole suite: markers, the Triton interpreter, threads and Hypothesis profiles."""
 
-import dataclasses
 import importlib.util
 import os
 from unittest import mock
@@ -44,28 +43,12 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
-    """Spares Triton's interpreter two chores that take most of its time and change no result.
-
-    It patches `triton.language` anew at each call of a helper, though the launch already has, and it repeats
-    integer arithmetic in 64 bits for overflow assertions that it then drops.
-    """
     if os.environ.get("TRITON_INTERPRET") != "1" or importlib.util.find_spec("triton") is None:
         yield
         return
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+    from tests.interpreter import quickened
 
-    patch_and_call = InterpretedFunction.__call__
-
-    def call(helper, *args, **kwargs):
-        if helper.fn.__module__.startswith("attn."):
-            return helper.rewrite()(*args, **kwargs)
-        return patch_and_call(helper, *args, **kwargs)
-
-    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
-    with (
-        mock.patch.object(InterpretedFunction, "__call__", call),
-        mock.patch.object(interpreter_builder, "options", options),
-    ):
+    with quickened():
         yield
 
 
