@@ -31,6 +31,7 @@ def test_no_descriptor_is_garbled():
         assert not garbled_products(kernel.cubin), kernel
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not has_tuned_compiler(), reason="a later Triton may ship a sound ptxas")
 def test_left_alone_they_are():
     (kernel,) = compile_for("sm_90", forward_passes, [NARROW_VALUES], False)
@@ -43,6 +44,7 @@ def with_debugging_settings(target, cache):
     yield from forward_passes(target, [NARROW_VALUES], True)
 
 
+@pytest.mark.slow
 def test_no_debugging_setting_defeats_the_mend(tmp_path):
     (kernel,) = compile_for("sm_90", with_debugging_settings, str(tmp_path))
     assert not garbled_products(kernel.cubin)

@@ -30,6 +30,7 @@ def writes(target):
     yield "padded", lambda: rope_padded(*[plain[:1, :3]] * 3, plain[1:2], plain[2:3], mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "wide_store"), [("sm_80", "st.global.v4"), ("gfx942", "store_dwordx4")])
 def test_one_launch_with_wide_stores_whatever_the_length(target, wide_store):
     kernels = compile_for(target, writes)

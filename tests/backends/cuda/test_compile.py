@@ -71,18 +71,21 @@ def assert_clean(variant):
     assert not (EVERYTHING and garbled_products(cubin))
 
 
+@pytest.mark.slow
 @each_choice
 def test_forward(nvrtc, widths, name):
     for variant in {forward_variant(features_of(widths, name), shape) for shape in (LONG, SHORT)}:
         assert_clean(variant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FEATURES if EVERYTHING else ["everything"])
 @pytest.mark.parametrize("width", [264, 384, 512] if EVERYTHING else [384])
 def test_clustered_forward(nvrtc, width, name):
     assert_clean(forward_variant(features_of((width, width), name)))
 
 
+@pytest.mark.slow
 @each_choice
 def test_backward(nvrtc, widths, name):
     features = features_of(widths, name)
@@ -92,6 +95,7 @@ def test_backward(nvrtc, widths, name):
         assert_clean(backward_tiles.choose(features, features.element, shared_keys=False, ordered=ordered))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [

@@ -38,6 +38,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_compiles_cleanly(nvrtc, name):
     assert_clean(VARIANTS[name])

@@ -92,6 +92,7 @@ def test_the_kernel_is_told_where_everything_is(monkeypatch):
     assert started[0].field("lse") == outputs.lse.data_ptr()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "integer_scores", "out_type"),
     [
@@ -118,6 +119,7 @@ def quantizer_launches(target):
     yield "dense", lambda: quantized(fp8, x, x, x, MaskSpec(), "fp8")
 
 
+@pytest.mark.slow
 def test_the_quantizer_compiles_cleanly():
     pytest.importorskip("triton")
     kernels = compile_for("sm_90", quantizer_launches)

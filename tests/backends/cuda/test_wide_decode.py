@@ -17,6 +17,7 @@ PLAIN, FP8 = Coding(torch.bfloat16), Coding(torch.float8_e4m3fn)
 MLA = {"head_dim": 576, "value_dim": 512}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("features", "coding"),
     [(MLA, PLAIN), (MLA | {"top_k": True}, FP8), ({"left_bound": True, "alibi": True}, PLAIN)],

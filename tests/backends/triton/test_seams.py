@@ -45,6 +45,7 @@ def launches(target, cases):
         yield repr(case), lambda case=case: launch(case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", CASES)
 def test_kernels_fit_the_target(target):
     for kernel in compile_for(target, launches, CASES[target]):

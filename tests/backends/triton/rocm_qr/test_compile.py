@@ -75,6 +75,7 @@ def matrix_instruction(target, kernel):
     return "v_mfma" if target.startswith("gfx9") else "v_wmma"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", QUICK)
 def test_kernels_fit_the_target_and_use_its_matrix_cores(target):
     wanted = ALL if COMPILE_ALL else QUICK[target]
@@ -108,6 +109,7 @@ def loads_fly_under_the_softmax(kernel, tensor):
     return all(loop.in_flight == loop.issued for loop in loops)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launch", PREFETCHING, ids=str)
 def test_v_and_the_next_k_are_in_flight_during_the_softmax(launch):
     [kernel] = [kernel for kernel in compiled("gfx942", *QUICK["gfx942"]) if kernel.label == str(launch)]
@@ -115,6 +117,7 @@ def test_v_and_the_next_k_are_in_flight_during_the_softmax(launch):
     assert loads_fly_under_the_softmax(kernel, "V")
 
 
+@pytest.mark.slow
 def test_the_same_check_fails_with_prefetch_off():
     controls = [launch._replace(features=f"{launch.features} no_prefetch") for launch in PREFETCHING]
     kernels = compiled("gfx942", *controls)

@@ -32,6 +32,7 @@ def tangent_passes(target, variants):
         yield str(variant), lambda arguments=arguments: compute_tangents(*arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", QUICK)
 def test_the_kernel_fits_the_target(target):
     variants = ALL if os.environ.get("ATTN_COMPILE_ALL") == "1" else QUICK[target]

@@ -58,6 +58,7 @@ ALL = [each._replace(backward=backward) for each in SHAPES for backward in (Fals
 EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_86", "sm_90", "sm_100", "gfx942"] if EVERYTHING else QUICK)
 def test_kernels_fit_the_target(target):
     for kernel in compile_for(target, passes, ALL if EVERYTHING else QUICK[target]):
