@@ -8,6 +8,7 @@
 #   make release                        install from a wheel and from a git URL, and run as a user would
 #   make lint                           ruff and mypy
 #   make bench [ARGS="grid features"]   run the benchmarks
+#   make nvidia [ATTN_TARGET=sm_80]     on Turing, Ampere, Ada or consumer Blackwell: conformance, then benchmarks
 #   make rocm                           on an AMD GPU: the conformance suite, then the benchmarks
 
 PYTHON ?= python3
@@ -26,6 +27,7 @@ LINUX := $(filter Linux,$(shell uname))
 # pip's arguments for torch, unless $(VENV) has one already. With no GPU it is the release that CI tests.
 TORCH ?= $(if $(NVIDIA_GPU)$(AMD_GPU),torch,torch==2.13.0)
 
+OWN_TARGET := $(BIN)/python -c 'import torch; print("sm_%d%d" % torch.cuda.get_device_capability())'
 installed = $(BIN)/python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("$(1)"))'
 
 # FILES holds names, which neither make nor the shell may read as code. `\ ` is a space within one.
@@ -35,7 +37,7 @@ quoted = '$(subst ','\'',$(1))'
 NAMES = $(subst \ ,?s,$(subst ?,?q,$(value FILES)))
 FILE_ARGUMENTS = $(foreach name,$(NAMES),$(call quoted,$(if $(filter -%,$(name)),./)$(subst ?q,?,$(subst ?s, ,$(name)))))
 
-.PHONY: demo test sweeps vllm xformers release lint bench rocm
+.PHONY: demo test sweeps vllm xformers release lint bench nvidia rocm
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.demo $(ARGS) $(FILE_ARGUMENTS)
@@ -57,6 +59,14 @@ xformers: build/xformers-$(XFORMERS).tar.gz $(VENV)/.dev
 
 release: $(VENV)/.dev
 	$(PYTEST) --maxprocesses 2 tests/release.py $(ARGS)
+
+# Naming the card's own target turns on the CUDA kernels that are written for it.
+nvidia: $(VENV)/.dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.cuda and torch.cuda.is_available() \
+		else "make nvidia needs an NVIDIA GPU and a CUDA build of torch.")'
+	export ATTN_TARGET="$${ATTN_TARGET:-$$($(OWN_TARGET))}" && \
+	$(PYTEST) --maxprocesses 4 tests/conformance && \
+	$(BIN)/python -m benchmarks older --out results/nvidia.json
 
 rocm: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.hip and torch.cuda.is_available() \
