@@ -1,21 +1,17 @@
-"""Runs attn beside its peers, and writes JSON, a table and a plot."""
+"""Runs attn beside its peers, and writes JSON, tables and a picture."""
 
 import argparse
+import importlib.util
 import math
-import os
 import sys
-import time
 from pathlib import Path
 
 import torch
 
-from benchmarks import lines, runner
-from benchmarks.peers import PEERS
-from benchmarks.processes import warm_up
+from benchmarks import lines, runner, summary, table
+from benchmarks.peers import TITLES
 from benchmarks.records import PASSES, Line, Options
 from benchmarks.results import Results, describe_machine
-
-MAX_RESTARTS = 2
 
 
 def names_among(known, **shorthands):
@@ -40,15 +36,20 @@ def make_parser() -> argparse.ArgumentParser:
     add("lines", nargs="*", help="groups, lines, patterns like 'd128-*', or all (default: grid, or cpu with no GPU)")
     add("--list", action="store_true", help="show the groups and their lines")
     add("--backends", type=lambda text: text.split(","), help="ours, by commas: auto, a name, or forward+backward")
-    add("--peers", type=names_among(PEERS, none=[]), help=f"some of {','.join(PEERS)}; or all, or none")
+    add("--peers", type=names_among(TITLES, none=[]), help=f"some of {','.join(TITLES)}; or all, or none")
     add("--passes", type=names_among(PASSES), default=PASSES, help="forward, backward, or all (the default)")
     add("--seconds", type=positive, default=Options().seconds, help="of timing on each line (default: %(default)s)")
-    add("--timeout", type=positive, default=300, help="seconds on one line that end the run (default: %(default)s)")
+    add(
+        "--timeout",
+        type=positive,
+        default=runner.TIMEOUT,
+        help="seconds after which a line has hung (default: %(default)s)",
+    )
     add("--out", type=Path, default=Path("results/benchmarks.json"), help="the JSON file (default: %(default)s)")
     add("--resume", action="store_true", help="keep what the JSON file holds, and add the lines that it lacks")
-    add("--warm", action="store_true", help="measure nothing: only compile, in parallel, into the disk caches")
-    add("--jobs", type=positive, default=min(os.cpu_count() or 1, 16), help="processes for --warm")
-    add("--redraw", type=Path, metavar="JSON", help="measure nothing: write the table and plot of an earlier run")
+    add("--warm", action="store_true", help="measure nothing: only compile, into the disk caches")
+    add("--jobs", type=positive, help="processes that compile side by side (default: as many as fit)")
+    add("--redraw", type=Path, metavar="JSON", help="measure nothing: write the tables and picture of an earlier run")
     return parser
 
 
@@ -63,23 +64,27 @@ def choose_lines(patterns: list[str]) -> list[tuple[str, Line]]:
     return runnable
 
 
-def measure(chosen: list[tuple[str, Line]], options: Options, arguments: argparse.Namespace, argv: list[str]) -> int:
-    path = arguments.out
+def results_for(path: Path, resume: bool) -> Results:
     if path.suffix != ".json":
         raise ValueError(f"--out must name a .json file, not {path}")
-    results = Results.load(path) if arguments.resume and path.exists() else Results(describe_machine())
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        runner.run(chosen, options, results, path, arguments.timeout)
-    except runner.ContextLost as error:
-        if results.restarts < MAX_RESTARTS and any(line.name not in results.seconds for _, line in chosen):
-            print(f"Going on in a new process: {error}.", flush=True)
-            results.restarts += 1
-            results.save(path)
-            os.execv(sys.executable, [sys.executable, "-m", "benchmarks", "--resume", *argv])
-        print(f"Stopping: {error}.")
-    runner.report(results, path)
-    return int(any(row.ours.failure for row in results.rows))
+    machine = describe_machine()
+    results = Results.load(path) if resume and path.exists() else Results(machine)
+    for name in ("gpu", "ATTN_TARGET"):
+        if results.machine.get(name) != machine.get(name):
+            raise ValueError(f"{path} was measured with {name} {results.machine.get(name)}, not {machine.get(name)}")
+    return results
+
+
+def report(results: Results, path: Path) -> None:
+    """Prints the summary, and writes it with the full tables and the picture beside the JSON at `path`."""
+    print(f"\n{(text := summary.render(results))}")
+    path.with_suffix(".md").write_text(f"{text}\n{table.render(results)}")
+    if importlib.util.find_spec("matplotlib") is None:
+        print("There is no picture, since matplotlib is not installed.")
+    elif summary.standings(results.rows):
+        summary.draw(results, path.with_suffix(".png"))
+    print(f"Results are in {path}. Every figure, and why one is missing, is in {path.with_suffix('.md')}.")
 
 
 def main(argv: list[str]) -> int:
@@ -87,18 +92,20 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     options = Options(arguments.backends, arguments.peers, arguments.passes, arguments.seconds)
     try:
+        jobs = math.ceil(arguments.jobs or runner.default_jobs())
         if arguments.list:
             for group, members in lines.GROUPS.items():
                 print(f"{group}: {' '.join(line.name for line in members)}")
         elif arguments.redraw:
-            runner.report(Results.load(arguments.redraw), arguments.redraw)
+            report(Results.load(arguments.redraw), arguments.redraw)
         elif arguments.warm:
-            start = time.perf_counter()
-            chosen = [line for _, line in choose_lines(arguments.lines)]
-            warm_up(chosen, options, math.ceil(arguments.jobs), arguments.timeout)
-            print(f"Warmed up in {time.perf_counter() - start:.0f} s.")
+            with runner.running(options, jobs, arguments.timeout) as run:
+                run.warm_up([line for _, line in choose_lines(arguments.lines)])
         else:
-            return measure(choose_lines(arguments.lines), options, arguments, argv)
+            chosen, results = choose_lines(arguments.lines), results_for(arguments.out, arguments.resume)
+            runner.run(chosen, options, results, arguments.out, jobs, arguments.timeout)
+            report(results, arguments.out)
+            return int(any(row.ours.failure for row in results.rows))
     except (ValueError, OSError) as error:
         parser.error(str(error))
     return 0

@@ -1,4 +1,4 @@
-"""Compares a candidate's result with float64 attention, on every row of a few heads."""
+"""Compares a candidate's result with float64 attention, on every row of a few heads; and one result with another."""
 
 import random
 from collections.abc import Iterator
@@ -6,41 +6,50 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from benchmarks.candidate import Candidate
+from benchmarks import rules
+from benchmarks.candidate import Candidate, Results
 from benchmarks.workload import Inputs
 
-ROWS_AT_ONCE = 2048
+ROWS_AT_ONCE = 1024
 DROPOUT_SEED = 1
 # A relative error that always passes: long float32 sums differ by this much with their order. TF32 lies far above.
 NEGLIGIBLE = 2e-5
-MAX_DIFFERENCE = 0.05  # from sdpa's result, relative: through a model, bf16 alone gives about 0.01
+MAX_DIFFERENCE = 0.05  # from a peer's result, relative: through a model, bf16 alone gives about 0.01
 
 Head = tuple[int, int]  # batch element, head
-Results = dict[str, Tensor]
 
 
 class WrongResult(Exception):
     pass
 
 
+def difference(ours: Tensor, theirs: Tensor) -> float:
+    if ours.shape != theirs.shape:
+        return torch.inf
+    norm = torch.linalg.vector_norm
+    return float(norm(ours - theirs, dtype=torch.float32) / norm(theirs, dtype=torch.float32))
+
+
 def checked_difference(name: str, ours: Tensor, sdpas: Tensor) -> float:
-    difference = float((ours.float() - sdpas.float()).norm() / sdpas.float().norm())
-    if not difference < MAX_DIFFERENCE:
-        raise WrongResult(f"{name}: attn and sdpa differ by {difference:.1e}")
-    return difference
+    if not (found := difference(ours, sdpas)) < MAX_DIFFERENCE:
+        raise WrongResult(f"{name}: attn and sdpa differ by {found:.1e}")
+    return found
 
 
 class Oracle:
     """What the sampled heads should hold, and how far plain PyTorch in the inputs' dtype is from it."""
 
     def __init__(self, inputs: Inputs, dropout_of: Candidate | None = None) -> None:
-        batch, heads = inputs.workload.batch, inputs.workload.heads
-        self.heads = sorted({(random.randrange(batch), random.randrange(heads)), (batch - 1, heads - 1)})
+        batch, _, kv_heads, _ = inputs.key.shape
+        sharing = inputs.workload.heads // kv_heads
+        self.kv_heads = sorted({(random.randrange(batch), random.randrange(kv_heads)), (batch - 1, kv_heads - 1)})
+        self.heads = [(element, kv * sharing + each) for element, kv in self.kv_heads for each in range(sharing)]
         kept = _dropout_masks(dropout_of, inputs, self.heads) if dropout_of else {}
 
         def computed_in(dtype: torch.dtype) -> Results:
-            results = [_plain_attention(inputs, head, kept.get(head), dtype) for head in self.heads]
-            return {name: torch.cat([result[name] for result in results]) for name in results[0]}
+            heads = [_plain_attention(inputs, head, sharing, kept.get(head), dtype) for head in self.heads]
+            results = {name: torch.stack([head[name] for head in heads]) for name in heads[0]}
+            return results | {name: results[name].unflatten(0, (-1, sharing)).sum(1) for name in ("dk", "dv")}
 
         self.exact = computed_in(torch.float64)
         self.plain = computed_in(inputs.workload.dtype)
@@ -51,12 +60,15 @@ class Oracle:
         for name, result in results.items():
             if not result.isfinite().all():
                 raise WrongResult(f"{name} holds NaN or infinity")
-            sampled = torch.cat([result[batch, :, head] for batch, head in self.heads])
+            if name not in self.exact:  # a learned tensor's gradient sums over more than the sample
+                continue
+            heads = self.kv_heads if name in ("dk", "dv") else self.heads
+            sampled = torch.stack([result[element, :, head] for element, head in heads])
             error, worst = _relative_errors(sampled, self.exact[name])
             plain_error, plain_worst = _relative_errors(self.plain[name], self.exact[name])
             if error > slack * (plain_error + NEGLIGIBLE) or worst > 2 * slack * (plain_worst + NEGLIGIBLE):
                 raise WrongResult(
-                    f"{name} is off by {error:.1e} (worst row {worst:.1e}) in (batch, head) {self.heads}; "
+                    f"{name} is off by {error:.1e} (worst row {worst:.1e}) in (batch, head) {heads}; "
                     f"plain PyTorch is off by {plain_error:.1e} ({plain_worst:.1e})"
                 )
             errors |= {name: error, f"{name} of plain PyTorch": plain_error}
@@ -73,29 +85,33 @@ def _spans(length: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
 
 
-def _plain_attention(inputs: Inputs, where: Head, kept: Tensor | None, dtype: torch.dtype) -> Results:
-    workload, (batch, head) = inputs.workload, where
-    query, key, value, dout = (
-        x[batch, :, head].to(dtype) for x in (inputs.query, inputs.key, inputs.value, inputs.dout)
-    )
+def _plain_attention(inputs: Inputs, where: Head, sharing: int, kept: Tensor | None, dtype: torch.dtype) -> Results:
+    workload, (element, head) = inputs.workload, where
+    query, dout = (x[element, :, head].to(dtype) for x in (inputs.query, inputs.dout))
+    key, value = (x[element, :, head // sharing].to(dtype) for x in (inputs.key, inputs.value))
     out, dq, dk, dv = (torch.zeros_like(x, dtype=torch.float64) for x in (dout, query, key, value))
-    positions, first = torch.arange(workload.length, device=workload.device), workload.first_keys()
+    mask_mod, score_mod = rules.mask_mod(inputs), rules.score_mod(inputs)
+    positions = torch.arange(max(workload.rows, workload.length), device=workload.device)
     for rows in _spans(workload.rows, ROWS_AT_ONCE):
-        q, k, v = (x.detach().requires_grad_() for x in (query[rows], key, value))
+        i, columns = positions[rows, None], slice(workload.length)
+        if mask_mod:
+            visible = mask_mod(element, head, i, positions[columns])
+            seen = visible.any(0).nonzero()
+            columns = slice(int(seen[0]), int(seen[-1]) + 1)
+        q, k, v = (x.detach().requires_grad_() for x in (query[rows], key[columns], value[columns]))
         scores = q @ k.T * workload.head_dim**-0.5
-        if inputs.bias is not None:
-            scores = scores + inputs.bias[0, head, rows]
-        if workload.causal:
-            hidden = (positions > positions[rows, None]) | (positions < first[rows, None])
-            scores = scores.masked_fill(hidden, -torch.inf)
+        if score_mod:
+            scores = score_mod(scores, element, head, i, positions[columns]).to(dtype)
+        if mask_mod:
+            scores = scores.where(visible[:, columns], -torch.inf)
         weights = scores.softmax(-1)
         if kept is not None:
-            weights = weights * kept[rows] / (1 - workload.dropout)
+            weights = weights * kept[rows, columns] / (1 - workload.dropout)
         part = weights @ v
-        part.backward(dout[rows])
-        out[rows], dq[rows] = part.detach(), q.grad
-        dk += k.grad
-        dv += v.grad
+        gradients = torch.autograd.grad(part, (q, k, v), dout[rows])
+        out[rows], dq[rows] = part.detach(), gradients[0]
+        dk[columns] += gradients[1]
+        dv[columns] += gradients[2]
     return {"out": out, "dq": dq, "dk": dk, "dv": dv}
 
 

@@ -2,17 +2,20 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
 
-from benchmarks.candidate import ours, recorded_in
+from benchmarks.attempts import recorded_in
+from benchmarks.candidate import Results, ours
+from benchmarks.check import Oracle
 from benchmarks.meters import wall_seconds
-from benchmarks.processes import new_processes
 from benchmarks.records import Figure, Options, Row
-from benchmarks.speed import WorkloadLine
-from benchmarks.workload import Inputs, Workload, random_inputs
+from benchmarks.speed import OUR_SLACK, WorkloadLine
+from benchmarks.workers import SPAWN
+from benchmarks.workload import Inputs, Workload, make_inputs
 
 CACHE_VARIABLES = ("ATTN_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 
@@ -22,12 +25,12 @@ class FirstCallLine(WorkloadLine):
         for backend in options.backends or self.backends:
             with tempfile.TemporaryDirectory() as cache:
                 for metric in ("empty cache", "disk cache"):
-                    with new_processes(1) as pool:
+                    with ProcessPoolExecutor(1, SPAWN) as pool:
                         figures = pool.submit(_first_calls, backend, self.workload, options.passes, cache).result()
                     yield from (Row(call, metric, "s", backend, figure) for call, figure in figures.items())
 
-    def warm_ups(self, options: Options) -> Iterator[Callable[[], None]]:
-        return iter(())
+    def warm_up(self, options: Options) -> None:
+        """It compiles into caches of its own."""
 
 
 def _first_calls(backend: str, workload: Workload, passes: Sequence[str], cache: str) -> dict[str, Figure]:
@@ -36,18 +39,20 @@ def _first_calls(backend: str, workload: Workload, passes: Sequence[str], cache:
     leaf = torch.ones(1, device=workload.device, requires_grad=True)
     (leaf * 2).backward(torch.ones_like(leaf))
 
-    def call(inputs: Inputs, pass_name: str, figure: Figure) -> None:
+    def call(inputs: Inputs, pass_name: str, figure: Figure, results: Results) -> None:
         candidate = ours(backend, inputs, pass_name)
         figure.kernel = candidate.kernel
-        candidate.step(inputs, pass_name)()
+        results.update(candidate.step(inputs, pass_name)())
 
     figures = {}
     # The first variant also pays for importing the compiler; the next shows a kernel's cost alone.
     variants = {"first variant": workload, "next variant": workload._replace(head_dim=workload.head_dim // 2)}
+    variants["new score function"] = workload._replace(scores="decay")
     for label, variant in variants.items():
-        inputs = random_inputs(variant)
+        inputs = make_inputs(variant)
         for pass_name in passes:
             figures[f"{label}, {pass_name}"] = figure = Figure()
             with recorded_in(figure):
-                figure.value = wall_seconds(partial(call, inputs, pass_name, figure))
+                seconds = wall_seconds(partial(call, inputs, pass_name, figure, results := {}))
+                figure.errors, figure.value = Oracle(inputs).check(results, OUR_SLACK), seconds
     return figures

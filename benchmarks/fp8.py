@@ -1,7 +1,6 @@
 """Lines for `precision=`: its speed beside FlashAttention-3's FP8 and our own bf16, and its error."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,12 +8,13 @@ from torch import Tensor
 
 import attn
 from attn.core.blockscaled import SCORE_CODES
-from benchmarks.candidate import bias_from, recorded_in
+from benchmarks.candidate import bias_from
 from benchmarks.check import WrongResult
-from benchmarks.meters import DeviceClock, HostClock, median_seconds, synchronize
 from benchmarks.peers import fa3
+from benchmarks.race import Entry, Race, RacedLine, in_turn
 from benchmarks.records import Figure, Options, Row
-from benchmarks.workload import Inputs, Workload, random_inputs
+from benchmarks.speed import WorkloadLine, teraflops
+from benchmarks.workload import Inputs, Workload, make_inputs
 
 E4M3 = torch.float8_e4m3fn
 ROWS_AT_ONCE = 2048
@@ -52,76 +52,60 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, rou
     return torch.cat(parts, 2).transpose(1, 2)
 
 
-def _fa3_fp8(inputs: Inputs) -> Callable[[], Tensor]:
+Call = Callable[[], Tensor]
+
+
+def _whole_call(precision: str | None, inputs: Inputs) -> Call:
+    return partial(attn.memory_efficient_attention, *inputs.operands, bias_from(attn.bias, inputs), precision=precision)
+
+
+def _kernel_alone(precision: str, inputs: Inputs) -> Call:
+    return attn.QuantizedOperands.quantize(*inputs.operands, bias_from(attn.bias, inputs), precision=precision).attend
+
+
+def _fa3(inputs: Inputs) -> Call:
     """Normal values need no scale."""
-    return partial(fa3(inputs, "forward").attend, *(operand.to(E4M3) for operand in inputs[1:4]))
+    return partial(fa3.forward_only(inputs, "forward").attend, *(operand.to(E4M3) for operand in inputs.operands))
 
 
-@dataclass(frozen=True)
-class _Line:
-    name: str
-    workload: Workload
-
-    @property
-    def device(self) -> str:
-        return self.workload.device
-
-    def warm_ups(self, options: Options) -> Iterator[Callable[[], object]]:
-        for precision in (None, *SCORE_CODES):
-            yield partial(self.warm_up, precision)
-
-    def warm_up(self, precision: str | None) -> None:
-        self.whole_call(random_inputs(self.workload), precision)()
-        synchronize()
-
-    @staticmethod
-    def whole_call(inputs: Inputs, precision: str | None) -> Callable[[], Tensor]:
-        return partial(attn.memory_efficient_attention, *inputs[1:4], bias_from(attn.bias, inputs), precision=precision)
+def _kernel_name(precision: str, inputs: Inputs) -> str:
+    return attn.explain(*inputs.operands, bias_from(attn.bias, inputs), precision=precision).forward or ""
 
 
-class SpeedLine(_Line):
+class SpeedLine(WorkloadLine, RacedLine):
+    def races(self, options: Options) -> Iterator[Race]:
+        inputs, last_head = make_inputs(self.workload), (slice(-1, None), slice(None), slice(-1, None))
+        rotation = inputs, inputs.elsewhere()
+        exact = plain_attention(*(operand[last_head] for operand in inputs.operands), self.workload.causal)
+
+        def entry(build: Callable[[Inputs], Call], precision: str | None = None) -> Entry:
+            calls = [build(each) for each in rotation]
+            out, _ = (call() for call in calls)
+            if not (error := relative_error(out[last_head], exact)) <= WORST_ERROR:
+                raise WrongResult(f"out is off by {error:.1e}")
+            kernel = _kernel_name(precision, inputs) if precision else ""
+            return Entry(in_turn(calls), {"out": out}, kernel, {"out": error})
+
+        fp8_peers = {"fa3-fwd": _fa3} if "fa3-fwd" in options.with_defaults([], self.peers).peers else {}
+        for metric, build, peers in (
+            ("on quantized operands", _kernel_alone, fp8_peers),
+            ("whole call", _whole_call, {"bf16": partial(_whole_call, None)}),
+        ):
+            own = {precision: partial(entry, partial(build, precision), precision) for precision in SCORE_CODES}
+            others = {name: partial(entry, peer) for name, peer in peers.items()}
+            yield Race(metric, "TFLOP/s", teraflops(self.workload, "forward"), own, others, 1.5 * WORST_ERROR)
+
+
+class OutlierLine(WorkloadLine):
     def measure(self, options: Options) -> Iterator[Row]:
-        inputs = random_inputs(self.workload)
-        arguments = *inputs[1:4], bias_from(attn.bias, inputs)
-        builders = {"bf16": partial(self.whole_call, inputs, None)}
-        if "fa3" in options.with_defaults([], ["fa3"]).peers:
-            builders["fa3"] = partial(_fa3_fp8, inputs)
-        for precision in SCORE_CODES:
-            builders[precision, "call"] = partial(self.whole_call, inputs, precision)
-            builders[precision, "kernel"] = lambda p=precision: (
-                attn.QuantizedOperands.quantize(*arguments, precision=p).attend
-            )
-
-        last_head = (slice(-1, None), slice(None), slice(-1, None))
-        exact = plain_attention(*(operand[last_head] for operand in inputs[1:4]), self.workload.causal)
-        figures, clocks = {name: Figure() for name in builders}, {}
-        for name, build in builders.items():
-            with recorded_in(figures[name]):
-                step = build()
-                figures[name].errors["out"] = error = relative_error(step()[last_head], exact)
-                if not error <= WORST_ERROR:
-                    raise WrongResult(f"out is off by {error:.1e}")
-                clocks[name] = (DeviceClock if self.device == "cuda" else HostClock)(step)
-        for name, seconds in median_seconds(clocks, options.seconds).items():
-            figures[name].value = self.workload.flops("forward") / seconds / 1e12
-
-        for precision in SCORE_CODES:
-            kernel = attn.explain(*arguments, precision=precision).forward or ""
-            for part, metric, peer in (("kernel", "on quantized operands", "fa3"), ("call", "whole call", "bf16")):
-                figures[precision, part].kernel = kernel
-                peers = {peer: figures[peer]} if peer in figures else {}
-                yield Row(self.name, metric, "TFLOP/s", precision, figures[precision, part], peers)
-
-
-class ErrorLine(_Line):
-    def measure(self, options: Options) -> Iterator[Row]:
-        inputs, generator = random_inputs(self.workload), torch.Generator(self.device).manual_seed(1)
-        operands = [with_outliers(operand, generator) for operand in inputs[1:4]]
+        inputs, generator = make_inputs(self.workload), torch.Generator(self.device).manual_seed(1)
+        query, key, value = operands = [with_outliers(operand, generator) for operand in inputs.operands]
+        inputs = inputs._replace(query=query, key=key, value=value)
         exact, rounded = (plain_attention(*operands, self.workload.causal, rounded) for rounded in (False, True))
         peers = {"per-tensor fp8": Figure(100 * relative_error(rounded, exact))}
         for precision in SCORE_CODES:
-            call = self.whole_call(Inputs(self.workload, *operands, inputs.dout, None), precision)
-            ours = Figure(100 * relative_error(call(), exact), attn.explain(*call.args, **call.keywords).forward or "")
+            error = relative_error(_whole_call(precision, inputs)(), exact)
+            ours = Figure(100 * error, _kernel_name(precision, inputs))
             yield Row(self.name, "error with outliers", "%", precision, ours, peers)
 
 
@@ -130,6 +114,7 @@ LINES = [
         SpeedLine(
             f"fp8-d{head_dim}-{length}k{'-causal' if causal else ''}",
             Workload(16 // length, length * K, 2048 // head_dim, head_dim, causal),
+            ["fa3-fwd"],
         )
         for head_dim, length, causal in (
             *((128, length, causal) for causal in (False, True) for length in (4, 16)),
@@ -137,5 +122,5 @@ LINES = [
             (256, 16, False),
         )
     ),
-    *(ErrorLine(f"fp8-error-{length}k", Workload(1, length * K, 2)) for length in (4, 16)),
+    *(OutlierLine(f"fp8-error-{length}k", Workload(1, length * K, 2)) for length in (4, 16)),
 ]

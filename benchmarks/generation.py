@@ -1,7 +1,7 @@
 """Lines that time transformers' `generate` on a model so small that the host sets its pace."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,14 +13,14 @@ from attn import dispatch
 from benchmarks.check import checked_difference
 from benchmarks.host import WITHOUT_CUDNN
 from benchmarks.meters import HostClock, median_seconds, synchronize
-from benchmarks.records import AUTO, Figure, Options, Row
+from benchmarks.records import AUTO, Figure, Line, Options, Row
 from benchmarks.training import IMPLEMENTATIONS, Llama, model_of
 
 SMALL = Llama(896, 4864, num_attention_heads=14, num_key_value_heads=2, num_hidden_layers=24)  # Qwen2.5 0.5B's layers
 
 
 @dataclass(frozen=True)
-class GenerationLine:
+class GenerationLine(Line):
     """Prompts after the first are padded on the left. Each turn's are longer, so that no length comes twice."""
 
     batch: int
@@ -64,8 +64,5 @@ class GenerationLine:
         figure.value = times["attn"]
         yield Row(self.name, "for each new token", "ms", AUTO, figure, {"sdpa": Figure(times["sdpa"])})
 
-    def warm_up(self) -> None:
+    def warm_up(self, options: Options) -> None:
         self.checked(model_of(self.shape, self.device).eval())
-
-    def warm_ups(self, options: Options) -> Iterator[Callable[[], None]]:
-        yield self.warm_up

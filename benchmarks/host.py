@@ -1,6 +1,5 @@
 """Lines that time the host's side of small calls, with new tensors or a longer cache each time, as programs have."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attn
 from attn import dispatch
+from benchmarks import hardware
 from benchmarks.check import checked_difference
 from benchmarks.meters import HostClock, median_seconds
-from benchmarks.records import AUTO, Figure, Options, Row
+from benchmarks.race import in_turn
+from benchmarks.records import AUTO, Figure, Line, Options, Row
 
 # cuDNN plans anew for each length, which would make SDPA look slow.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -28,6 +29,11 @@ Operands = tuple[Tensor, ...]  # Q, K and V as [B, M, H, K], and for a training 
 def new_addresses(normal: Normal, steps: int, tensors: int = 3) -> list[Operands]:
     pool = normal(steps + tensors, 1, 128, 4, HEAD_DIM).unbind()
     return [pool[step : step + tensors] for step in range(steps)]
+
+
+def same_tensors(normal: Normal, steps: int) -> list[Operands]:
+    """The easy case, to hold the others against."""
+    return new_addresses(normal, 1)
 
 
 def growing_cache(normal: Normal, steps: int) -> list[Operands]:
@@ -49,7 +55,7 @@ def _differentiated(attend: Callable[..., Tensor], *operands: Tensor) -> Operand
 
 
 @dataclass(frozen=True)
-class HostLine:
+class HostLine(Line):
     """Each call takes the next operands. They are made beforehand, in each candidate's own layout."""
 
     name: str
@@ -69,27 +75,18 @@ class HostLine:
         return [partial(_differentiated, attend, *own, step[3]) for own, step in zip(leaves, operands, strict=True)]
 
     def measure(self, options: Options) -> Iterator[Row]:
-        operands = self.operands(partial(torch.randn, dtype=torch.bfloat16, device=self.device), self.steps)
+        dtype = hardware.runnable(torch.bfloat16, self.device)
+        operands = self.operands(partial(torch.randn, dtype=dtype, device=self.device), self.steps)
         calls = {name: self.calls(name, operands) for name in ("sdpa", *(options.backends or [AUTO]))}
         figures = {name: Figure() for name in calls}
         with sdpa_kernel(WITHOUT_CUDNN):
             for name in options.backends or [AUTO]:
                 figures[name] = _checked(calls[name], calls["sdpa"])
-            clocks = {name: HostClock(partial(_call_next, itertools.cycle(own))) for name, own in calls.items()}
+            clocks = {name: HostClock(in_turn(own)) for name, own in calls.items()}
             for name, seconds in median_seconds(clocks, options.seconds).items():
                 figures[name].value = seconds * 1e6
         peers = {"sdpa": figures.pop("sdpa")}
         yield from (Row(self.name, "until a call returns", "us", name, own, peers) for name, own in figures.items())
-
-    def warm_up(self, options: Options) -> None:
-        list(self.measure(options._replace(seconds=0.01)))
-
-    def warm_ups(self, options: Options) -> Iterator[Callable[[], None]]:
-        yield partial(self.warm_up, options)
-
-
-def _call_next(calls: Iterator[Callable[[], object]]) -> None:
-    next(calls)()
 
 
 def _checked(ours: list[Callable], theirs: list[Callable]) -> Figure:
@@ -104,6 +101,7 @@ def _checked(ours: list[Callable], theirs: list[Callable]) -> Figure:
 
 
 LINES = [
+    HostLine("host-repeated", same_tensors),
     HostLine("host-address", new_addresses),
     HostLine("host-length", growing_cache),
     HostLine("host-head-major", growing_head_major_cache),

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.candidate import Builder, recorded_in
+from benchmarks.attempts import recorded_in
+from benchmarks.candidate import Builder
 from benchmarks.meters import peak_bytes
 from benchmarks.records import Figure, Options, Row
 from benchmarks.speed import WorkloadLine
-from benchmarks.workload import Inputs, random_inputs
+from benchmarks.workload import Inputs, make_inputs
 
 GROWTH = 10
 MIB = 1 << 20
@@ -17,19 +18,23 @@ MIB = 1 << 20
 
 class MemoryLine(WorkloadLine):
     def measure(self, options: Options) -> Iterator[Row]:
-        long = random_inputs(self.workload)
-        short = random_inputs(self.workload._replace(length=self.workload.length // GROWTH))
-        peak, extra, growth = {}, {}, {}
-        for name, build in self.builders(options).items():
+        long = make_inputs(self.workload)
+        short = make_inputs(self.workload._replace(length=self.workload.length // GROWTH))
+        (own, peers), peak, extra, growth = self.builders(options), {}, {}, {}
+        for name, build in (own | peers).items():
             figure, values = Figure(), (None, None, None)
             with recorded_in(figure):
                 figure.kernel = "+".join(dict.fromkeys(build(long, each).kernel for each in ("forward", "backward")))
                 short_extra, long_extra = _extra_bytes(build, short), _extra_bytes(build, long)
                 values = (2 * _given_bytes(long) + long_extra) / MIB, long_extra / MIB, long_extra / short_extra
             peak[name], extra[name], growth[name] = (replace(figure, value=value) for value in values)
-        yield from self.rows("peak of both passes", "MiB", peak)
-        yield from self.rows("beyond inputs, outputs and gradients", "MiB", extra)
-        yield from self.rows(f"growth of that, at {GROWTH} times the length", "x", growth)
+        for metric, unit, figures in (
+            ("peak of both passes", "MiB", peak),
+            ("beyond inputs, outputs and gradients", "MiB", extra),
+            (f"growth of that, at {GROWTH} times the length", "x", growth),
+        ):
+            theirs = {name: figures[name] for name in peers}
+            yield from (Row(self.name, metric, unit, name, figures[name], theirs) for name in own)
 
 
 def _given_bytes(inputs: Inputs) -> int:

@@ -78,6 +78,10 @@ class DeviceClock:
 Clock = HostClock | DeviceClock
 
 
+def clock_for(device: str, call: Callable[[], object]) -> Clock:
+    return DeviceClock(call) if device == "cuda" else HostClock(call)
+
+
 def median_seconds(clocks: Mapping[Name, Clock], seconds: float) -> dict[Name, float]:
     """Takes short turns, in a new order each round, so that all meet the same heat and clock rates."""
     samples: dict[Name, list[float]] = {name: [] for name in clocks}

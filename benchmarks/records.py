@@ -1,8 +1,8 @@
 """What the runner hands to a line, and what it gets back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 PASSES = ("forward", "backward")
 AUTO = "auto"  # in place of a backend's name: let dispatch choose
@@ -13,6 +13,7 @@ class Options(NamedTuple):
     peers: Sequence[str] | None = None
     passes: Sequence[str] = PASSES
     seconds: float = 0.8  # of timing on one line, shared among its passes and candidates
+    crashed: frozenset[str] = frozenset()  # the attempts on this line that have cost a process
 
     def with_defaults(self, backends: Sequence[str], peers: Sequence[str]) -> "Options":
         return self._replace(backends=self.backends or backends, peers=peers if self.peers is None else self.peers)
@@ -26,7 +27,7 @@ class Figure:
     kernel: str = ""  # what ran, where the candidate has a choice
     refusal: str = ""  # it declined the call
     failure: str = ""  # it raised an error, or its result was wrong
-    errors: dict[str, float] = field(default_factory=dict)  # of its result, relative to float64
+    errors: dict[str, float] = field(default_factory=dict)  # of its result, relative to float64 or to a peer's
 
 
 @dataclass
@@ -50,16 +51,15 @@ class Row:
         return {name: ours / value if self.unit.endswith("/s") else value / ours for name, value in values.items()}
 
 
-class Line(Protocol):
-    """Anything that can be measured. List it in `lines.GROUPS`, and the runner, tables and plot do the rest."""
+class Line:
+    """Anything that can be measured, and pickled. List it in `lines.GROUPS`, and the runner does the rest."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    device: str
 
-    @property
-    def device(self) -> str: ...
+    def measure(self, options: Options) -> Iterable[Row]:
+        raise NotImplementedError
 
-    def measure(self, options: Options) -> Iterable[Row]: ...
-
-    def warm_ups(self, options: Options) -> Iterable[Callable[[], object]]:
-        """Picklable calls that fill the compilers' disk caches, each fit to run in a process of its own."""
+    def warm_up(self, options: Options) -> None:
+        """Compiles what `measure` needs. Other processes use the GPU meanwhile."""
+        list(self.measure(options._replace(seconds=0)))

@@ -3,7 +3,9 @@
 import dataclasses
 import importlib.metadata
 import json
+import os
 import platform
+import sys
 import typing
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -11,9 +13,10 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.installed import folder
 from benchmarks.records import Figure, Row
 
-PACKAGES = ("attn", "triton", "cupy-cuda12x", "cupy-cuda13x", "fa3-fwd", "xformers")
+PACKAGES = ("attn", "triton", "transformers", "fa3-fwd", "flash-attn-4", "sgl-flash-mla", "xformers")
 
 
 @dataclass
@@ -68,6 +71,7 @@ def _is_a(value: object, kind: typing.Any) -> bool:
 def describe_machine() -> dict[str, object]:
     machine = {
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "ATTN_TARGET": os.environ.get("ATTN_TARGET") or None,
         "cpu": f"{platform.machine()}, {torch.get_num_threads()} threads",
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "python": platform.python_version(),
@@ -77,5 +81,6 @@ def describe_machine() -> dict[str, object]:
         "cudnn": torch.backends.cudnn.version(),
     }
     for package in PACKAGES:
-        machine[package] = next((found.version for found in importlib.metadata.distributions(name=package)), None)
+        found = importlib.metadata.distributions(name=package, path=[*sys.path, str(folder())])
+        machine[package] = next((each.version for each in found), None)
     return {name: value for name, value in machine.items() if value is not None}

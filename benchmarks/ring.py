@@ -15,11 +15,11 @@ from attn.distributed._link import Shift, Tensors
 from attn.distributed._ring import Ring
 from attn.distributed._schedule import schedule_for
 from attn.distributed._sharding import Sharding
-from benchmarks.candidate import bias_from, operands_for, ours
+from benchmarks.candidate import bias_from, op_named, operands_for, ours
 from benchmarks.check import WrongResult
-from benchmarks.meters import DeviceClock, HostClock, median_seconds
-from benchmarks.records import AUTO, Figure, Options, Row
-from benchmarks.workload import Workload, random_inputs
+from benchmarks.meters import clock_for, median_seconds
+from benchmarks.records import AUTO, Figure, Line, Options, Row
+from benchmarks.workload import Workload, make_inputs
 
 SLACK = 2  # roundings of the dtype by which a rank's result may differ from the unsharded one
 
@@ -71,45 +71,43 @@ def shard(tensor: Tensor, sharding: Sharding, rank: int, dim: int = 1) -> Tensor
 
 
 @dataclass(frozen=True)
-class RingLine:
+class RingLine(Line):
     name: str
     workload: Workload
     ranks: int
     spare_sms: int = 0
+    least_seconds: float = 10  # for each pass: with a handful of rounds, some rank always looks slow
 
     @property
     def device(self) -> str:
         return self.workload.device
 
-    def warm_ups(self, options: Options) -> Iterator[Callable[[], object]]:
+    def warm_up(self, options: Options) -> None:
         for backend in options.backends or [AUTO]:
-            yield from (partial(self.run_once, backend, pass_name) for pass_name in options.passes)
-
-    def run_once(self, backend: str, pass_name: str) -> None:
-        self.steps(backend, pass_name)
+            for pass_name in options.passes:
+                self.steps(backend, pass_name)
 
     def measure(self, options: Options) -> Iterator[Row]:
-        clock = DeviceClock if self.device == "cuda" else HostClock
+        seconds = max(self.least_seconds, options.seconds / len(options.passes))
         for backend in options.backends or [AUTO]:
             for pass_name in options.passes:
                 with dispatch.recording() as launches:
                     steps = self.steps(backend, pass_name)
                 kernel = "+".join(sorted({name for direction, name in launches if direction == pass_name}))
-                clocks = {index: clock(step) for index, step in enumerate(steps)}
-                whole, *shares = median_seconds(clocks, options.seconds / len(options.passes)).values()
+                clocks = {index: clock_for(self.device, step) for index, step in enumerate(steps)}
+                whole, *shares = median_seconds(clocks, seconds).values()
                 rate = Figure(self.workload.flops(pass_name) / self.ranks / max(shares) / 1e12, kernel)
                 yield Row(self.name, f"{pass_name} of the slowest rank", "TFLOP/s", backend, rate)
-                for rank, seconds in enumerate(shares):
-                    ratio = Figure(seconds * self.ranks / whole, kernel)
+                for rank, share in enumerate(shares):
+                    ratio = Figure(share * self.ranks / whole, kernel)
                     yield Row(f"{self.name} rank {rank}", f"{pass_name} time over an even share", "x", backend, ratio)
                 del steps, clocks
 
     def steps(self, backend: str, pass_name: str) -> list[Callable[[], object]]:
         """The unsharded pass and then each rank's, all checked against the first."""
-        inputs = random_inputs(self.workload)
-        candidate = ours(backend, inputs, pass_name)
-        whole = candidate.step(inputs, pass_name)
-        mask, op = bias_from(attn.bias, inputs), candidate.attend.keywords["op"]
+        inputs = make_inputs(self.workload)
+        whole = ours(backend, inputs, pass_name).step(inputs, pass_name)
+        mask, op = bias_from(attn.bias, inputs), op_named(backend)
         ring = SimulatedRing(self.ranks, *operands_for(inputs, pass_name), mask, spare_sms=self.spare_sms, op=op)
         turns, results = ring.turns, settled(ring.turns)
         if pass_name == "backward":
@@ -117,7 +115,7 @@ class RingLine:
             graphs = zip(results, ring.operands, douts, strict=True)
             turns = [partial(torch.autograd.grad, out, leaves, dout, True) for (out, _), leaves, dout in graphs]
             results = settled(turns)
-        for index, (name, expected) in enumerate(candidate.results(whole).items()):
+        for index, (name, expected) in enumerate(whole().items()):
             for rank, result in enumerate(results):
                 _compare(f"{name} of rank {rank}", result[index], shard(expected, ring.queries, rank))
         return [whole, *turns]

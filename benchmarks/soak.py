@@ -15,9 +15,9 @@ from torch import Tensor
 import attn
 from attn.core.prepared import CACHE
 from attn.jit import driver
-from benchmarks.candidate import Refused
+from benchmarks.attempts import Refused
 from benchmarks.meters import synchronize
-from benchmarks.records import AUTO, Figure, Options, Row
+from benchmarks.records import AUTO, Figure, Line, Options, Row
 
 HEADS, HEAD_DIM = 8, 128
 CAUSAL = attn.bias.LowerTriangularFromBottomRightMask()
@@ -43,7 +43,7 @@ def counting_kernels(device: str) -> Iterator[Callable[[], int]]:
 
 
 @dataclass(frozen=True)
-class SoakLine:
+class SoakLine(Line):
     """Of every ten calls, one is a training step, two are prefills and the others decode."""
 
     name: str
@@ -79,8 +79,5 @@ class SoakLine:
             yield Row(f"{self.name}, first tenth", metric, unit, AUTO, Figure(warm - start))
             yield Row(f"{self.name}, the rest", metric, unit, AUTO, Figure(end - warm))
 
-    def warm_up(self) -> None:
-        list(SoakLine(self.name, self.calls // 100, self.longest, self.device).measure(Options()))
-
-    def warm_ups(self, options: Options) -> Iterator[Callable[[], None]]:
-        yield self.warm_up
+    def warm_up(self, options: Options) -> None:
+        list(SoakLine(self.name, self.calls // 100, self.longest, self.device).measure(options))

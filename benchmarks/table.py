@@ -35,7 +35,7 @@ def cell(figure: Figure | None, ratio: float | None = None) -> str:
 
 def render(results: Results) -> str:
     machine = ", ".join(f"{name} {value}" for name, value in results.machine.items())
-    tables = [f"### {title}\n\n{_markdown(list(_cells(rows)))}" for title, rows in by_table(results.rows).items()]
+    tables = [f"### {title}\n\n{markdown(list(_cells(rows)))}" for title, rows in by_table(results.rows).items()]
     legend = "Ratios are attn's advantage: above 1, attn is better."
     return "\n\n".join(filter(None, [machine, _notes(results.rows), legend, *tables])) + "\n"
 
@@ -68,10 +68,9 @@ def _summary(summarise, ratios: Sequence[float], lines: int) -> str:
     return f"{summarise(ratios):.3f}x" + (f" ({len(ratios)} of {lines})" if len(ratios) < lines else "")
 
 
-def _markdown(cells: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    header, *body = ([text.ljust(width) for text, width in zip(row, widths, strict=True)] for row in cells)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["-" * width for width in widths], *body])
+def markdown(cells: list[list[str]]) -> str:
+    header, *body = (f"| {' | '.join(row)} |".replace("|  |", "| |") for row in cells)
+    return "\n".join([header, "|---" * len(cells[0]) + "|", *body])
 
 
 def _notes(rows: Sequence[Row]) -> str:

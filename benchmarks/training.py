@@ -11,10 +11,10 @@ from torch import Tensor
 
 from attn import dispatch
 from attn.integrations.transformers import register
-from benchmarks.candidate import Refused
+from benchmarks.attempts import Refused
 from benchmarks.check import checked_difference
 from benchmarks.meters import HostClock, median_seconds, peak_bytes, synchronize
-from benchmarks.records import AUTO, Figure, Options, Row
+from benchmarks.records import AUTO, Figure, Line, Options, Row
 
 BATCHES = ("plain", "padded", "packed")
 IMPLEMENTATIONS = ("sdpa", "attn")
@@ -44,11 +44,7 @@ def model_of(shape: Llama, device: str) -> torch.nn.Module:
         return AutoModelForCausalLM.from_config(LlamaConfig(**shape._asdict(), use_cache=False), dtype=torch.bfloat16)
 
 
-@functools.cache
-def _model(shape: Llama, device: str) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
-    model = model_of(shape, device)
-    # A rate of 0 does all the work, and leaves both implementations the same weights.
-    return model.train(), torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+_model = functools.cache(model_of)  # what was compiled for one model would not serve another
 
 
 def _loss(model: torch.nn.Module, batch: dict[str, Tensor]) -> Tensor:
@@ -56,7 +52,7 @@ def _loss(model: torch.nn.Module, batch: dict[str, Tensor]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class TrainingLine:
+class TrainingLine(Line):
     batch: str
     compiled: bool
     shape: Llama = Llama()  # noqa: RUF009
@@ -79,13 +75,15 @@ class TrainingLine:
             inputs["position_ids"] = positions - starts[torch.bucketize(positions, starts, right=True) - 1]
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
-    def step(self, implementation: str) -> Callable[[], Tensor]:
-        """Forward, backward and AdamW. It returns the gradient of the first layer's key projection."""
-        model, optimizer = _model(self.shape, self.device)
+    def steps(self) -> dict[str, Callable[[], Tensor]]:
+        """Forward, backward and AdamW, by implementation. Each returns the gradient of the first key projection."""
+        model = _model(self.shape, self.device).train()
+        # A rate of 0 does all the work, and leaves both implementations the same weights.
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
         loss = torch.compile(_loss, fullgraph=True, dynamic=False) if self.compiled else _loss
         inputs = self.inputs()
 
-        def step() -> Tensor:
+        def step(implementation: str) -> Tensor:
             model.config._attn_implementation = implementation
             loss(model, inputs).backward()
             gradient = model.model.layers[0].self_attn.k_proj.weight.grad
@@ -93,10 +91,10 @@ class TrainingLine:
             optimizer.zero_grad()
             return gradient
 
-        return step
+        return {name: functools.partial(step, name) for name in IMPLEMENTATIONS}
 
     def measure(self, options: Options) -> Iterator[Row]:
-        steps = {name: self.step(name) for name in IMPLEMENTATIONS}
+        steps = self.steps()
         with dispatch.recording() as launches:
             theirs, ours = (steps[name]() for name in IMPLEMENTATIONS)
         difference = checked_difference("a gradient", ours, theirs)
@@ -110,11 +108,9 @@ class TrainingLine:
             peers = {"sdpa": Figure(values["sdpa"])}
             yield Row(self.name, metric, unit, AUTO, replace(figure, value=values["attn"]), peers)
 
-    def warm_up(self, implementation: str) -> None:
-        _finish(self.step(implementation))
-
-    def warm_ups(self, options: Options) -> Iterator[Callable[[], None]]:
-        return (functools.partial(self.warm_up, name) for name in IMPLEMENTATIONS if self.compiled or name == "attn")
+    def warm_up(self, options: Options) -> None:
+        for step in self.steps().values():
+            _finish(step)
 
 
 def _finish(step: Callable[[], object]) -> None:

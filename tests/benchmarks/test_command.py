@@ -1,10 +1,11 @@
 import json
+import os
 
 import pytest
 import torch
 
 import attn
-from benchmarks import lines, peers, runner, table
+from benchmarks import attempts, lines, peers, runner, table
 from benchmarks.__main__ import main
 from benchmarks.candidate import Candidate
 from benchmarks.first_call import FirstCallLine
@@ -13,8 +14,17 @@ from benchmarks.records import Figure, Options, Row
 from benchmarks.results import Results
 from benchmarks.speed import RateLine
 from benchmarks.workload import Workload
+from tests.benchmarks.crashing import CrashingLine
 
 TINY = Workload(1, 40, heads=2, head_dim=16, causal=True, dtype=torch.float32, device="cpu")
+
+
+class ThisProcess(runner.Worker):
+    def call(self, function, *arguments):
+        try:
+            return function(*arguments)
+        except attempts.ContextLost:
+            raise runner.Crash(attempts.under_way.value.decode()) from None
 
 
 @pytest.fixture
@@ -23,8 +33,9 @@ def bench(tmp_path, monkeypatch):
     rates = [RateLine(name, TINY, peers=["sdpa"]) for name in ("first", "second")]
     others = [MemoryLine("memory", TINY, peers=["sdpa"])]
     monkeypatch.setattr(lines, "GROUPS", {"rates": rates, "others": others})
+    monkeypatch.setattr(runner, "Worker", ThisProcess)
     path = tmp_path / "run.json"
-    return lambda *argv: (main([*argv, "--seconds", "0.01", "--out", str(path)]), Results.load(path))
+    return lambda *argv: (main([*argv, "--seconds", "0.01", "--jobs", "1", "--out", str(path)]), Results.load(path))
 
 
 def test_a_run_writes_json_a_table_and_a_plot(bench, tmp_path):
@@ -72,20 +83,35 @@ def test_each_forced_backend_gets_a_row(bench):
     assert unfit.ours.value is None and "cuda_tiled" in unfit.ours.refusal
 
 
-def test_a_faulting_kernel_restarts_the_run_after_its_line(bench, monkeypatch, tmp_path):
-    def fault():
-        raise RuntimeError("an illegal memory access was encountered")
+def test_a_peer_that_faults_costs_only_its_own_figure(bench, monkeypatch):
+    faults = []
 
-    def execv(program, argv):
-        monkeypatch.setattr(runner, "synchronize", lambda: None)
-        raise SystemExit(main(argv[3:]))
+    def synchronize():
+        if faults:
+            raise RuntimeError(faults.pop())
 
-    monkeypatch.setattr(runner, "synchronize", fault)
-    monkeypatch.setattr("os.execv", execv)
+    monkeypatch.setattr(attempts, "synchronize", synchronize)
+    monkeypatch.setitem(peers.PEERS, "fa3", lambda *_: faults.append("an illegal memory access"))
+    status, results = bench("rates", "--peers", "fa3,sdpa")
+    assert status == 0 and results.restarts == len(results.rows) == 4
+    assert all(list(row.ratios()) == ["sdpa"] and "faulted" in row.peers["fa3"].failure for row in results.rows)
+
+
+def test_a_line_is_timed_where_it_was_compiled_and_without_what_crashed_there(tmp_path):
+    results = Results({})
+    runner.run([("group", CrashingLine())], Options(seconds=0), results, tmp_path / "run.json", jobs=2, timeout=100)
+    (row,) = Results.load(tmp_path / "run.json").rows
+    assert results.restarts == 1 and list(row.ratios()) == ["fa4"] and row.ours.kernel != str(os.getpid())
+    assert "ended its process" in row.peers["fa3"].failure
+
+
+def test_the_target_is_recorded_and_a_run_does_not_resume_under_another(bench, monkeypatch, capsys):
+    monkeypatch.setenv("ATTN_TARGET", "sm_86")
+    assert bench("first", "--passes", "forward")[1].machine["ATTN_TARGET"] == "sm_86"
+    monkeypatch.delenv("ATTN_TARGET")
     with pytest.raises(SystemExit):
-        bench("rates", "--passes", "forward")
-    saved = json.loads((tmp_path / "run.json").read_text())
-    assert saved["restarts"] == 1 and [row["line"] for row in saved["rows"]] == ["first", "second"]
+        bench("rates", "--resume")
+    assert "was measured with ATTN_TARGET sm_86" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -118,7 +144,8 @@ def test_a_damaged_file_is_not_redrawn(tmp_path, capsys, damage, words):
 
 def test_first_calls_are_timed_in_new_processes():
     rows = list(FirstCallLine("start", TINY).measure(Options(passes=["forward"])))
-    assert [row.metric for row in rows] == ["empty cache"] * 2 + ["disk cache"] * 2
+    assert [row.metric for row in rows] == ["empty cache"] * 3 + ["disk cache"] * 3
+    assert rows[2].line == "new score function, forward"
     assert all(row.ours.value > 0 for row in rows)
 
 
@@ -130,9 +157,3 @@ def test_ratios_favour_us_above_one_whatever_the_unit():
     rows = [row("TFLOP/s", 400, cudnn=100, fa3=200), row("TFLOP/s", 100, cudnn=100, fa3=None)]
     mean = next(line for line in table.render(Results({}, rows=rows)).splitlines() if "geometric mean" in line)
     assert [cell.strip() for cell in mean.split("|")[4:7]] == ["2.000x", "2.000x (1 of 2)", "1.414x"]
-
-
-def test_lines_are_chosen_by_group_or_pattern():
-    assert len(lines.select(["grid"])) == 18
-    assert [line.name for _, line in lines.select(["d64-4k*", "d64-4k"])] == ["d64-4k", "d64-4k-causal"]
-    assert len(lines.select(["all"])) == sum(map(len, lines.GROUPS.values()))

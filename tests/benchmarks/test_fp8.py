@@ -2,23 +2,24 @@ import torch
 
 from attn.backends.reference import fp8 as reference_fp8
 from attn.core.bound import run
-from benchmarks.fp8 import ErrorLine, SpeedLine, plain_attention, relative_error
+from benchmarks.fp8 import OutlierLine, SpeedLine, plain_attention, relative_error
 from benchmarks.records import Options
 from benchmarks.workload import Workload
+from tests.benchmarks import stand_ins
 
 WORKLOAD = Workload(2, 200, heads=2, head_dim=64, causal=True, device="cpu")
 QUICK = Options(seconds=0.01)
 
 
-def test_each_precision_gets_two_rates_and_an_error():
-    speed = SpeedLine("speed", WORKLOAD)
-    for warm_up in speed.warm_ups(QUICK):
-        warm_up()
-    rows = [*speed.measure(QUICK), *ErrorLine("error", WORKLOAD).measure(QUICK)]
-    assert [row.backend for row in rows] == ["fp8", "fp8", "int8_fp8", "int8_fp8", "fp8", "int8_fp8"]
+def test_each_precision_gets_two_rates_and_an_error(monkeypatch):
+    stand_ins.install(monkeypatch)
+    speed = SpeedLine("speed", WORKLOAD, ["fa3-fwd"])
+    speed.warm_up(QUICK)
+    rows = [*speed.measure(QUICK), *OutlierLine("error", WORKLOAD).measure(QUICK)]
+    assert [row.backend for row in rows] == ["fp8", "int8_fp8"] * 3
     assert all(row.ours.value > 0 and row.ours.kernel == "reference" for row in rows)
-    assert rows[0].peers["fa3"].refusal
-    assert rows[1].peers["bf16"].value > 0
+    assert rows[0].peers["fa3-fwd"].value > 0
+    assert rows[2].peers["bf16"].value > 0
 
 
 def test_a_wrong_result_gets_no_figure(monkeypatch):

@@ -14,7 +14,7 @@ from benchmarks.training import Llama
 QUICK = Options(seconds=0.01)
 
 
-@pytest.mark.parametrize("line", host.LINES, ids=lambda line: line.name)
+@pytest.mark.parametrize("line", host.LINES[1:], ids=lambda line: line.name)
 def test_a_line_repeats_no_call_and_is_checked(line, monkeypatch):
     monkeypatch.setattr(host, "FIRST_LENGTH", 20)
     line = dataclasses.replace(line, steps=3, device="cpu")

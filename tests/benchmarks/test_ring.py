@@ -7,13 +7,13 @@ from benchmarks.records import Options
 from benchmarks.ring import RingLine
 from benchmarks.workload import Workload
 
-LINE = RingLine("ring", Workload(1, 48, heads=2, head_dim=16, causal=True, dtype=torch.float32, device="cpu"), ranks=3)
+WORKLOAD = Workload(1, 48, heads=2, head_dim=16, causal=True, dtype=torch.float32, device="cpu")
+LINE = RingLine("ring", WORKLOAD, ranks=3, least_seconds=0)
 QUICK = Options(seconds=0.01)
 
 
 def test_each_pass_gets_a_rate_and_a_ratio_for_each_rank():
-    for warm_up in LINE.warm_ups(QUICK):
-        warm_up()
+    LINE.warm_up(QUICK)
     rows = list(LINE.measure(QUICK))
     assert [row.unit for row in rows] == ["TFLOP/s", "x", "x", "x"] * 2
     assert all(row.ours.value > 0 and row.ours.kernel == "reference" for row in rows)

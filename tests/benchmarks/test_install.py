@@ -1,0 +1,41 @@
+import subprocess
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from benchmarks import install, installed, trained
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTN_PEERS", str(tmp_path))
+    monkeypatch.setattr(trained, "capture", Path.touch)
+    return tmp_path
+
+
+def test_the_folder_gets_packages_a_library_and_inputs(folder, monkeypatch):
+    def pip(command, check):
+        assert command[command.index("--python-version") + 1] == "3.12" and "--no-deps" in command
+        if "install" in command:
+            Path(command[command.index("--target") + 1], "a_peer_for_this_test.py").write_text("ANSWER = 42")
+        else:
+            with zipfile.ZipFile(Path(command[command.index("--dest") + 1], "xformers.whl"), "w") as wheel:
+                wheel.writestr(install.FA3_MEMBER, "code")
+
+    monkeypatch.setattr(subprocess, "run", pip)
+    install.main(["--python", "3.12"])
+    assert (folder / installed.FA3_LIBRARY).read_text() == "code" and (folder / trained.FILE).exists()
+    monkeypatch.setattr("sys.path", [])
+    monkeypatch.setattr(installed, "open_folder", installed.open_folder.__wrapped__)
+    assert installed.installed("a_peer_for_this_test").ANSWER == 42
+
+
+def test_a_failure_of_pip_is_reported(folder, monkeypatch, capsys):
+    def pip(command, check):
+        raise subprocess.CalledProcessError(1, command)
+
+    monkeypatch.setattr(subprocess, "run", pip)
+    with pytest.raises(SystemExit):
+        install.main([])
+    assert "pip could not fetch" in capsys.readouterr().err
