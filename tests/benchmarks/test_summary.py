@@ -49,3 +49,10 @@ def test_a_file_without_ratios_is_named(tmp_path, capsys):
     with pytest.raises(SystemExit):
         summary.main([str(path)])
     assert "has a figure for both" in capsys.readouterr().err
+
+
+def test_the_manual_shows_the_tables_of_its_result_file():
+    _, kinds, *others = summary.render(Results.load(DOCS / "performance.json")).split("\n\n")
+    page, readme = (path.read_text(encoding="utf-8") for path in (DOCS / "performance.md", DOCS.parent / "README.md"))
+    assert len(others) == 2 and kinds in readme
+    assert [table for table in (kinds, *others) if table not in page] == []
