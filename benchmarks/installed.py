@@ -11,7 +11,7 @@ from types import ModuleType
 from benchmarks.attempts import Refused
 
 NOT_INSTALLED = "not installed"
-FA3_LIBRARY = "flash_attn_3.so"
+FA3_LIBRARY = "flash-attn-3.so"  # not a module's name, or xformers would try to import it
 
 
 def folder() -> Path:

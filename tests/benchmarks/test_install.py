@@ -1,3 +1,4 @@
+import importlib.util
 import subprocess
 import zipfile
 from pathlib import Path
@@ -29,6 +30,7 @@ def test_the_folder_gets_packages_a_library_and_inputs(folder, monkeypatch):
     monkeypatch.setattr("sys.path", [])
     monkeypatch.setattr(installed, "open_folder", installed.open_folder.__wrapped__)
     assert installed.installed("a_peer_for_this_test").ANSWER == 42
+    assert importlib.util.find_spec("flash_attn_3") is None  # xformers imports it if it can find it
 
 
 def test_a_failure_of_pip_is_reported(folder, monkeypatch, capsys):
