@@ -6,7 +6,7 @@ Each row of the plan names benchmark lines, a pass and a backend, and then chang
     triton-causal backward triton_tiled | dkv=32,128,8,4
     older-int8-fp8-* forward split_k | step_bytes=8192 resident=4
 
-Under ATTN_TARGET it times that card's settings.
+Under ATTN_TARGET it times that card's Triton settings. Those of cuda_tiled are Hopper's.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 
 from attn.backends.cuda import backward_tiles, forward_tiles
-from benchmarks import lines, runner, table
+from benchmarks import hardware, lines, runner, table
 from benchmarks.__main__ import positive, results_for
 from benchmarks.decode import DecodeLine
 from benchmarks.decode_calls import triton_only
@@ -48,6 +48,8 @@ class Trial(RacedLine):
         return self.line.device
 
     def races(self, options: Options) -> Iterator[Race]:
+        if self.backend == "cuda_tiled":  # elsewhere the changes would reach no kernel, and every trial would tie
+            hardware.require_nvidia(self.device, hardware.HOPPER, hardware.HOPPER)
         for race in self.line.races(options._replace(backends=[self.backend], passes=[self.pass_name])):
             enter = race.ours[self.backend]
             ours = {text: partial(_under, self.patched(changes), enter) for text, changes in self.settings.items()}

@@ -3,7 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from attn.core.target import Target
 from benchmarks import decode, lines, tuning
+from benchmarks.attempts import Refused
 from benchmarks.caches import Batch
 from benchmarks.records import Options
 from benchmarks.speed import RateLine
@@ -15,6 +17,13 @@ GOOD = "d128-1k forward cuda_tiled | overlap=False | stages=3 block_keys=96\n\n"
 def test_a_plan_gives_a_trial_for_each_line():
     (trial,) = tuning.read_plan(GOOD)
     assert list(trial.settings.values()) == [{}, {"overlap": False}, {"stages": 3, "block_keys": 96}]
+
+
+def test_hoppers_settings_are_not_timed_on_another_card(monkeypatch):
+    monkeypatch.setattr("benchmarks.hardware.card", lambda device: Target("cuda", "sm_86"))
+    (trial,) = tuning.read_plan(GOOD)
+    with pytest.raises(Refused, match="sm_90, not sm_86"):
+        list(trial.measure(Options()))
 
 
 def test_the_plan_for_older_cards_is_read():
