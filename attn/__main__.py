@@ -41,7 +41,7 @@ def _devices() -> dict[str, Target]:
 def _backend_states(title: str, target: Target) -> str:
     lines = [title]
     for backend in dispatch.backend_names():
-        entries = [each for each in dispatch.PRIORITY if each.backend == backend]
+        entries = [each for each in dispatch.built_for(target) if each.backend == backend]
         kernels = [each for each in entries if not (each.parts or each.fp8 or each.forward_mode)]
         off = [list(each.machine_refusals(target)) for each in kernels]
         ready = [each.name for each, reasons in zip(kernels, off, strict=True) if not reasons]

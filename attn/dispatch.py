@@ -9,6 +9,7 @@ from typing import Any
 from attn.backends import cuda, decoding, reference
 from attn.backends.base import Direction, Implementation, Refusal, Spec
 from attn.backends.triton import decode, rocm_qr, tiled, topk
+from attn.core.target import Target
 
 DECODERS = (cuda.DECODE, cuda.WIDE_DECODE, decode.DECODE)
 
@@ -43,6 +44,8 @@ PRIORITY: list[Implementation] = [
     cuda.TOPK,
     _beside_decoding(cuda.TILED),
     cuda.TILED,
+    _beside_decoding(cuda.TILED_SM80),
+    cuda.TILED_SM80,
     _beside_decoding(rocm_qr.QR_PREFETCH),
     rocm_qr.QR_PREFETCH,
     topk.TOPK,
@@ -63,13 +66,18 @@ def backend_names() -> list[str]:
     return list(dict.fromkeys(each.backend for each in PRIORITY))
 
 
+def built_for(target: Target) -> list[Implementation]:
+    return [each for each in PRIORITY if each.built_for(target)]
+
+
 def candidates(spec: Spec) -> list[Implementation]:
     """Each backend's implementations of this pass at this precision, and its gathering ones under a `TopKMask`.
 
     The last of a backend is its most general.
     """
-    with_fp8 = {each.backend for each in PRIORITY if each.fp8 is not None and spec.precision is not None}
-    of_pass = [each for each in PRIORITY if each.forward_mode == (spec.direction == "tangent")]
+    entries = built_for(spec.target)
+    with_fp8 = {each.backend for each in entries if each.fp8 is not None and spec.precision is not None}
+    of_pass = [each for each in entries if each.forward_mode == (spec.direction == "tangent")]
     fitting = [each for each in of_pass if (each.fp8 is not None) == (each.backend in with_fp8)]
     gathering = {each.backend for each in fitting if each.gathers and spec.problem.mask.indices is not None}
     return [each for each in fitting if each.gathers == (each.backend in gathering)]

@@ -69,6 +69,8 @@ class Implementation:
     # Is traced once for each spec (see `attn.core.bound`). Its steps run on the current stream of the problem's
     # device, which is current, and must fill every element of the results.
     prepare: Callable[[Spec], None]
+    # Where a backend has one implementation for each kind of card, dispatch and `explain` look only at the right one.
+    built_for: Callable[[Target], bool] = lambda target: True
     machine_refusals: Callable[[Target], Iterable[Refusal]] = no_refusals
     refusals: Callable[[Spec], Iterable[Refusal]] = no_refusals  # on a machine that it serves
     # Why dispatch should pass it over although it could run the call. `op=` overrules these.

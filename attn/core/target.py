@@ -1,18 +1,27 @@
 """The machine that a call runs on, or that `explain` asks about."""
 
 import functools
+import os
 import re
 from typing import NamedTuple
 
 import torch
 
 INTERPRETER_MULTIPROCESSORS = 2  # the fewest among which work is shared
+# The most shared memory that a block may have, by compute capability.
+SHARED_BYTES = {
+    capability: kilobytes * 1024
+    for kilobytes, capabilities in {64: (75,), 163: (80, 87), 99: (86, 89, 120, 121), 227: (90, 100, 103, 110)}.items()
+    for capability in capabilities
+}
+_ON_MMA_SYNC = (75, 80, 86, 87, 89)  # whose instructions every later card has
 
 
 class Target(NamedTuple):
     platform: str  # "cuda", "rocm", or torch's name for another device type
     arch: str = ""  # "sm_90", "gfx942"
     here: bool = True  # False for another machine, which is taken to have its packages installed
+    asked_for: bool = False  # by ATTN_TARGET
 
     @property
     def is_gpu(self) -> bool:
@@ -34,6 +43,21 @@ class Target(NamedTuple):
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
+    """The device's own hardware, unless ATTN_TARGET names an NVIDIA card for it to stand in for."""
+    own, name = hardware_of(device), os.environ.get("ATTN_TARGET")
+    if not name or not own.is_gpu:
+        return own
+    runnable = [own.arch] if own.platform == "cuda" else []
+    room = SHARED_BYTES.get(own.capability, 0)
+    runnable += [f"sm_{each}" for each in _ON_MMA_SYNC if each < own.capability and SHARED_BYTES[each] <= room]
+    if name not in runnable:
+        choices = f"It can run {', '.join(runnable)}" if runnable else "Only NVIDIA GPUs stand in for others"
+        raise ValueError(f"ATTN_TARGET is {name!r}, which this {own} GPU cannot run. {choices}.")
+    return Target("cuda", name, asked_for=True)
+
+
+@functools.cache
+def hardware_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device.type)
     properties = torch.cuda.get_device_properties(device)
@@ -51,7 +75,7 @@ def multiprocessors_of(device: torch.device) -> int:
 
 def target_named(name: str) -> Target:
     if re.fullmatch(r"sm_\d{2,3}", name):
-        return Target("cuda", name, here=False)
+        return Target("cuda", name, here=False, asked_for=name == os.environ.get("ATTN_TARGET"))
     if re.fullmatch(r"gfx[0-9a-f]{3,4}", name):
         return Target("rocm", name, here=False)
     if name in ("cpu", "mps"):

@@ -11,17 +11,20 @@ import torch
 
 import attn
 from attn import dispatch
-from attn.core.target import target_of
 from attn.ops.preparing import Prepared
+from tests.emulator import emulate
 from tests.harness.call import arguments
-from tests.harness.case import DEVICE, GPU, Case, make_inputs
+from tests.harness.case import EMULATED, GPU, TARGET, Case, make_inputs
 from tests.harness.formulas import LEARNED, names_in
+
+if EMULATED:
+    emulate(EMULATED)
 
 # A backend's last implementation is its most general.
 MACHINE_REFUSALS = {
-    each.backend: list(each.machine_refusals(target_of(DEVICE))) for each in dispatch.PRIORITY if each.fp8 is None
+    each.backend: list(each.machine_refusals(TARGET)) for each in dispatch.built_for(TARGET) if each.fp8 is None
 }
-BACKENDS = [name for name, refusals in MACHINE_REFUSALS.items() if not refusals]
+BACKENDS = ["cuda_tiled"] if EMULATED else [name for name, refusals in MACHINE_REFUSALS.items() if not refusals]
 
 
 class Route(NamedTuple):
@@ -35,7 +38,7 @@ class Route(NamedTuple):
 
 
 def interpreted(backend):
-    return not GPU and backend != "reference"
+    return not GPU and not EMULATED and backend != "reference"
 
 
 def route(case, backend):
@@ -64,7 +67,7 @@ def _route(case, backend, deterministic):
 def refusal(route):
     """The dispatcher's reasons. It is asked with CPU tensors, so that collecting tests launches nothing."""
     _, keywords = arguments(route.case, make_inputs(route.case, "cpu", blank=True))
-    verdict = attn.explain(**keywords, op=route.op, return_lse=True, target=target_of(DEVICE).arch or None)
+    verdict = attn.explain(**keywords, op=route.op, return_lse=True, target=TARGET.arch or None)
     if keywords["query"].numel() == 0 or keywords["key"].numel() == 0:
         return None  # nothing is launched
     reasons = verdict.forward_reasons.get(route.forward, ()) + verdict.backward_reasons.get(route.backward, ())

@@ -1,16 +1,22 @@
-"""`Case`: a plain description of one attention call, which knows nothing of the library."""
+"""`Case`: a plain description of one attention call."""
 
 import dataclasses
 import itertools
 import math
+import os
 from typing import NamedTuple
 
 import torch
 
+from attn.core.target import target_named, target_of
 from tests.harness.formulas import LEARNED, captured_by
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
+# With no GPU to stand in for that card, its CUDA kernels run in tests/emulator.
+EMULATED = None if GPU else os.environ.get("ATTN_TARGET")
+TARGET = target_named(EMULATED) if EMULATED else target_of(DEVICE)
+HALF = torch.float16 if 0 < TARGET.capability < 80 else torch.bfloat16
 CACHES = ("padded", "gappy", "overlapping", "paged", "paged_gappy", "shared_pages")
 LAYOUTS = ("BMHK", "BMK", "BMGHK", "expanded")
 STRIDES = ("contiguous", "transposed", "fused", "every_other", "unaligned")
@@ -37,7 +43,7 @@ class Case:
     kv_heads: int | None = None
     head_dim: int = 64
     value_dim: int | None = None
-    dtype: torch.dtype = torch.bfloat16
+    dtype: torch.dtype = HALF
 
     # Query i sees key j when i + o - left <= j <= i + o + right, where o = offset + (0 if top_left else nk - nq).
     left: int | None = None

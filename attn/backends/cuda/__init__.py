@@ -1,4 +1,4 @@
-"""Warp-specialised CUDA kernels for Hopper, compiled on first use by NVRTC. The kernels are in `csrc/`."""
+"""CUDA kernels for NVIDIA GPUs, compiled on first use by NVRTC. The kernels are in `csrc/`."""
 
 import dataclasses
 import functools
@@ -10,6 +10,9 @@ import torch
 from attn.backends import decoding
 from attn.backends.base import Implementation, Refusal, Spec, no_refusals
 from attn.backends.cuda import backward, block_lists, decode, forward, fp8, wide_decode
+from attn.backends.cuda.sm80 import backward as sm80_backward
+from attn.backends.cuda.sm80 import forward as sm80_forward
+from attn.backends.cuda.sm80 import tiles as sm80_tiles
 from attn.backends.cuda.variants import DTYPES
 from attn.backends.fp8 import quantizing_first
 from attn.backends.triton.common import availability
@@ -22,9 +25,23 @@ from attn.scores import cuda as scores
 def machine_refusals(target: Target) -> Iterator[Refusal]:
     if target.arch != "sm_90":
         yield Refusal(f"needs an sm_90 GPU, not {target}")
-    elif target.here and sys.platform != "linux":
-        yield Refusal(f"needs Linux, not {sys.platform}")
     elif target.here:
+        yield from _installation_refusals()
+
+
+def _sm80_machine_refusals(target: Target) -> Iterator[Refusal]:
+    if target.capability not in sm80_tiles.CAPABILITIES:
+        yield Refusal(f"needs an NVIDIA GPU from Turing to Hopper, or a consumer Blackwell one, not {target}")
+    elif not target.asked_for:
+        yield Refusal(f"has not passed on a GPU as {target} yet, so it runs there only with ATTN_TARGET={target}")
+    elif target.here:
+        yield from _installation_refusals()
+
+
+def _installation_refusals() -> Iterator[Refusal]:
+    if sys.platform != "linux":
+        yield Refusal(f"needs Linux, not {sys.platform}")
+    else:
         yield from _compiler_refusals()
 
 
@@ -51,25 +68,45 @@ def _operand_refusals(spec: Spec) -> Iterator[Refusal]:
         yield Refusal("needs a last stride of 1, and addresses and other strides that are multiples of 16 bytes")
 
 
-def _tiled_refusals(spec: Spec) -> Iterator[Refusal]:
-    problem, mask = spec.problem, spec.problem.mask
+def _tiled_refusals(spec: Spec, widest: int) -> Iterator[Refusal]:
+    problem = spec.problem
     yield from _operand_refusals(spec)
-    yield from block_lists.refusals(problem)
     if problem.quantized:
         yield Refusal("does not read quantized keys and values")
-    widest = 512 if spec.gradients is None else 256
     for width in dict.fromkeys((problem.query.shape[-1], spec.outputs.out.shape[-1])):
         if width % 8 or width > widest:
             yield Refusal(f"takes head dimensions that are multiples of 8 up to {widest}, not {width}")
-    if spec.gradients is None:
-        if mask.page_size % 16:
-            yield Refusal(f"takes pages whose size is a multiple of 16, not {mask.page_size}")
-        elif mask.paged and mask.k_starts is not None:
-            yield Refusal("takes paged sequences only from the start of their first page")
-        return
-    if mask.paged:
+    if spec.gradients is not None and problem.mask.paged:
         yield Refusal("has no backward pass over pages")
-    yield from backward.refusals(problem, spec.gradients, spec.deterministic)
+
+
+def _hopper_refusals(spec: Spec) -> Iterator[Refusal]:
+    mask = spec.problem.mask
+    yield from _tiled_refusals(spec, 512 if spec.gradients is None else 256)
+    yield from block_lists.refusals(spec.problem, 128, 32)
+    if spec.gradients is not None:
+        yield from backward.refusals(spec.problem, spec.gradients, spec.deterministic)
+    elif mask.page_size % 16:
+        yield Refusal(f"takes pages whose size is a multiple of 16, not {mask.page_size}")
+    elif mask.paged and mask.k_starts is not None:
+        yield Refusal("takes paged sequences only from the start of their first page")
+
+
+def _sm80_refusals(spec: Spec) -> list[Refusal]:
+    found = [*_tiled_refusals(spec, sm80_tiles.WIDEST), *block_lists.refusals(spec.problem, 64, 16)]
+    if spec.target.capability < 80 and spec.problem.query.dtype is torch.bfloat16:
+        found.append(Refusal(f"takes only float16 on {spec.target}, whose tensor cores have no bfloat16"))
+    if spec.gradients is not None and not found:
+        found += sm80_backward.refusals(spec.problem, spec.gradients, spec.deterministic, spec.target.capability)
+    return found
+
+
+def _prepare_sm80(spec: Spec) -> None:
+    capability = spec.target.capability
+    if spec.output_gradients is None or spec.gradients is None:
+        sm80_forward.forward(spec.problem, spec.outputs, capability)
+    else:
+        sm80_backward.backward(spec.problem, spec.outputs, spec.output_gradients, spec.gradients, capability)
 
 
 def _prepare_tiled(spec: Spec) -> None:
@@ -106,9 +143,18 @@ TILED = Implementation(
     name="cuda_tiled",
     prepare=_prepare_tiled,
     machine_refusals=machine_refusals,
-    refusals=_tiled_refusals,
+    refusals=_hopper_refusals,
+    built_for=lambda target: target.capability == 90,
     block_masks=True,
     score_mod=True,
+)
+TILED_SM80 = dataclasses.replace(
+    TILED,
+    name="cuda_tiled_sm80",
+    prepare=_prepare_sm80,
+    machine_refusals=_sm80_machine_refusals,
+    refusals=_sm80_refusals,
+    built_for=lambda target: target.capability != 90,
 )
 FP8 = quantizing_first(TILED, "cuda_fp8", fp8, _quantizer_refusals)
 DECODE = Implementation(

@@ -3,15 +3,12 @@
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 
 from attn.backends.cuda.variants import (
     CHUNK,
     GROUP_ROWS,
-    HEADS_IN_STEP,
-    MOST_SPLITS,
     SHARED_LIMIT,
     Bias,
     Features,
@@ -20,10 +17,8 @@ from attn.backends.cuda.variants import (
 )
 from attn.core.arithmetic import ceil_div
 
-FEWEST_SPLIT_QUERIES = 1024
 STEPS_BEHIND = 4
 EVEN_HEADS = 16  # where tiles are alike, more heads abreast only shorten the wait of the first wave
-_WORTH_SUMMING_IN_MEMORY = 16384  # query rows for each key, from which that costs under 5%
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -152,41 +147,6 @@ def with_stages(variant: Backward) -> Backward:
         if _fits(deeper):
             variant = deeper
     return variant
-
-
-class Workload(NamedTuple):
-    """What the division of work among tiles is chosen by."""
-
-    tiles: int  # of keys, over all sequences and KV heads
-    seen: int  # the queries of one head that see a typical key
-    sharing: int
-    banded: bool
-    multiprocessors: int
-
-
-@functools.lru_cache(maxsize=256)
-def head_step(shape: Workload) -> int:
-    """How many query heads one tile sums over. With fewer than share its keys, dK and dV are summed in memory."""
-    tiles, seen, sharing, banded, multiprocessors = shape
-    # Under a band the longest tile is twice the average, so it takes twice as many to even the blocks out.
-    wanted = multiprocessors * (1.6 if banded else 0.8)
-    # Tiles are also out of step there, and the queries of many heads overflow L2.
-    most = HEADS_IN_STEP if banded and sharing * seen >= _WORTH_SUMMING_IN_MEMORY else sharing
-    steps = (step for step in range(most, 0, -1) if sharing % step == 0 and tiles * sharing // step >= wanted)
-    return next(steps, 1)
-
-
-@functools.lru_cache(maxsize=256)
-def query_splits(shape: Workload, head_step: int) -> int:
-    """Among how many tiles the queries are split, so that the last wave of tiles fills the GPU."""
-    tiles = shape.tiles * shape.sharing // head_step
-
-    def cost(splits: int) -> float:
-        """In queries of one tile. Summing dK and dV in memory takes three more launches, and passes over them."""
-        summing = 512 + 256 * shape.tiles / shape.multiprocessors if splits > 1 or head_step < shape.sharing else 0
-        return ceil_div(tiles * splits, shape.multiprocessors) * (head_step * shape.seen / splits + 192) + summing
-
-    return min(range(1, min(2 * shape.seen // FEWEST_SPLIT_QUERIES, MOST_SPLITS) + 1), key=cost, default=1)
 
 
 def heads_abreast(banded: bool, queries: int, seen: int, head_step: int, block_queries: int, blocks: int) -> int:

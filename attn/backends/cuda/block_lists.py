@@ -18,7 +18,7 @@ from attn.core.mask import RULE_BLOCK
 from attn.core.problem import Problem
 
 _WARPS = 4
-_LONGEST = 1 << 20  # a list's items number blocks in 15 bits
+_MOST_BLOCKS = 1 << 15  # that a list's items can number
 _MOST_ITEMS = 1 << 31
 
 
@@ -38,12 +38,9 @@ class Lister(Variant):
     def shared_bytes(self) -> int:
         return 0
 
-    @property
-    def product_widths(self) -> tuple[()]:
-        return ()
 
-
-def refusals(problem: Problem) -> Iterator[Refusal]:
+def refusals(problem: Problem, rows: int, columns: int) -> Iterator[Refusal]:
+    """For tiles and blocks as small as these."""
     mask = problem.mask
     if not mask.by_blocks:
         return
@@ -53,8 +50,10 @@ def refusals(problem: Problem) -> Iterator[Refusal]:
         yield Refusal("takes no mask of no blocks")
     queries, keys = map(most, _lengths(problem))
     lists = math.prod(map(most, _varying(problem, _tensors_of(problem))))
-    if max(queries, keys) > _LONGEST or lists * (queries // 64 + 2) * (keys // 64 + 2) > _MOST_ITEMS:
-        yield Refusal(f"lists the blocks of up to {_LONGEST} rows, in 32-bit places, and this mask may have more")
+    longest = _MOST_BLOCKS * columns
+    items = max((a // rows + 2) * (b // columns + 2) for a, b in ((queries, keys), (keys, queries)))
+    if max(queries, keys) > longest or lists * items > _MOST_ITEMS:
+        yield Refusal(f"lists the blocks of up to {longest} rows, in 32-bit places, and this mask may have more")
 
 
 def varies_by_head(problem: Problem) -> bool:
@@ -62,13 +61,15 @@ def varies_by_head(problem: Problem) -> bool:
     return _varying(problem, [*tensors, *_tensors_of(problem)])[1:] != (1, 1)
 
 
-def list_blocks(problem: Problem, rows: int, columns: int, by_keys: bool) -> tuple[params.Fields | None, ...]:
+def list_blocks(
+    problem: Problem, reader: Variant, rows: int, columns: int, by_keys: bool
+) -> tuple[params.Fields | None, ...]:
     """Launches the passes, and gives the `BlockMask` and its `BlockLists`."""
     features, mask = params.features_of(problem), problem.mask
     if not features.listed:
         return None, None
     listed = Features(rule=features.rule, sparse_grain=features.sparse_grain)
-    variant = Lister(features=listed, by_keys=by_keys, rows=rows, columns=columns)
+    variant = Lister(features=listed, capability=reader.capability, by_keys=by_keys, rows=rows, columns=columns)
     rule, sparse = _rule_by_groups(problem), mask.sparse_blocks
     if params.lists_keep(problem):
         rule, bitmaps = _keep_as_rule(problem, variant)

@@ -1,18 +1,15 @@
-"""Launches the forward kernel."""
+"""Launches Hopper's forward kernel."""
 
 import functools
 
-import torch
 from torch import Tensor
 
-from attn.backends.cuda import block_lists, forward_tiles, launch, params, timeline
+from attn.backends.cuda import block_lists, forward_tiles, key_splits, launch, params, timeline
 from attn.backends.cuda.forward_tiles import WIDEST, Forward, half_of
-from attn.backends.cuda.variants import GROUP_ROWS, MOST_SPLITS, WARP_ROWS
+from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, switch
 from attn.core.problem import Outputs, Problem
-
-_COMBINING_THREADS = 256
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
@@ -22,10 +19,10 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     for first in range(0, width, step):
         value, out = (tensor.narrow(4, first, min(step, width - first)) for tensor in (problem.value, outputs.out))
         part = problem._replace(value=value)
-        features, shape, splits = params.features_of(part), _shape_of(part), 1
-        groups = forward_tiles.groups_for(features, shape)
-        if forward_tiles.may_split(features, shape) and not problem.spare_queries and outputs.lse_residual is None:
-            splits = later(forward_tiles.key_splits, shape, groups)
+        features, shape = params.features_of(part), key_splits.shape_of(part)
+        groups, splits = forward_tiles.groups_for(features, shape), 1
+        if features.head_dim <= WIDEST:
+            splits = key_splits.count(part, outputs, features, shape, groups * GROUP_ROWS)
         branch = functools.partial(_branch, part, outputs._replace(out=out), splits)
         switch((groups, later(bool, splits - 1)), branch)
 
@@ -35,41 +32,12 @@ def _branch(problem: Problem, outputs: Outputs, splits: int, choice: tuple[int, 
     outline = outputs.out.dtype, problem.sinks is not None, problem.mask.page_size, problem.sums_many_keys
     variant = forward_tiles.choose(params.features_of(problem), warpgroups, *outline)
     if not is_split:
-        return _launch(problem, outputs, timeline.instrumented(variant), 1)
+        return _launch(problem, timeline.instrumented(variant), 1, outputs)
     variant = forward_tiles.with_splits(variant)
-    batches, rows, groups, heads, value_dim = outputs.out.shape
-    parts = outputs.out.new_empty(batches, groups, heads, rows, splits * value_dim, dtype=torch.float32)
-    lses, residuals = (parts.new_empty(batches, groups, heads, rows, MOST_SPLITS) for _ in range(2))
-    _launch(problem, Outputs(params.by_rows(parts), lses, residuals), variant, splits)
-    all_rows = batches * groups * heads * rows
-    fields = {
-        "outputs": parts.data_ptr(),
-        "lses": lses.data_ptr(),
-        "residuals": residuals.data_ptr(),
-        "out": params.strided(outputs.out),
-        "lse": params.address(outputs.lse),
-        "rows": params.divisor(rows),
-        "heads": params.divisor(groups * heads),
-        "heads_per_group": params.divisor(heads),
-        "splits": splits,
-        "all_rows": all_rows,
-    }
-    blocks, packed = (
-        ceil_div(all_rows * (value_dim // 4), _COMBINING_THREADS),
-        variant.struct("CombineParams").pack(fields),
-    )
-    launch.launch(variant, "attn_combine", problem, blocks, _COMBINING_THREADS, 0, packed)
+    key_splits.combined(problem, outputs, variant, splits, functools.partial(_launch, problem, variant, splits))
 
 
-def _shape_of(problem: Problem) -> forward_tiles.Shape:
-    (_, rows, groups, heads, _), mask = problem.query.shape, problem.mask
-    queries = ceil_div(rows, problem.sequences) if mask.packed else rows
-    keys = mask.max_k or (queries if mask.packed and not mask.paged else problem.key_capacity)
-    all_heads = problem.sequences * groups * heads
-    return forward_tiles.Shape(queries, keys, all_heads, mask.banded, launch.multiprocessors(problem))
-
-
-def _launch(problem: Problem, outputs: Outputs, variant: Forward, splits: int) -> None:
+def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -> None:
     query, key, value, mask = problem[:4]
     batches, rows, groups, heads, head_dim = query.shape
     features = params.features_of(problem)
@@ -80,21 +48,16 @@ def _launch(problem: Problem, outputs: Outputs, variant: Forward, splits: int) -
         {name: params.operand(tensor, box) for (name, box), tensor in zip(box_rows.items(), own, strict=True)}
         for own in (_halves(*operands) if variant.clustered else [operands])
     ]
-    streamed_bytes = _shape_of(problem).keys * (2 * (head_dim + value.shape[-1])) // problem.sharing
-    block_mask, lists = block_lists.list_blocks(problem, variant.block_queries, variant.block_keys, by_keys=False)
+    streamed_bytes = key_splits.shape_of(problem).keys * (2 * (head_dim + value.shape[-1])) // problem.sharing
+    block_mask, lists = block_lists.list_blocks(problem, variant, variant.block_queries, variant.block_keys, False)
     fields = {
         "ranks": ranks,
         "bias": params.bias_operand(problem, features, variant.block_queries),
-        "mask": params.mask(problem),
         "block_mask": block_mask,
         "schedule": params.schedule(
             problem, launch.tile_counters(problem, features.listed), 1, streamed_bytes, lists, splits
         ),
-        "scoring": params.scoring(problem),
-        "pages": params.pages(problem),
-        "sinks": params.address(problem.sinks),
-        "lse": params.address(outputs.lse),
-        "lse_residual": params.address(outputs.lse_residual),
+        **params.forward(problem, outputs),
         "timeline": params.address(timeline.marks),
         "one": 1,
     }

@@ -1,17 +1,15 @@
 """The forward kernel's variants, and the rules that choose one from a problem's shape."""
 
 import dataclasses
-import functools
 import math
-from typing import NamedTuple
 
 import torch
 
+from attn.backends.cuda.key_splits import Shape
 from attn.backends.cuda.variants import (
     BOOKKEEPING_BYTES,
     CHUNK,
     GROUP_ROWS,
-    MOST_SPLITS,
     SHARED_LIMIT,
     Bias,
     Features,
@@ -19,10 +17,9 @@ from attn.backends.cuda.variants import (
     tile_bytes,
 )
 from attn.core.arithmetic import ceil_div
-from attn.core.bound import later, most
+from attn.core.bound import later
 
 WIDEST = 256  # of Q and K, or of V, that one block takes
-_FEWEST_SPLIT_KEYS = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,16 +62,6 @@ class Forward(Variant):
     @property
     def product_widths(self) -> tuple[int, int]:
         return self.block_keys, self.features.value_dim
-
-
-class Shape(NamedTuple):
-    """What tile sizes are chosen by. Lengths are those of a typical sequence."""
-
-    queries: int
-    keys: int
-    heads: int  # over all sequences
-    banded: bool
-    multiprocessors: int
 
 
 def half_of(width: int) -> int:
@@ -155,25 +142,6 @@ def _quicker_groups(shape: Shape) -> int:
         return rounds * rows * (shape.keys + waste) / rate
 
     return 3 if cost(3, 1.19) < cost(2, 1.0) else 2
-
-
-def may_split(features: Features, shape: Shape) -> bool:
-    """Whether `key_splits` need be asked at each launch."""
-    return most(shape.keys) >= 2 * _FEWEST_SPLIT_KEYS and features.head_dim <= WIDEST and not features.listed
-
-
-@functools.lru_cache(maxsize=256)
-def key_splits(shape: Shape, groups: int) -> int:
-    tiles = ceil_div(shape.queries, groups * GROUP_ROWS) * shape.heads
-    if tiles > 2 * shape.multiprocessors or shape.keys < 4 * shape.queries:
-        return 1
-
-    def cost(splits: int) -> float:
-        """In keys of one tile. Writing a split and combining it take as long as some hundreds."""
-        waves = ceil_div(tiles * splits, shape.multiprocessors)
-        return waves * (shape.keys / splits + (256 if splits == 1 else 768))
-
-    return min(range(1, min(shape.keys // _FEWEST_SPLIT_KEYS, MOST_SPLITS) + 1), key=cost, default=1)
 
 
 def with_splits(variant: Forward) -> Forward:

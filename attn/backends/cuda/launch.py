@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from attn.backends.cuda.params import Fields
-from attn.backends.cuda.variants import Variant
+from attn.backends.cuda.variants import Variant, compiled_for
 from attn.core import torch_private
 from attn.core.bound import at_launch, smallest
 from attn.core.problem import Problem
-from attn.core.target import multiprocessors_of
+from attn.core.target import hardware_of, multiprocessors_of
 from attn.jit import compiler, driver
 
 _counters_of_streams: dict[int, tuple[int, None]] = {}
@@ -60,16 +60,18 @@ def launch(
 
 def launch_persistent(variant: Variant, name: str, problem: Problem, tiles: int, fields: Fields) -> None:
     cluster = variant.cluster_size
-    blocks = cluster * smallest(tiles, max(1, multiprocessors(problem) // cluster))
+    blocks = cluster * smallest(tiles, max(1, multiprocessors(problem) // cluster) * variant.resident_blocks)
     params = variant.struct("Params").pack(fields)
     launch(variant, name, problem, blocks, variant.threads, variant.shared_bytes, params, cluster=cluster)
 
 
 @functools.cache
-def _library_of(variant: Variant) -> c_void_p:
-    return driver.load_library(compiler.cubin_of(variant.source()))
+def _library_of(variant: Variant, capability: int) -> c_void_p:
+    """For a GPU of that capability, which under ATTN_TARGET is not the variant's."""
+    return driver.load_library(compiler.cubin_of(variant.source()._replace(arch=compiled_for(capability))))
 
 
 @functools.cache
 def _kernel_of(variant: Variant, name: str, shared_bytes: int, device: int) -> c_void_p:
-    return driver.find_kernel(_library_of(variant), name, shared_bytes, device)
+    library = _library_of(variant, hardware_of(torch.device("cuda", device)).capability)
+    return driver.find_kernel(library, name, shared_bytes, device)

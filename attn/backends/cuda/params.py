@@ -14,7 +14,7 @@ from attn.backends.cuda.variants import CHUNK, HEADS_IN_STEP, Bias, Features
 from attn.core.bound import later, most, smallest
 from attn.core.bound_tensor import VECTOR_BYTES, broadcast_strides, row_alignment
 from attn.core.mask import MAX_LENGTH, UNBOUNDED
-from attn.core.problem import Problem
+from attn.core.problem import Gradients, Outputs, Problem
 from attn.core.quantized import features_in
 from attn.jit import driver
 from attn.scores import cuda as scores
@@ -39,7 +39,7 @@ def byte_strides(tensor: Tensor) -> list[int]:
     return [stride * tensor.itemsize for stride in broadcast_strides(tensor)]
 
 
-def fits_tma(tensor: Tensor) -> bool:
+def has_aligned_rows(tensor: Tensor) -> bool:
     return byte_strides(tensor)[-1] == 2 and row_alignment(tensor) == VECTOR_BYTES
 
 
@@ -70,8 +70,8 @@ def features_of(problem: Problem) -> Features:
         kind = Bias.NO_BIAS
     elif is_by_key(bias):
         kind = Bias.KEY_BIAS
-    elif bias.dtype is problem.query.dtype and fits_tma(bias) and mask.k_starts is None:
-        kind = Bias.TILED_BIAS  # a sequence that starts at any column would break TMA's alignment
+    elif bias.dtype is problem.query.dtype and has_aligned_rows(bias) and mask.k_starts is None:
+        kind = Bias.TILED_BIAS  # a sequence that starts at any column would break that alignment
     else:
         kind = Bias.GATHERED_BIAS
     listed_keep = lists_keep(problem)
@@ -137,6 +137,11 @@ def _tensor_map(anchor: int, columns: int, row_stride: int, box_columns: int, bo
 def bias_operand(problem: Problem, features: Features, box_rows: int) -> Fields | None:
     bias = problem.mask.bias
     return operand(by_rows(bias), box_rows) if bias is not None and features.bias is Bias.TILED_BIAS else None
+
+
+def tiled_bias(problem: Problem, features: Features) -> Fields | None:
+    bias = problem.mask.bias
+    return strided(by_rows(bias)) if bias is not None and features.bias is Bias.TILED_BIAS else None
 
 
 def divisor(value: int) -> Fields:
@@ -243,3 +248,28 @@ def pages(problem: Problem) -> Fields | None:
         return None
     size = divisor(problem.mask.page_size)
     return {"table": address(table), "stride": table.stride(0), "size": size, "count": problem.key.shape[0]}
+
+
+def forward(problem: Problem, outputs: Outputs) -> Fields:
+    """What every card's tiled forward kernel has in its `Params`."""
+    return {
+        "mask": mask(problem),
+        "scoring": scoring(problem),
+        "pages": pages(problem),
+        "sinks": address(problem.sinks),
+        "lse": address(outputs.lse),
+        "lse_residual": address(outputs.lse_residual),
+    }
+
+
+def backward(problem: Problem, saved: Outputs, gradients: Gradients) -> Fields:
+    """The same for the backward kernels."""
+    return {
+        "mask": mask(problem),
+        "scoring": scoring(problem, gradients.dcaptured),
+        "dk": strided(gradients.dk),
+        "dv": strided(gradients.dv),
+        "lse": address(saved.lse),
+        "lse_residual": address(saved.lse_residual),
+        "delta": address(gradients.delta),
+    }

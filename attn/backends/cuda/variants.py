@@ -14,12 +14,13 @@ from attn.core import dropout
 from attn.core.arithmetic import ceil_div
 from attn.core.mask import MAX_LENGTH
 from attn.core.problem import LONG_SUM
+from attn.core.target import SHARED_BYTES
 from attn.jit import compiler, structs
 from attn.scores import cuda as scores
 from attn.scores.expression import MAX_DIMS
 
 _CSRC = Path(__file__).with_name("csrc")
-SHARED_LIMIT = 227 * 1024
+SHARED_LIMIT = SHARED_BYTES[90]
 BOOKKEEPING_BYTES = 3 * 1024  # barriers, the tile queue and per-row words; the kernels assert that it is enough
 GROUP_ROWS, WARP_ROWS, CHUNK = 64, 16, 64
 MOST_SPLITS = 32
@@ -32,7 +33,7 @@ DTYPES = tuple(_FLOATS)
 
 class Bias(enum.Enum):
     NO_BIAS = enum.auto()
-    TILED_BIAS = enum.auto()  # TMA brings it
+    TILED_BIAS = enum.auto()  # comes through shared memory, as K does
     GATHERED_BIAS = enum.auto()  # any dtype and strides, read an element at a time
     KEY_BIAS = enum.auto()  # the same for every query
 
@@ -65,6 +66,10 @@ class Features:
         """Whether tiles take their blocks from lists."""
         return self.rule or self.sparse_grain > 0
 
+    @property
+    def has_key_facts(self) -> bool:
+        return self.listed or self.key_keep or self.bias is Bias.KEY_BIAS or self.dropout
+
     def bits_bytes(self, rows: int, columns: int) -> int:
         """Of a `BlockBits`."""
         return self.listed * (rows * ceil_div(columns, 64) * (8 if self.rule else 0) + 256)
@@ -79,9 +84,11 @@ class Variant:
     FILE: ClassVar[str]
 
     features: Features
+    capability: int = 90  # of the card whose instructions it uses
     timeline: int = 0  # marks that each warp may leave
     splits: bool = False  # several tiles share out the columns of each run of rows
     clustered: bool = False  # two blocks share each tile
+    resident_blocks: int = 1  # on each multiprocessor
 
     @property
     def cluster_size(self) -> int:
@@ -97,7 +104,8 @@ class Variant:
 
     @property
     def product_widths(self) -> Iterable[int]:
-        raise NotImplementedError
+        """Of its `wgmma` instructions."""
+        return ()
 
     def struct(self, name: str) -> structs.Type:
         """As this kernel's source declares it."""
@@ -134,7 +142,12 @@ class Variant:
         element = "bf16" if self.features.element is torch.bfloat16 else "f16"
         generated = {"config.cuh": "\n".join(config), "wgmma.cuh": wgmma.header(self.product_widths, element)}
         generated["modify.cuh"] = self._printed().text
-        return compiler.Source(self.FILE, shipped_files() | generated, "sm_90a")
+        return compiler.Source(self.FILE, shipped_files() | generated, compiled_for(self.capability))
+
+
+def compiled_for(capability: int) -> str:
+    """NVRTC's name for it. sm_121 runs sm_120's code, which more releases can make."""
+    return {90: "sm_90a", 121: "sm_120"}.get(capability, f"sm_{capability}")
 
 
 def _literal(value: object) -> str:
@@ -150,7 +163,8 @@ def shipped_files() -> dict[str, str]:
 
 @functools.cache
 def _struct(name: str, main: str, lengths: tuple[tuple[str, int], ...]) -> structs.Type:
-    headers = [text for path, text in shipped_files().items() if path.endswith(".cuh")]
+    folders = "common/", main.partition("/")[0]
+    headers = [text for path, text in shipped_files().items() if path.startswith(folders) and path.endswith(".cuh")]
     return structs.declared(name, "\n".join([shipped_files()[main], *headers]), dict(lengths))
 
 

@@ -52,24 +52,30 @@ class NotingDriver:
 
     def find(self, variant, name, *_):
         if self.compiles:
-            launch._library_of(variant)
+            launch._library_of(variant, variant.capability)
         self.kernels.append((name, variant.struct(STRUCTS.get(name, "Params"))))
         return ctypes.c_void_p(len(self.kernels))
 
 
-def pretend(patch=setattr, compiles=False):
-    """Returns the list of kernels started. Pass `monkeypatch.setattr` unless it is for the rest of the process."""
-    card, noting = types.SimpleNamespace(multi_processor_count=132, L2_cache_size=50 << 20), NotingDriver(compiles)
+def pretend_to_be(target, library, multiprocessors, patch):
+    """`library` stands in for libcuda."""
+    card = types.SimpleNamespace(multi_processor_count=multiprocessors, L2_cache_size=50 << 20)
     patch(torch.cuda, "get_device_properties", lambda device: card)
     patch(torch.cuda, "is_current_stream_capturing", lambda: False)
     patch(torch_private, "current_device", lambda: 0)
     patch(torch_private, "current_stream", lambda device: 0)
     patch(launch, "multiprocessors_of", lambda device: card.multi_processor_count)
     patch(launch, "_counters_of_streams", {})
+    patch(driver, "_library", lambda: library)
+    for module in (explanation, preparing):
+        patch(module, "target_of", lambda device: target)
+
+
+def pretend(patch=setattr, compiles=False):
+    """Returns the list of kernels started. Pass `monkeypatch.setattr` unless it is for the rest of the process."""
+    noting = NotingDriver(compiles)
+    pretend_to_be(Target("cuda", "sm_90", here=compiles), noting, 132, patch)
     patch(launch, "_kernel_of", noting.find)
     patch(params, "_anchor", lambda device: 0)
     patch(params, "_tensor_map", params._tensor_map.__wrapped__)
-    patch(driver, "_library", lambda: noting)
-    for module in (explanation, preparing):
-        patch(module, "target_of", lambda device: Target("cuda", "sm_90", here=compiles))
     return noting.started

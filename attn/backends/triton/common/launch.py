@@ -1,6 +1,7 @@
 """Launch settings, and the one place where kernels are launched."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -103,6 +104,8 @@ class _Launcher:
                 self._compiled[classes] = self._compile_and_launch(programs, arguments)
 
     def _compile_and_launch(self, programs: int, arguments: tuple[Any, ...]) -> Any:
+        if os.environ.get("ATTN_TARGET"):  # that card's instructions, which Triton then assembles for this one
+            self._options["arch"] = f"sm{target_of(torch.device('cuda', torch.cuda.current_device())).capability}"
         try:
             return self._kernel[(programs,)](*arguments, **self._options)
         except OSError as error:  # only now, since a read-only cache that holds the kernel serves well

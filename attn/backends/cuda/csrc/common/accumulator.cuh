@@ -20,6 +20,31 @@ template <int COLUMNS_> struct Accumulator {
 DEV int row_in_warp(int half) { return lane() / 4 + 8 * half; }
 DEV int first_column() { return lane() % 4 * 2; }
 
+// An Accumulator's matrix in 16 bits: word w holds elements 2w and 2w + 1. A product takes its left operand so.
+template <int COLUMNS_> struct Packed {
+  static constexpr int COLUMNS = COLUMNS_, SIZE = COLUMNS / 4;
+  u32 x[SIZE];
+
+  DEV u32& operator[](int w) { return x[w]; }
+  DEV u32 operator[](int w) const { return x[w]; }
+  DEV float element(int i) const { return ptx::unpack(x[i / 2], i % 2); }
+  DEV void pin() { UNROLL for (int w = 0; w < SIZE; w++) ptx::pin(x[w]); }
+
+  // `row` is where this warp's 16 rows start in the tile.
+  template <class Tile> DEV void load(const Tile& tile, int row) {
+    UNROLL for (int c = 0; c < COLUMNS; c += 16)
+      ptx::load_matrices(x + c / 4, tile.swizzled(row + lane() % 16, c + lane() / 16 * 8));
+  }
+  template <class Tile> DEV void load_transposed(const Tile& tile, int row) {
+    UNROLL for (int c = 0; c < COLUMNS; c += 16)
+      ptx::load_matrices<true>(x + c / 4, tile.swizzled(c + lane() / 16 * 8 + lane() % 8, row + (lane() & 8)));
+  }
+};
+
+template <int N> DEV void operator+=(Accumulator<N>& sums, const Packed<N>& terms) {
+  UNROLL for (int i = 0; i < sums.SIZE; i++) sums[i] += terms.element(i);
+}
+
 // Over the lanes that share a row: four neighbours, or every fourth lane where a product gave the matrix TRANSPOSED.
 template <bool TRANSPOSED = false> DEV float row_max(float x) {
   UNROLL for (int gap = TRANSPOSED ? 4 : 1; gap < (TRANSPOSED ? 32 : 4); gap *= 2)

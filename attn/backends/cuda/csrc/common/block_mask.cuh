@@ -61,7 +61,7 @@ template <int WARPS, int COLUMNS> struct alignas(16) BlockBits {
     const int column = (from_column / SQUARE + lane() % SQUARES) * SQUARE;
     if constexpr (RULE) {
       const u64* from = mask.bitmaps + (i64)mask.bitmap_at(head, row, column) * mask.bitmap_stride + row % SQUARE;
-      UNROLL for (int r = 0; r < WARP_ROWS; r += 2) ptx::copy<16>(address(rows[lane()][r]), from + r);
+      UNROLL for (int r = 0; r < WARP_ROWS; r += 2) ptx::copy_16_bytes((uint4&)rows[lane()][r], from + r);
     }
     if constexpr (SPARSE) {
       u32 bits = 0;
@@ -75,7 +75,8 @@ template <int WARPS, int COLUMNS> struct alignas(16) BlockBits {
   DEV void hide(Accumulator<COLUMNS>& scores, int warp, int from_column) const {
     if (!uniform(partial)) return;
     UNROLL for (int square = 0; square < SQUARES; square++) {
-      const u32 bits = own_bits(warp * SQUARES + square) >> (COLUMNS < SQUARE ? from_column % SQUARE / 16 : 0);
+      const int skipped = COLUMNS < 32 ? from_column % 32 + from_column % SQUARE / 32 * 2 : from_column % SQUARE / 16;
+      const u32 bits = own_bits(warp * SQUARES + square) >> (COLUMNS < SQUARE ? skipped : 0);
       UNROLL for (int i = 32 * square; i < min(32 * square + 32, scores.SIZE); i++) {
         const int column = scores.column(i) % SQUARE;
         if (!(bits >> column % 32 + column / 32 * 2 + scores.half(i) * 4 & 1)) scores[i] = -INF;

@@ -11,6 +11,7 @@ struct Range {
     return {first, (int)min(max(end, (i64)first), (i64)size) - first};
   }
   DEV int end() const { return start + length; }
+  DEV bool holds(int i) const { return (u32)(i - start) < (u32)length; }
   DEV Range meet(int from, int count) const {
     const int first = max(start, from), last = min(end(), from + count);
     return first < last ? Range{first, last - first} : Range{0, 0};

@@ -1,4 +1,5 @@
-// One thin wrapper for each PTX instruction that is not particular to Hopper. Shared memory goes by 32-bit address.
+// One thin wrapper for each PTX instruction that is not particular to Hopper, with what stands in for it on cards that
+// lack it. Shared memory goes by 32-bit address.
 #pragma once
 #include "config.cuh"
 
@@ -7,6 +8,16 @@
 constexpr float LOG2_E = 1.4426950408889634f, LN_2 = 0.6931471805599453f;
 constexpr int LANES = 32;
 constexpr u32 ALL_LANES = ~0u;
+constexpr bool TURING = CAPABILITY < 80;
+
+// An array that a variant may leave empty.
+template <class T, int N> struct Buffers {
+  T items[N];
+  DEV T& operator[](int i) { return items[i]; }
+};
+template <class T> struct Buffers<T, 0> {
+  DEV T& operator[](int) { return *(T*)this; }
+};
 
 template <class T> DEV u32 address(const T& shared) { return (u32)__cvta_generic_to_shared(&shared); }
 DEV int lane() { return threadIdx.x % LANES; }
@@ -38,18 +49,26 @@ DEV float log2(float x) { float y; asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : 
 DEV float reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 DEV float sqrt(float x) { float y; asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 DEV float rsqrt(float x) { float y; asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
-DEV float min_or_nan(float a, float b) { float y; asm("min.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b)); return y; }
+DEV float at_most(float x, float limit) {  // NaN stays
+  if constexpr (TURING) return x > limit ? limit : x;
+  else asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+
+DEV u16 to_float16(float x) { u16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x)); return y; }
 
 // Two 16-bit floats in one register, the first in its low half.
 template <Dtype TYPE = ELEMENT> DEV u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (TYPE == BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (TURING) pair = to_float16(low) | (u32)to_float16(high) << 16;
+  else if constexpr (TYPE == BFLOAT16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 DEV u32 pack_positive(float low, float high) {  // negative values become 0
   u32 pair;
-  if constexpr (ELEMENT == BFLOAT16) asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (TURING) pair = pack(low < 0.f ? 0.f : low, high < 0.f ? 0.f : high);
+  else if constexpr (ELEMENT == BFLOAT16) asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
@@ -101,7 +120,13 @@ template <int BYTES> DEV void copy(u32 to, const void* from, int present = BYTES
 DEV void copy_past_l1(u32 to, const void* from, int present) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present) : "memory");
 }
-DEV void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEV void copy_16_bytes(uint4& to, const void* from) {
+  if constexpr (TURING) to = __ldg((const uint4*)from);
+  else copy<16>(address(to), from);
+}
+DEV void wait_for_copies() {
+  if constexpr (!TURING) asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 // Tensor cores
 
@@ -111,6 +136,15 @@ template <Dtype TYPE> DEV void warp_multiply_add(float* c, const u32 (&a)[4], u3
                       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
                       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (TYPE == BFLOAT16) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+// The same for 16 x 8 by 8 x 8.
+template <Dtype TYPE> DEV void warp_multiply_add(float* c, u32 a0, u32 a1, u32 b) {
+#define MMA(type) asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 " \
+                      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+                      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(b))
   if constexpr (TYPE == BFLOAT16) MMA("bf16");
   else MMA("f16");
 #undef MMA
@@ -146,6 +180,12 @@ DEV void store(bool active, float* to, float a, float b) {
 }
 DEV void store(bool active, float* to, float a) {
   asm volatile(IF_ACTIVE("st.global.f32 [%1], %2;") ::"r"((int)active), "l"(to), "f"(a));
+}
+// ptxas would turn a predicate here into a branch, so idle lanes must add zero to a valid address.
+DEV void add_to(float* sum, float a) { asm volatile("red.global.add.f32 [%0], %1;" ::"l"(sum), "f"(a)); }
+DEV void add_to(float* sum, float a, float b) {
+  if constexpr (CAPABILITY == 90) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sum), "f"(a), "f"(b));
+  else add_to(sum, a), add_to(sum + 1, b);
 }
 DEV void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 DEV void prefetch_to_l1(const void* line) { asm volatile("prefetch.global.L1 [%0];" ::"l"(line)); }

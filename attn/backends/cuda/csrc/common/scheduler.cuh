@@ -45,6 +45,16 @@ struct Schedule {
     tile.blocks = max(count, 1);
     return count > 0;
   }
+  // The same for a forward pass's tile, whose sequence then ends at the last key that it needs.
+  template <int ROWS, int KEYS, int ALIGNMENT> DEV void find_keys(Tile& tile, const Mask& mask) const {
+    Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, ROWS);
+    if constexpr (SPLITS) {
+      const int each = (splits.quotient(max(reach.length - 1, 0) / KEYS) + 1) * KEYS;
+      reach = reach.meet(reach.start + tile.split * each, each);
+    }
+    const bool sees_keys = find_blocks<ROWS, KEYS>(tile, reach);
+    tile.sequence.keys.length = sees_keys || !LISTED ? reach.start + reach.length : 0;
+  }
   template <int COLUMNS> DEV int column_of(const Tile& tile, int block) const {
     return LISTED ? lists.items[tile.column + block].block() * COLUMNS : tile.column + block * COLUMNS;
   }

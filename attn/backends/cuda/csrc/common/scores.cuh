@@ -6,6 +6,7 @@
 // Plain scores stay as the tensor cores left them, and the scale rides on the exponential's multiply-add.
 // Any feature needs true scores first. So does a scale that is not positive: it would turn -inf and the maximum over.
 constexpr bool TRUE_SCORES = SOFTCAP || ALIBI || BIAS != NO_BIAS || SCORE_MOD || !POSITIVE_SCALE;
+constexpr bool TILED = BIAS == TILED_BIAS;
 // A bias or `keep` that all queries share, as with key padding, is read once for each key.
 constexpr bool KEY_TERMS = BIAS == KEY_BIAS || KEY_KEEP;
 // Such terms may be so large that the LSE needs its residual.
@@ -75,7 +76,7 @@ DEV void gather(const Dense& dense, const Accumulator<N>& scores, const Place<BY
   }
 }
 
-// All that is added to scores, but for a bias that TMA brings.
+// All that is added to scores, but for a TILED bias, which comes through shared memory.
 template <bool BY_KEYS, int N>
 DEV void add_terms(Accumulator<N>& scores, const Scoring& s, const Place<BY_KEYS>& place) {
   if constexpr (BIAS == GATHERED_BIAS)

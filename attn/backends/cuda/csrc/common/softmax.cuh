@@ -98,6 +98,9 @@ struct SpeculativeSoftmax : Softmax {
 
   int misses;  // with UNFUSABLE while the maximum is no use for guessing; one register is all there is to spare
 
+  // Before any block, which `add` then searches.
+  DEV void clear() { max[0] = max[1] = -INF, sum[0] = sum[1] = 0.f, misses = UNFUSABLE; }
+
   template <int N> DEV void start(const Accumulator<N>& scores) {
     UNROLL for (int half = 0; half < 2; half++) max[half] = maximum(scores, half, -INF), sum[half] = 0.f;
     misses = 0;

@@ -16,17 +16,17 @@
 // When ORDERED, the tiles of a head add to each block of dQ one after the other, so that the result is repeatable. The
 // first then stores in place of adding, and the last rounds the sum, which spares two passes over it. All go from
 // their last query to their first: under a causal mask they then run abreast, and the short ones never await the long.
-#include "common/scores.cuh"
-#include "common/softmax.cuh"
-#include "sm90/row_passes.cuh"
+#include "common/gradients.cuh"
+#include "sm90/operand.cuh"
+#include "sm90/sums.cuh"
 #include "sm90/tile_queue.cuh"
+
+#include "common/row_passes.cuh"
 
 constexpr int BLOCK_KEYS = SPLIT ? GROUP_ROWS : 2 * GROUP_ROWS, KEY_WARPS = 8, QUERY_WARPS = 4;
 constexpr int TILE_KEYS = CLUSTER_SIZE * BLOCK_KEYS;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
 constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
-constexpr bool TILED = BIAS == TILED_BIAS;
-constexpr bool MAY_FUSE = !TILED || HEAD_DIM + VALUE_DIM <= 2 * CHUNK;  // or a second way to P would spill
 static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
 static_assert(!ORDERED || !LISTED, "only a band tells a tile which of its neighbours visit a block");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
@@ -44,14 +44,6 @@ struct Params {
   BiasSums dbias;
   const float *lse, *lse_residual, *delta;
   u32* timeline;
-};
-
-// What a block needs to know of each of its queries. One that sees no key, or does not exist, has an LSE of +inf.
-struct alignas(16) QueryFacts {
-  float lse[BLOCK_QUERIES];  // in powers of two if `fusable`
-  float residual[BLOCK_QUERIES], delta[BLOCK_QUERIES];
-  u32 dropout_words[BLOCK_QUERIES];
-  int fusable;
 };
 
 using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
@@ -181,32 +173,13 @@ DEV void load_keys_and_values(const Params& p, Shared& shared) {
 }
 
 DEV void load_query_facts(const Params& p, Shared& shared) {
-  constexpr int EACH = BLOCK_QUERIES / LANES;
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
     for_each_block(p, tile, step, [&](int head, int query, bool) {
-      const i64 first =
-          p.scoring.flat_head(tile, head) * p.mask.query_rows + tile.sequence.queries.start + query + lane();
-      float lse[EACH], residual[EACH], delta[EACH];
-      bool fusable = MAY_FUSE;
-      UNROLL for (int n = 0; n < EACH; n++) {
-        const bool exists = query + LANES * n + lane() < tile.sequence.queries.length;
-        lse[n] = exists ? p.lse[first + LANES * n] : -INF;
-        delta[n] = exists ? p.delta[first + LANES * n] : 0.f;
-        residual[n] = HUGE_TERMS && exists && p.lse_residual ? p.lse_residual[first + LANES * n] : 0.f;
-      }
-      UNROLL for (int n = 0; n < EACH; n++) fusable &= lse[n] == -INF || fabsf(lse[n] * LOG2_E) < FUSABLE_OFFSET;
-      fusable = __all_sync(ALL_LANES, fusable);
-
-      QueryFacts& facts = shared.facts[shared.q_pipeline.reserve(step)];
-      facts.fusable = fusable;
-      UNROLL for (int n = 0; n < EACH; n++) {
-        const int i = LANES * n + lane();
-        facts.lse[i] = lse[n] == -INF ? INF : fusable ? lse[n] * LOG2_E : lse[n];
-        facts.delta[i] = delta[n];
-        if constexpr (HUGE_TERMS) facts.residual[i] = residual[n];
-        if constexpr (DROPOUT) facts.dropout_words[i] = Dropout::query_word(p.scoring, tile, head, query + i);
-      }
+      QueryTotals totals;
+      totals.read(p, tile, head, query);
+      const bool fusable = totals.is_fusable();
+      totals.write(shared.facts[shared.q_pipeline.reserve(step)], fusable, p.scoring, tile, head, query);
       shared.q_pipeline.publish(step);
     });
   });
@@ -255,55 +228,11 @@ DEV void take_turns(const Params& p, Shared& shared) {
 
 // The warps that own keys
 
-// One fact for each of a thread's columns. A read of shared memory queues behind the products' own, so the first
-// AHEAD are read before the wait for a product rather than after it.
-template <int AHEAD> struct ColumnFacts {
-  const float* own;
-  float ahead[AHEAD + 1];
-
-  DEV explicit ColumnFacts(const float* all) : own(all + first_column()) {
-    UNROLL for (int n = 0; n < AHEAD; n++) ahead[n] = own[n / 2 * 8 + n % 2];
-  }
-  // For element i of the scores.
-  DEV float operator[](int i) const { return i / 4 * 2 < AHEAD ? ahead[i / 4 * 2 + i % 2] : own[i / 4 * 8 + i % 2]; }
-};
-
-// Whether dropout keeps score i of a block.
-struct Kept {
-  const Scoring& scoring;
-  const u32* query_words;
-  u32 key_words[2];
-
-  DEV Kept(const Params& p, const QueryFacts& facts, const Place<true>& place)
-      : scoring(p.scoring), query_words(facts.dropout_words + first_column()) {
-    if constexpr (DROPOUT)
-      UNROLL for (int half = 0; half < 2; half++)
-        key_words[half] = Dropout::key_word(scoring, place.tile, place.head, place.row + row_in_warp(half));
-  }
-  DEV bool operator()(int i) const {
-    using Scores = Accumulator<BLOCK_QUERIES>;
-    return !DROPOUT || Dropout::keeps(scoring, query_words[Scores::column(i)], key_words[Scores::half(i)]);
-  }
-};
-
 template <bool FOR_V, bool FOR_K> struct KeyOwner {
-  // dS = weights (dP - delta). The weights are P times the slopes of the softcap and of a score function, and negative
-  // where dropout struck. Without any of these they are P itself, and one copy serves both.
-  static constexpr bool WEIGHTS_ARE_PROBS = !SOFTCAP && !DROPOUT && UNIT_SLOPE;
-  static constexpr bool SIGNED_BY_DROPOUT = DROPOUT && !SCORE_MOD;  // a score function's slope has a sign of its own
-  using Scores = Accumulator<BLOCK_QUERIES>;
-  using PackedScores = Packed<BLOCK_QUERIES>;
-
   const Params& p;
   Shared& shared;
   Timeline timeline;
   const int warp, group_row = warp / 4 * GROUP_ROWS;  // among the warps that share a product
-
-  // What the gradients of captured tensors need of a block. The compiler keeps only what their derivatives read.
-  struct Unmodified {
-    Scores scores;
-    PackedScores probs;
-  };
 
   u32 step = 0;
   int2 interior;  // the first and the last query at which a block may start and need no masking
@@ -356,7 +285,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     if constexpr (!FOR_K) {
       shared.q_pipeline.release_after_reads(step);
       shared.ds_pipeline.reserve(step);
-      weights.store(ds, ds_row);
+      store_packed(weights, ds, ds_row);
       shared.weights_pipeline.publish(step);
     }
 
@@ -386,7 +315,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     }
 
     timeline.mark(GRADIENT);
-    differentiate(dscores, dprobs, weights, delta, facts, place);
+    const Scores gradients = differentiate(dscores, dprobs, weights, delta, p.scoring, facts, place);
+    if constexpr (DBIAS) add_bias_gradient(gradients, place);
     timeline.mark(MULTIPLY);
     multiply_add(dk, dscores, Descriptor(q), has_sums);
     if constexpr (OVERLAP) {
@@ -395,9 +325,9 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       shared.dout_pipeline.release(step);
     }
     if constexpr (!SPLIT) shared.ds_pipeline.reserve(step);
-    dscores.store(ds, ds_row);
+    store_packed(dscores, ds, ds_row);
     shared.ds_pipeline.publish(step, address(ds) + ds.offset(ds_row, 0), WARP_ROWS * CHUNK_BYTES);
-    if constexpr (LEARNED_LOADS > 0) add_captured_gradients(dprobs, unmodified, place);
+    if constexpr (LEARNED_LOADS > 0) add_captured_gradients(dprobs, unmodified, p.scoring, place);
     await(dk);
     dscores.pin();
     shared.q_pipeline.release_after_reads(step);
@@ -408,97 +338,29 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
                      const QueryFacts& facts, const Place<true>& place) {
     const bool fusable = MAY_FUSE && facts.fusable;
     const ColumnFacts<!SPLIT && !HUGE_TERMS && !KEEP && !LISTED ? 16 : 0> lse(facts.lse);
-    PackedScores bias, cap_slopes, slopes;  // the softcap's are in float16
-    float key_terms[2];
-    if constexpr (KEY_TERMS)
-      UNROLL for (int half = 0; half < 2; half++)
-        key_terms[half] = key_term(p.scoring, place.tile, place.head, place.row + row_in_warp(half));
+    Recomputation block(p.scoring, place);
     if constexpr (TILED) {
-      bias.load_transposed(shared.bias[shared.bias_pipeline.acquire(step)], warp * WARP_ROWS);
+      block.bias.load_transposed(shared.bias[shared.bias_pipeline.acquire(step)], warp * WARP_ROWS);
       shared.bias_pipeline.release_to_tma(step);
     }
     await(scores);
     timeline.mark(SOFTMAX);
 
-    scale_scores(scores, p.scoring, [&](int w, float a, float b) { cap_slopes[w] = ptx::pack<FLOAT16>(a, b); });
-    if constexpr (TILED) scores += bias;
-    add_terms(scores, p.scoring, place);
-    if constexpr (KEY_TERMS)
-      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = with_key_term(scores[i], key_terms[scores.half(i)]);
-    unmodified.scores = scores;
-    modify_scores(scores, p.scoring, place, [&](int w, float a, float b) { slopes[w] = ptx::pack(a, b); });
-    hide_unkept(scores, p.scoring, place);
+    block.modify(scores, unmodified);
     if constexpr (LISTED) {
       shared.bits[shared.bits_pipeline.acquire(step)].hide(scores, warp, place.column);
       shared.bits_pipeline.release_after_reads(step);
     }
     if (place.column < interior.x || place.column > interior.y)
       p.mask.band(place.tile.sequence).transposed().hide<true, true>(scores, place.row, place.column);
-
-    const float unit = p.scoring.unit(), *residual = facts.residual + first_column();
-    if (fusable) {
-      UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = ptx::exp2(scores[i] * (unit * LOG2_E) - lse[i]);
-    } else {
-      UNROLL for (int i = 0; i < scores.SIZE; i++) {
-        float below = __fmul_rn(scores[i], unit) - lse[i];
-        if constexpr (HUGE_TERMS) below -= residual[scores.column(i)];
-        // Another backend's LSE may lie a rounding below this score, which at this size would overflow.
-        scores[i] = ptx::exp2(ptx::min_or_nan(below, 0.f) * LOG2_E);
-      }
-    }
-
-    const Kept kept(p, facts, place);
-    UNROLL for (int w = 0; w < probs.SIZE; w++) {
-      float pair[2] = {scores[2 * w], scores[2 * w + 1]}, signed_pair[2];
-      UNROLL for (int n = 0; n < 2; n++) signed_pair[n] = kept(2 * w + n) ? pair[n] : -pair[n];
-      probs[w] = DROPOUT ? ptx::pack_positive(signed_pair[0], signed_pair[1]) : ptx::pack(pair[0], pair[1]);
-      unmodified.probs[w] = ptx::pack(pair[0], pair[1]);
-      UNROLL for (int n = 0; n < 2; n++) {
-        if constexpr (SIGNED_BY_DROPOUT) pair[n] = signed_pair[n];
-        // A hidden score's slope may be NaN.
-        if constexpr (!UNIT_SLOPE) pair[n] = pair[n] == 0.f ? 0.f : pair[n] * slopes.element(2 * w + n);
-        if constexpr (SOFTCAP) pair[n] *= ptx::unpack<FLOAT16>(cap_slopes[w], n);
-      }
-      weights[w] = ptx::pack(pair[0], pair[1]);
-    }
+    block.exponentiate(scores, facts, fusable, lse);
+    block.pack(scores, probs, weights, unmodified, facts);
   }
 
-  // Leaves dP - delta in `dprobs`, with dropout.
-  template <class Deltas>
-  DEV void differentiate(PackedScores& dscores, Scores& dprobs, const PackedScores& weights, const Deltas& deltas,
-                         const QueryFacts& facts, const Place<true>& place) const {
-    const Kept kept(p, facts, place);
-    Scores gradients;
-    UNROLL for (int i = 0; i < dprobs.SIZE; i++) {
-      const float weight = weights.element(i), delta = deltas[i];
-      const bool is_kept = SIGNED_BY_DROPOUT ? weight > 0.f : kept(i);
-      dprobs[i] = !DROPOUT ? dprobs[i] - delta : is_kept ? dprobs[i] * p.scoring.keep_scale - delta : -delta;
-      gradients[i] = (SIGNED_BY_DROPOUT ? fabsf(weight) : weight) * dprobs[i];
-    }
-    UNROLL for (int w = 0; w < dscores.SIZE; w++) dscores[w] = ptx::pack(gradients[2 * w], gradients[2 * w + 1]);
-    if constexpr (DBIAS) {
-      const Range keys = place.tile.sequence.keys;
-      const Head head = place.tile.query_head.plus(place.head);
-      p.dbias.add(gradients, head, keys.start + place.row, place.column, uniform(keys.length - place.row));
-    }
-  }
-
-  DEV void add_captured_gradients(const Scores& dprobs, const Unmodified& unmodified, const Place<true>& place) const {
-    GradientRun runs[LEARNED_LOADS + 1];
-    // The place afresh, or every index is kept in a register from when the scores were modified.
-    const Place<true> again{place.tile, place.head, place.row, uniform(place.column)};
-    UNROLL for (int n = 0; n < Scores::SIZE; n++) {
-      // Along the diagonals, on which tables of relative positions read one element.
-      const int column = n / 2 % (Scores::SIZE / 4), half = n % 2, pair = n / (Scores::SIZE / 2);
-      const int i = (column + half) % (Scores::SIZE / 4) * 4 + 2 * half + pair;
-      const Modified modified = modify_at(unmodified.scores, i, p.scoring, again);
-      const float probability = unmodified.probs.element(i);
-      UNROLL for (int load = 0; load < LEARNED_LOADS; load++) {
-        const float term = probability == 0.f ? 0.f : probability * dprobs[i] * modified.loads[load].slope;
-        runs[load].add(gradient_of(p.scoring.score_mod, load), modified.loads[load].element, term);
-      }
-    }
-    UNROLL for (int load = 0; load < LEARNED_LOADS; load++) runs[load].finish(gradient_of(p.scoring.score_mod, load));
+  DEV void add_bias_gradient(const Scores& gradients, const Place<true>& place) const {
+    const Range keys = place.tile.sequence.keys;
+    const Head head = place.tile.query_head.plus(place.head);
+    p.dbias.add(gradients, head, keys.start + place.row, place.column, uniform(keys.length - place.row));
   }
 
   // The tiles that share keys add to dK and dV by their heads, and then by their splits.

@@ -11,10 +11,9 @@
 // Where few queries would leave the GPU idle, each tile takes one of several SPLITS of the keys, and a second kernel
 // combines them.
 #include "common/combine.cuh"
+#include "common/key_facts.cuh"
 #include "sm90/query_tile.cuh"
 
-constexpr bool TILED = BIAS == TILED_BIAS;
-constexpr bool MASKED_BY_FACTS = LISTED || KEY_TERMS, KEY_FACTS = MASKED_BY_FACTS || DROPOUT;
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
 constexpr int PRODUCER_REGISTERS = GROUPS == 2 ? 40 : 32, CONSUMER_REGISTERS = GROUPS == 2 ? 232 : 160;
 
@@ -41,14 +40,6 @@ struct Params {
 using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
 using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
 
-// What the consumers need to know of a block's keys, besides K and V.
-struct KeyFacts {
-  Buffers<BlockBits<CONSUMER_WARPS, BLOCK_KEYS>, LISTED> bits;
-  alignas(16) float terms[KEY_TERMS ? BLOCK_KEYS : 4];
-  u32 dropout_words[DROPOUT ? BLOCK_KEYS : 4];
-  int has_terms;
-};
-
 struct Shared {
   QTile q[GROUPS];
   SharedTile<BLOCK_KEYS, HEAD_DIM> k[STAGES];
@@ -56,7 +47,7 @@ struct Shared {
   Buffers<BiasTile, TILED ? 2 : 0> bias;
   Staging staging;
   Buffers<PartialSums<BLOCK_KEYS>, CLUSTERED * CONSUMER_WARPS> mailboxes;
-  Buffers<KeyFacts, KEY_FACTS ? 2 : 0> facts;
+  Buffers<KeyFacts<CONSUMER_WARPS>, KEY_FACTS ? 2 : 0> facts;
   Pipeline<1> q_pipeline[GROUPS];
   Pipeline<STAGES> k_pipeline, v_pipeline;
   Pipeline<2> bias_pipeline, facts_pipeline;
@@ -138,25 +129,15 @@ DEV void load_queries(const Params& p, Shared& shared) {
 }
 
 DEV void load_key_facts(const Params& p, Shared& shared, const Tile& tile, int block, u32 step) {
-  constexpr int EACH = BLOCK_KEYS / LANES;
   const int first = first_key(p, tile, block);
-  float terms[EACH];
-  bool has_terms = false;
-  if constexpr (KEY_TERMS)
-    UNROLL for (int n = 0; n < EACH; n++) {
-      terms[n] = key_term(p.scoring, tile, 0, first + LANES * n + lane());
-      has_terms |= __any_sync(ALL_LANES, terms[n] != 0.f);
-    }
+  KeyTerms terms;
+  terms.read(p.scoring, tile, first);
+  const bool has_terms = terms.any();
 
-  KeyFacts& facts = shared.facts[shared.facts_pipeline.reserve(step)];
+  auto& facts = shared.facts[shared.facts_pipeline.reserve(step)];
   if constexpr (LISTED)
     facts.bits[0].fetch(p.block_mask, tile.mask_head(), tile.row, first, p.schedule.is_partial(tile, block));
-  if (KEY_TERMS && lane() == 0) facts.has_terms = has_terms;
-  UNROLL for (int n = 0; n < EACH; n++) {
-    const int j = LANES * n + lane();
-    if constexpr (KEY_TERMS) facts.terms[j] = terms[n];
-    if constexpr (DROPOUT) facts.dropout_words[j] = Dropout::key_word(p.scoring, tile, 0, first + j);
-  }
+  facts.write(terms, has_terms, p.scoring, tile, first);
   if constexpr (RULE) ptx::arrive_after_copies(shared.facts_pipeline.barrier(step));
   shared.facts_pipeline.publish(step);
 }
@@ -327,7 +308,7 @@ struct Consumer {
     }
     const Place<false> place{tile(), 0, first_row(tile()), key};
     add_terms(scores, p.scoring, place);
-    if constexpr (KEY_TERMS) add_key_terms(acquire_facts());
+    if constexpr (KEY_TERMS) acquire_facts().add_terms_to(scores);
     modify_scores(scores, p.scoring, place, [](int, float, float) {});
     hide_unkept(scores, p.scoring, place);
     if constexpr (LISTED) acquire_facts().bits[0].hide(scores, warp, key);
@@ -336,13 +317,7 @@ struct Consumer {
       p.mask.band(tile().sequence).hide<LEFT_BOUND, false>(scores, first_row(tile()), key);
   }
 
-  DEV KeyFacts& acquire_facts() { return shared.facts[shared.facts_pipeline.acquire(step)]; }
-
-  DEV void add_key_terms(const KeyFacts& facts) {
-    if (!uniform(facts.has_terms)) return;
-    const float* terms = facts.terms + first_column();
-    UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = with_key_term(scores[i], terms[scores.column(i)]);
-  }
+  DEV KeyFacts<CONSUMER_WARPS>& acquire_facts() { return shared.facts[shared.facts_pipeline.acquire(step)]; }
 
   // Runs `exponentiate(scale, kept)` with this block's dropout.
   template <class Exponentiate> DEV void with_dropout(Exponentiate exponentiate) {

@@ -2,15 +2,6 @@
 #pragma once
 #include "sm90/ptx.cuh"
 
-// An array that a variant may leave empty.
-template <class T, int N> struct Buffers {
-  T items[N];
-  DEV T& operator[](int i) { return items[i]; }
-};
-template <class T> struct Buffers<T, 0> {
-  DEV T& operator[](int) { return *(T*)this; }
-};
-
 // The barriers of STAGES buffers that a producer fills and consumers drain. All count their steps from 0;
 // step s uses buffer `stage(s)`.
 template <int STAGES> struct Pipeline {

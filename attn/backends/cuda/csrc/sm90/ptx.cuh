@@ -113,10 +113,6 @@ DEV void store_matrices(u32 row, const u32* from) {
 
 // Sums in global memory
 
-// ptxas would turn a predicate here into a branch, so idle lanes must add zero to a valid address.
-DEV void add_to(float* sum, float a, float b) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sum), "f"(a), "f"(b));
-}
 DEV void add_to(float* sum, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sum), "f"(a), "f"(b), "f"(c), "f"(d));
 }

@@ -54,13 +54,7 @@ DEV void queue_query_tiles(const Schedule& schedule, const Mask& mask, bool diso
   Scheduler<ROWS, false, Claims> scheduler{schedule, mask, queue.claims, disordered};
   u32 round = 0;
   for (Tile tile; scheduler.next(tile); round++) {
-    Range reach = mask.band(tile.sequence).reach<ALIGNMENT>(tile.row, ROWS);
-    if constexpr (SPLITS) {
-      const int each = (schedule.splits.quotient(max(reach.length - 1, 0) / KEYS) + 1) * KEYS;
-      reach = reach.meet(reach.start + tile.split * each, each);
-    }
-    const bool sees_keys = schedule.find_blocks<ROWS, KEYS>(tile, reach);
-    tile.sequence.keys.length = sees_keys || !LISTED ? reach.start + reach.length : 0;  // later keys are not read
+    schedule.find_keys<ROWS, KEYS, ALIGNMENT>(tile, mask);
     visit(queue.post(round, tile));
   }
   queue.close(round);

@@ -35,32 +35,10 @@ template <class Tile> struct Descriptor {
   }
 };
 
-// An Accumulator's matrix in 16 bits: word w holds elements 2w and 2w + 1. This is how wgmma takes a left operand.
-template <int COLUMNS_> struct Packed {
-  static constexpr int COLUMNS = COLUMNS_, SIZE = COLUMNS / 4;
-  u32 x[SIZE];
-
-  DEV u32& operator[](int w) { return x[w]; }
-  DEV float element(int i) const { return ptx::unpack(x[i / 2], i % 2); }
-  DEV void pin() { UNROLL for (int w = 0; w < SIZE; w++) ptx::pin(x[w]); }
-
-  // `row` is where this warp's 16 rows start in the tile.
-  template <class Tile> DEV void load(const Tile& tile, int row) {
-    UNROLL for (int c = 0; c < COLUMNS; c += 16)
-      ptx::load_matrices(x + c / 4, tile.swizzled(row + lane() % 16, c + lane() / 16 * 8));
-  }
-  template <class Tile> DEV void load_transposed(const Tile& tile, int row) {
-    UNROLL for (int c = 0; c < COLUMNS; c += 16)
-      ptx::load_matrices<true>(x + c / 4, tile.swizzled(c + lane() / 16 * 8 + lane() % 8, row + (lane() & 8)));
-  }
-  template <class Tile> DEV void store(Tile& tile, int row) const {
-    UNROLL for (int c = 0; c < COLUMNS; c += 16)
-      ptx::store_matrices(tile.swizzled(row + lane() % 16, c + lane() / 16 * 8), x + c / 4);
-  }
-};
-
-template <int N> DEV void operator+=(Accumulator<N>& sums, const Packed<N>& terms) {
-  UNROLL for (int i = 0; i < sums.SIZE; i++) sums[i] += terms.element(i);
+// `row` is where this warp's 16 rows start in the tile.
+template <int N, class Tile> DEV void store_packed(const Packed<N>& words, Tile& tile, int row) {
+  UNROLL for (int c = 0; c < N; c += 16)
+    ptx::store_matrices(tile.swizzled(row + lane() % 16, c + lane() / 16 * 8), words.x + c / 4);
 }
 
 // Each product below is asynchronous: it is one group, which `await` completes.

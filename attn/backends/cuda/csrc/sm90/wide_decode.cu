@@ -4,8 +4,8 @@
 // warpgroup gathers the keys row by row, so they may lie in pages of any size or be named by a list. One consumer
 // warpgroup makes the scores and multiplies by V. Values wider than its registers hold get a second, which is handed
 // the probabilities and takes half the columns. A second kernel combines the splits of the units that were cut.
+#include "common/epilogue.cuh"
 #include "common/split_rows.cuh"
-#include "sm90/epilogue.cuh"
 #include "sm90/gather.cuh"
 
 constexpr int ROWS = GROUP_ROWS, OWN_COLUMNS = VALUE_DIM / GROUPS, CONSUMER_THREADS = 4 * LANES * GROUPS;
@@ -247,7 +247,7 @@ template <bool SCORES> struct Consumer {
       float2& factors = shared.factors[warp * WARP_ROWS / 2 + row_in_warp(0)];
       if constexpr (SCORES) {
         shared.probs_pipeline.reserve(handed);
-        if (with_probs) probs.store(shared.probs[0], warp * WARP_ROWS);
+        if (with_probs) store_packed(probs, shared.probs[0], warp * WARP_ROWS);
         if (first_column() == 0) factors = {factor[0], factor[1]};
         shared.probs_pipeline.publish(handed++);
       } else {

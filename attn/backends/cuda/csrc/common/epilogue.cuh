@@ -1,25 +1,9 @@
 // From a warp's 16 rows of an accumulator to global memory, each row scaled on the way.
 #pragma once
-#include "sm90/operand.cuh"
+#include "common/accumulator.cuh"
 
 template <Dtype TYPE, int N> DEV u32 scaled_word(const Accumulator<N>& values, const float (&factor)[2], int w) {
   return 2 * w < values.SIZE ? ptx::pack<TYPE>(values[2 * w] * factor[w % 2], values[2 * w + 1] * factor[w % 2]) : 0;
-}
-
-// Through the warp's own staging tile, a tile's width at a time. TMA drops the rows past the sequence.
-template <Dtype TYPE, int N, class Staging>
-DEV void store_staged(const Accumulator<N>& values, const float (&factor)[2], Staging& staging,
-                      const Slice& to, int row) {
-  UNROLL for (int column = 0; column < N; column += Staging::COLUMNS) {
-    Packed<Staging::COLUMNS> words;
-    UNROLL for (int w = 0; w < words.SIZE; w++) words[w] = scaled_word<TYPE>(values, factor, column / 4 + w);
-    ptx::tma_wait_until_read();
-    __syncwarp();
-    words.store(staging, 0);
-    ptx::fence_async();
-    __syncwarp();
-    if (ptx::elect_one()) to.store(staging, row, column);
-  }
 }
 
 // The four lanes of a row trade words until lane l holds what each had in `words[l]`.

@@ -1,0 +1,208 @@
+// Attention's forward pass on mma.sync, for Ampere, Ada, consumer Blackwell and Turing.
+//
+// Blocks are persistent. Each warp owns STRIPS times 16 queries, and all of them copy K and V, which have one buffer
+// each: V arrives during Q K^T, and the next K during the softmax and P V. A multiprocessor runs several blocks, so
+// that one's softmax falls under another's products.
+//
+// For decoding, the warps of a tile may take the same few queries of HEADS heads that share their keys. Where that
+// still leaves the GPU idle, each tile takes one of several SPLITS of the keys, and a second kernel combines them.
+#include "common/combine.cuh"
+#include "common/key_facts.cuh"
+#include "common/outputs.cuh"
+#include "sm80/claims.cuh"
+#include "sm80/copies.cuh"
+
+constexpr int OWN_ROWS = STRIPS * WARP_ROWS, WARPS_PER_HEAD = WARPS / HEADS, BLOCK_QUERIES = WARPS_PER_HEAD * OWN_ROWS;
+constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
+static_assert(HEADS == 1 || !(KEY_FACTS || TILED), "these come for one head at a time");
+
+struct Params {
+  Strided q, k, v, out, bias;
+  Mask mask;
+  BlockMask block_mask;
+  Schedule schedule;
+  Scoring scoring;
+  Pages pages;
+  const float* sinks;
+  float *lse, *lse_residual;
+};
+
+using QTile = SharedTile<OWN_ROWS, HEAD_DIM - HELD_COLUMNS>;
+using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
+using VTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
+using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
+
+struct Shared {
+  QTile q[WARPS];
+  KTile k;
+  VTile v;
+  Buffers<BiasTile, TILED> bias;
+  Buffers<KeyFacts<WARPS * STRIPS>, KEY_FACTS> facts;
+  Claims<BLOCK_QUERIES, false> claims;
+  Rows keys, values;  // of the tile's sequence, or of its head in page 0
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
+
+// A block of K or V in a paged cache. Each row is looked up by itself, so pages may have any size.
+struct PagedRows {
+  const Pages& pages;
+  Sequence& sequence;
+  Rows in_page;
+  i64 page_stride;
+  int first;
+
+  DEV Piece piece(int row, int ahead, int column) const {
+    const int key = first + row + ahead, slot = sequence.keys.start + key;
+    const bool is_seen = in_page.present.holds(key);  // the pages behind a window may have been freed
+    const int page = is_seen ? pages.id(sequence.index, slot) : 0;
+    if (!pages.exists(page)) sequence.bad_tables = true;
+    const char* in_first_page = in_page.piece(pages.size.remainder(slot), 0, column).at;
+    return {in_first_page + page * page_stride, is_seen && pages.exists(page)};
+  }
+};
+
+// A block of K or V.
+DEV auto block_of(const Params& p, const Strided& tensor, const Rows& all, Tile& tile, int key) {
+  const Rows own{all.first, tensor.row_stride, all.present};
+  if constexpr (PAGED) return PagedRows{p.pages, tile.sequence, own, tensor.batch_stride, key};
+  else return own.from(key);
+}
+
+struct Warp {
+  using Scores = Accumulator<BLOCK_KEYS>;
+
+  const Params& p;
+  Shared& shared;
+  const int warp;
+  Tile& tile = shared.claims.tile;
+  const int head = HEADS == 1 ? 0 : warp / WARPS_PER_HEAD, row = tile.row + warp % WARPS_PER_HEAD * OWN_ROWS;
+
+  Accumulator<VALUE_DIM> out[STRIPS];
+  SpeculativeSoftmax softmax[STRIPS];
+  u32 query_words[STRIPS][2];
+
+  // Blocks run from the last keys to the first: the diagonal, which tends to hold a row's maximum, comes first.
+  DEV void run() {
+    const Range queries = tile.sequence.queries;
+    const Rows own = rows_of(p.q, tile.query_head.plus(head), queries.start, {0, queries.length}).from(row);
+    int block = uniform(tile.blocks) - 1, key = first_key(block);
+    Copy<KTile, THREADS, STAGED> key_copy;
+    Copy<VTile, THREADS, STAGED> value_copy;
+    key_copy.start(shared.k, block_of(p, p.k, shared.keys, tile, key));
+    copy_unheld<HELD_COLUMNS>(shared.q[warp], own);
+    const Stationary<STRIPS, HEAD_DIM, HELD_COLUMNS, QTile> q(shared.q[warp], 0, own);
+    const Range reach = row < queries.length ? band().reach<1>(row, OWN_ROWS) : Range{0, 0};
+    SetAside<VALUE_DIM> earlier[STRIPS];
+    start(earlier);
+
+    for (; block >= 0; block--) {
+      const bool sees_block = key < reach.end() && key + BLOCK_KEYS > reach.start;
+      const int next_key = LISTED ? first_key(max(block - 1, 0)) : key - BLOCK_KEYS;
+      Scores scores[STRIPS];
+      key_copy.finish(shared.k);
+      sync_block();
+
+      value_copy.start(shared.v, block_of(p, p.v, shared.values, tile, key));
+      fetching_facts(block, key, [&] { if (sees_block) multiply<HEAD_DIM>(scores, q, by_rows(shared.k)); });
+      value_copy.finish(shared.v);
+      sync_block();
+
+      if (block > 0) key_copy.start(shared.k, block_of(p, p.k, shared.keys, tile, next_key));
+      if (sees_block) {
+        PackedRows<STRIPS, BLOCK_KEYS> probs;
+        UNROLL for (int m = 0; m < STRIPS; m++) add_to_softmax(m, scores[m], probs[m], key);
+        multiply_add<BLOCK_KEYS>(out, probs, by_columns(shared.v));
+      }
+      if (LONG_SUMS && block % BLOCKS_IN_A_SUM == 0) set_aside(earlier, block == 0);
+      key = next_key;
+    }
+    UNROLL for (int m = 0; m < STRIPS; m++) store(m);
+  }
+
+  DEV Band band() const { return p.mask.band(tile.sequence); }
+  DEV int first_key(int block) const { return p.schedule.column_of<BLOCK_KEYS>(tile, block); }
+  DEV float to_log2() const { return p.scoring.unit() * LOG2_E; }
+
+  DEV void start(SetAside<VALUE_DIM> (&earlier)[STRIPS]) {
+    clear(out);
+    UNROLL for (int m = 0; m < STRIPS; m++) {
+      softmax[m].clear();
+      if constexpr (LONG_SUMS) earlier[m].take(out[m], softmax[m]);
+      if constexpr (DROPOUT)
+        UNROLL for (int half = 0; half < 2; half++)
+          query_words[m][half] = Dropout::query_word(p.scoring, tile, 0, row + m * WARP_ROWS + row_in_warp(half));
+    }
+  }
+
+  // Brings the bias and the facts about a block's keys, with `work` under their way from memory.
+  template <class Work> DEV void fetching_facts(int block, int key, Work work) {
+    KeyTerms terms;
+    if constexpr (TILED)
+      Copy<BiasTile, THREADS>{}.start(shared.bias[0], bias_rows(p.bias, tile.query_head, tile.sequence, tile.row, key));
+    if (KEY_TERMS && warp == 0) terms.read(p.scoring, tile, key);
+    if (LISTED && warp == 1)
+      shared.facts[0].bits[0].fetch(p.block_mask, tile.mask_head(), tile.row, key, p.schedule.is_partial(tile, block));
+    work();
+    if ((KEY_TERMS || DROPOUT) && warp == 0) shared.facts[0].write(terms, terms.any(), p.scoring, tile, key);
+  }
+
+  DEV void add_to_softmax(int m, Scores& scores, Packed<BLOCK_KEYS>& probs, int key) {
+    const Place<false> place{tile, head, row + m * WARP_ROWS, key};
+    scale_scores(scores, p.scoring, [](int, float, float) {});
+    if constexpr (TILED) {
+      Packed<BLOCK_KEYS> bias;
+      bias.load(shared.bias[0], place.row - tile.row);
+      scores += bias;
+    }
+    add_terms(scores, p.scoring, place);
+    if constexpr (KEY_TERMS) shared.facts[0].add_terms_to(scores);
+    modify_scores(scores, p.scoring, place, [](int, float, float) {});
+    hide_unkept(scores, p.scoring, place);
+    if constexpr (LISTED) shared.facts[0].bits[0].hide(scores, warp * STRIPS + m, key);
+    const int2 interior = band().interior(place.row);
+    if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
+      band().hide<LEFT_BOUND, false>(scores, place.row, key);
+
+    const u32* words = shared.facts[0].dropout_words + first_column();
+    const auto kept = [&](int i, float probability) {
+      const bool keeps = !DROPOUT || Dropout::keeps(p.scoring, query_words[m][scores.half(i)], words[scores.column(i)]);
+      return keeps ? probability : 0.f;
+    };
+    const Rescale change = softmax[m].add(scores, probs, to_log2(), kept, key == 0);
+    if (change.needed) out[m].scale_rows(change.factor);
+  }
+
+  DEV void set_aside(SetAside<VALUE_DIM> (&earlier)[STRIPS], bool is_last) {
+    UNROLL for (int m = 0; m < STRIPS; m++) earlier[m].add_to(out[m], softmax[m], to_log2());
+    if (is_last) return;
+    UNROLL for (int m = 0; m < STRIPS; m++) earlier[m].take(out[m], softmax[m]);
+    clear(out);
+  }
+
+  DEV void store(int m) const {
+    const Range queries = tile.sequence.queries;
+    const int first = row + m * WARP_ROWS;
+    const float sink = sink_of<PAGED>(p.sinks, tile, head), kept = DROPOUT ? p.scoring.keep_scale : 1.f;
+    const RowTotals total[2] = {softmax[m].finish(0, p.scoring.unit(), sink),
+                                softmax[m].finish(1, p.scoring.unit(), sink)};
+    store_output(out[m], {total[0].inverse * kept, total[1].inverse * kept}, p.out, tile, queries, first, head);
+    store_by_row(p.lse, total[0].lse, total[1].lse, p.scoring, p.mask, tile, queries, first, head);
+    if constexpr (HUGE_TERMS || SPLITS)
+      store_by_row(p.lse_residual, total[0].residual, total[1].residual, p.scoring, p.mask, tile, queries, first, head);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attn_forward(const __grid_constant__ Params p) {
+  extern __shared__ Shared memory[];
+  Shared& shared = memory[0];
+  const auto plan = [&](Tile& tile) {
+    p.schedule.find_keys<BLOCK_QUERIES, BLOCK_KEYS, 8>(tile, p.mask);
+    const Range seen = p.mask.band(tile.sequence).seen();
+    const Head head = {PAGED ? 0 : tile.kv_head.batch, tile.kv_head.group, tile.kv_head.index};
+    const int first = PAGED ? 0 : tile.sequence.keys.start;
+    if (lane() == 0) shared.keys = rows_of(p.k, head, first, seen), shared.values = rows_of(p.v, head, first, seen);
+    return true;
+  };
+  shared.claims.init(p.mask.is_disordered());
+  while (shared.claims.next(p.schedule, p.mask, plan)) Warp{p, shared, warp_index()}.run();
+}

@@ -1,0 +1,125 @@
+"""The backward kernel's variants, and the rule that chooses one for a card."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from attn.backends.cuda.sm80.tiles import (
+    BOOKKEEPING_BYTES,
+    held_choices,
+    shared_room,
+    staging_registers,
+    tile_bytes,
+    work_on_scores,
+)
+from attn.backends.cuda.variants import WARP_ROWS, Bias, Features, Variant
+from attn.core.arithmetic import ceil_div
+
+PAIRS = 4
+REGISTERS = 210  # of 255, for matrices: the rest hold addresses, counters and fragments
+# Strips and queries, the best first. More keys mean fewer additions to dQ, and more queries fewer barriers.
+_SHAPES = ((2, 64), (2, 32), (1, 64), (1, 32), (1, 16))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backward(Variant):
+    FILE = "sm80/backward.cu"
+
+    out_type: torch.dtype = torch.bfloat16
+    shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
+    dbias: bool = False
+    strips: int = 2  # of 16 keys, for each pair of warps
+    block_queries: int = 64
+    held_keys: int = 0  # columns of K, in registers as well
+    held_values: int = 0  # columns of V, in registers alone
+    dout_stages: int = 2
+    dq_strips: int = 2  # by `dq_columns`: the part of dQ that a warp makes at a time
+    dq_columns: int = 32
+    staged: bool = False  # on Turing, the next Q and dO wait in registers
+
+    @property
+    def block_keys(self) -> int:
+        return PAIRS * self.strips * WARP_ROWS
+
+    @property
+    def threads(self) -> int:
+        return 2 * 32 * PAIRS
+
+    @property
+    def shared_bytes(self) -> int:
+        features, keys, queries = self.features, self.block_keys, self.block_queries
+        own = tile_bytes(keys, features.head_dim)
+        own += PAIRS * tile_bytes(keys // PAIRS, features.value_dim - self.held_values)
+        streamed = 2 * tile_bytes(queries, features.head_dim) + self.dout_stages * tile_bytes(
+            queries, features.value_dim
+        )
+        scores = tile_bytes(keys, queries) + keys * queries * (8 if self._learns else 2)
+        bias = tile_bytes(queries, keys) if features.bias is Bias.TILED_BIAS else 0
+        facts = 2 * (16 * max(queries, 32) + 16) + features.bits_bytes(keys, queries)
+        return own + streamed + scores + bias + facts + BOOKKEEPING_BYTES
+
+    @property
+    def value_registers(self) -> float:
+        """An estimate for a value warp, of matrices alone."""
+        features, queries = self.features, self.block_queries
+        own = self.strips * (features.value_dim / 2 + queries / 2 + self.held_keys / 4)
+        work = queries / 4 + queries / 2 * (work_on_scores(features) + 1.5 * self._learns)
+        return own + max(work, self._staging(features.head_dim) - self.strips * queries / 4)
+
+    @property
+    def key_registers(self) -> float:
+        features, queries = self.features, self.block_queries
+        own = self.strips * (features.head_dim / 2 + self.held_values / 4)
+        work = self.strips * queries / 2 + queries / 4 + queries / 2 * (self.dbias + 3 * self._learns)
+        return own + max(work, self.dq_strips * self.dq_columns / 2 + self._staging(features.value_dim) + 8)
+
+    @property
+    def _learns(self) -> bool:
+        return self.features.score_mod is not None and self.features.score_mod.learned_loads > 0
+
+    def _staging(self, columns: int) -> int:
+        return self.staged * staging_registers(self.block_queries, columns, 32 * PAIRS)
+
+    def constants(self) -> dict[str, object]:
+        return super().constants() | {"ordered": False}
+
+    def writing(self, out_type: torch.dtype, shared_keys: bool) -> "Backward":
+        return dataclasses.replace(self, out_type=out_type, shared_keys=shared_keys, splits=shared_keys)
+
+
+@functools.cache
+def choose(features: Features, capability: int, dbias: bool = False) -> Backward | None:
+    return next(fitting(features, capability, dbias), None)
+
+
+def fitting(features: Features, capability: int, dbias: bool = False) -> Iterator[Backward]:
+    """The variants that the card has room for, the best first."""
+    stagings = (True, False) if capability < 80 else (False,)
+    for (strips, queries), staged, stages in itertools.product(_SHAPES, stagings, (2, 1)):
+        tiles = {"strips": strips, "block_queries": queries, "staged": staged, "dout_stages": stages}
+        variant = Backward(features=features, capability=capability, dbias=dbias, **tiles)
+        holding = (dataclasses.replace(variant, held_keys=held) for held in held_choices(features.head_dim))
+        if (found := next((each for each in holding if each.value_registers <= REGISTERS), None)) is None:
+            continue
+        for (dq_strips, dq_columns), held in itertools.product(_dq_parts(found), held_choices(features.value_dim)):
+            variant = dataclasses.replace(found, dq_strips=dq_strips, dq_columns=dq_columns, held_values=held)
+            if variant.key_registers <= REGISTERS and variant.shared_bytes <= shared_room(capability, 1):
+                yield variant
+
+
+def _dq_parts(variant: Backward) -> list[tuple[int, int]]:
+    """Ways to cut a block of dQ, by the time that the busiest key warp takes."""
+    head_dim, all_strips = variant.features.head_dim, variant.block_queries // WARP_ROWS
+
+    def cost(part: tuple[int, int]) -> int:
+        """In products, and loads of fragments, which take about as long."""
+        strips, columns = part
+        rounds = ceil_div(all_strips // strips * ceil_div(head_dim, columns), PAIRS)
+        return rounds * (strips * columns // 8 + strips + ceil_div(columns, 16))
+
+    widths = {ceil_div(head_dim, 8 * count) * 8 for count in (1, 2, 4, 8, 16)}
+    parts = itertools.product(range(1, min(all_strips, 2) + 1), sorted(widths))
+    return sorted(((strips, columns) for strips, columns in parts if strips * columns <= 128), key=cost)

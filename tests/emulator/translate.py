@@ -1,0 +1,98 @@
+"""Compiles a CUDA kernel for the CPU. Each `asm` statement becomes calls of the functions in device.h."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+from attn.jit import disk_cache
+
+HERE = Path(__file__).parent
+DEVICE_H = HERE / "device.h"
+FLAGS = ["-std=c++17", "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-U_FORTIFY_SOURCE"]
+FLAGS += ["-fcf-protection=none"] * (os.uname().machine == "x86_64")  # a shadow stack would stop the coroutines
+FLAGS += os.environ.get("ATTN_EMULATOR_FLAGS", "").split()
+
+ASM = re.compile(r'\basm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', re.DOTALL)
+CONSTRAINT = re.compile(r'"[=+]?[fhlnr]"\s*(?=\()')
+KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(const __grid_constant__ (\w+)')
+
+
+def operands_in(constraints):
+    """The C++ expressions, in the order of their numbers."""
+    for match in CONSTRAINT.finditer(constraints):
+        end = match.end() + 1
+        while constraints.count("(", match.end(), end) > constraints.count(")", match.end(), end):
+            end += 1
+        yield constraints[match.end() : end]
+
+
+def as_cpp(statement, operands):
+    if statement.startswith(".reg .pred"):
+        return f"bool {statement.split()[-1]};"
+    if predicated := re.fullmatch(r"@(\w+) (.*)", statement):
+        return f"if ({predicated[1]}) {as_cpp(predicated[2], operands)}"
+    opcode, _, arguments = statement.partition(" ")
+    name = re.sub(r"\W", "_", opcode)
+    if not re.search(rf"\b{name}\b", DEVICE_H.read_text()):
+        return f'emulator::fail("{opcode} is not emulated");'
+    arguments = re.sub(r"%(\d+)", lambda number: operands[int(number[1])], re.sub(r"[][{}]", "", arguments))
+    return f"instructions::{name}({arguments});"
+
+
+def translated(match):
+    text, operands = "".join(re.findall(r'"([^"]*)"', match[1])), list(operands_in(match[2]))
+    if "again:" in text:
+        return 'emulator::fail("a loop in PTX is not emulated");'
+    statements = filter(None, map(str.strip, text.removeprefix("{").removesuffix("}").split(";")))
+    return "{" + " ".join(as_cpp(each, operands) for each in statements) + "}"
+
+
+def run_gcc(*arguments, text=None):
+    done = subprocess.run(["g++", *FLAGS, *arguments], input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:4000]
+    return done.stdout
+
+
+def library_of(text, *options, mode=ctypes.RTLD_LOCAL):
+    """Kept in attn's own cache of kernels."""
+    identity = hashlib.sha256(DEVICE_H.read_bytes()).hexdigest(), text, FLAGS, options
+    path = disk_cache.path_of(identity, "so")
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, path.name)
+        if (kept := disk_cache.read(path)) is None:
+            run_gcc(*options, "-shared", "-fPIC", f"-I{HERE}", "-o", built, "-x", "c++", "-", text=text)
+            disk_cache.publish(path, built.read_bytes())
+        else:
+            built.write_bytes(kept)
+        return ctypes.CDLL(str(built), mode)
+
+
+@functools.cache
+def runtime():
+    library = library_of((HERE / "runtime.cpp").read_text(), "-O3", mode=ctypes.RTLD_GLOBAL)
+    library.launch.restype = ctypes.c_char_p
+    return library
+
+
+@functools.cache
+def kernels_of(variant):
+    """A library with `run_NAME(params)` for each kernel."""
+    source = variant.source()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in source.files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_text(text)
+        text = run_gcc("-E", "-P", f"-I{folder}", "-x", "c++", Path(folder, source.main))
+    entries = (
+        f'extern "C" void run_{name}(const void* p) {{ {name}(*(const {params}*)p); }}\n'
+        for name, params in KERNEL.findall(text)
+    )
+    text = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)emulator::shared;", ASM.sub(translated, text))
+    runtime()
+    # Kernels of different variants have the same names.
+    return library_of(f'#include "device.h"\n{text}{"".join(entries)}', "-Og", "-Wl,-Bsymbolic", "-fno-gnu-unique")
