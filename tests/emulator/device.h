@@ -1,4 +1,4 @@
-// What a kernel sees of a GPU, on a CPU: CUDA's built-in names, and one function for each PTX instruction.
+// What a kernel sees of a GPU, on a CPU: CUDA's built-in names, and the emulator behind them.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -13,27 +13,70 @@
 
 struct alignas(8) int2 { int x, y; };
 struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct Index { unsigned x; };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
-extern char* const shared;
-// Waits for the warp, and gives the words that each lane brought.
-const uint32_t (*gather(const uint32_t* words, int count))[12];
-bool barrier(int id, int threads, bool vote);
+enum Type { F16, BF16, E4M3, S8 };
+inline int size_of(Type type) { return type < E4M3 ? 2 : 1; }
+struct Box {
+  const void* map;
+  int at[4];
+};
+struct Product {
+  Type type;
+  int width;
+  float* sums;
+  uint64_t a;  // a descriptor, or 0
+  uint32_t a_words[4];
+  uint64_t b;
+  bool keeps, transposes_a, transposes_b;
+};
+
+// threads.cpp
+char* shared();
+uint32_t shared_address(const void* at);
+const uint32_t (*gather(const uint32_t* words, int count))[12];  // waits for the warp, and gives each lane's words
+bool barrier(int id, int threads, bool vote = false, bool waits = true);
+void cluster_barrier();
+void poll();  // lets others run
+void fail(const char* why);
+
+// copies.cpp
+void init_barrier(uint32_t barrier, int arrivals);
+void arrive(uint32_t barrier, int bytes = 0);
+bool has_passed(uint32_t barrier, int parity);
 void copy(uint32_t to, const void* from, int bytes, int present);
 void land_copies();
+void arrive_after_copies(uint32_t barrier);
+void store_in_cluster(uint32_t to, uint4 words, int bytes, uint32_t barrier);
+void copy_in_cluster(uint32_t to, uint32_t from, int bytes, uint32_t barrier);
+void load_box(uint32_t to, Box box, uint32_t barrier);
+void store_box(Box box, uint32_t from);
+void land_stores();
+
+// products.cpp
 void load_matrices(uint32_t* to, uint32_t row, bool transposed);
-void multiply_add(float* d, const uint32_t* a, const uint32_t* b, const float* c, int depth, bool is_bfloat16);
-void fail(const char* why);
+void store_matrices(uint32_t row, const uint32_t* from);
+uint32_t transposed(uint32_t pair);
+void multiply_add(float* d, const uint32_t* a, const uint32_t* b, const float* c, int depth, Type type);
+void start_product(const Product& product);
+void commit_products();
+void await_products(int pending_groups);
 
 template <class To, class From> To bits(From from) { return __builtin_bit_cast(To, from); }
 inline uint16_t to_f16(float x) { return bits<uint16_t>((_Float16)x); }
 inline uint16_t to_bf16(float x) {
   const uint32_t word = bits<uint32_t>(x);
   return x != x ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+}
+inline float from_e4m3(uint8_t code) {
+  const float size = (code & 0x7f) == 0x7f ? NAN : 256 * (float)bits<_Float16>(uint16_t((code & 0x7f) << 7));
+  return code & 0x80 ? -size : size;
 }
 inline float relu(float x) { return x < 0 ? 0 : x; }
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
@@ -51,15 +94,22 @@ template <class A, class B> auto min(A a, B b) -> decltype(a + b) { return a != 
 template <class A, class B> auto max(A a, B b) -> decltype(a + b) { return a != a || b > a ? b : a; }
 template <class T> T __ldg(const T* at) { return *emulator::aligned<T>(at); }
 template <class T> T __ldcg(const T* at) { return __ldg(at); }
-inline uint32_t __cvta_generic_to_shared(const void* at) { return (const char*)at - emulator::shared; }
+template <class T> T __ldcs(const T* at) { return __ldg(at); }
+inline uint32_t __cvta_generic_to_shared(const void* at) { return emulator::shared_address(at); }
 inline float __int_as_float(int x) { return emulator::bits<float>(x); }
 inline float __uint_as_float(unsigned x) { return emulator::bits<float>(x); }
 inline int __float_as_int(float x) { return emulator::bits<int>(x); }
+inline unsigned __float_as_uint(float x) { return emulator::bits<unsigned>(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t)a * b >> 32; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
-inline long long clock64() { return emulator::fail("a clock"), 0; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  unsigned word = 0;
+  for (int n = 0; n < 4; n++) word |= (((uint64_t)high << 32 | low) >> 8 * (choices >> 4 * n & 7) & 0xff) << 8 * n;
+  return word;
+}
+inline long long clock64() { static long long cycles; return emulator::poll(), cycles += 1 << 12; }
 #define __logf logf
 #define __log2f log2f
 #define __sinf sinf
@@ -78,63 +128,10 @@ template <class T> T __shfl_up_sync(unsigned, T own, unsigned gap) {
 unsigned __ballot_sync(unsigned, bool vote);
 inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) != 0; }
 inline bool __all_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote) == lanes; }
+template <class T> T __reduce_max_sync(unsigned lanes, T own) {
+  for (int gap = 1; gap < 32; gap *= 2) own = max(own, __shfl_xor_sync(lanes, own, gap));
+  return own;
+}
+inline void __syncthreads() { emulator::barrier(0, blockDim.x); }
 inline void __syncwarp() { emulator::gather(nullptr, 0); }
 inline bool __syncthreads_or(bool vote) { return emulator::barrier(0, blockDim.x, vote); }
-
-// Named for their opcodes, with their operands in PTX's order.
-namespace instructions {
-using namespace emulator;
-using Word = uint32_t;
-
-inline void ex2_approx_ftz_f32(float& y, float x) { y = flushed(exp2f(x)); }
-inline void lg2_approx_ftz_f32(float& y, float x) { y = log2f(flushed(x)); }
-inline void rcp_approx_ftz_f32(float& y, float x) { y = flushed(1 / flushed(x)); }
-inline void sqrt_approx_ftz_f32(float& y, float x) { y = sqrtf(flushed(x)); }
-inline void rsqrt_approx_ftz_f32(float& y, float x) { y = rsqrtf(flushed(x)); }
-inline void min_NaN_f32(float& y, float a, float b) { y = a != a || a < b ? a : b; }
-inline void setp_ne_b32(bool& p, Word a, Word b) { p = a != b; }
-inline void cvt_f32_f16(float& y, uint16_t x) { y = bits<_Float16>(x); }
-inline void cvt_rn_f16_f32(uint16_t& y, float x) { y = to_f16(x); }
-inline void cvt_rn_f16x2_f32(Word& y, float high, float low) { y = to_f16(high) << 16 | to_f16(low); }
-inline void cvt_rn_bf16x2_f32(Word& y, float high, float low) { y = to_bf16(high) << 16 | to_bf16(low); }
-inline void cvt_rn_relu_f16x2_f32(Word& y, float high, float low) { cvt_rn_f16x2_f32(y, relu(high), relu(low)); }
-inline void cvt_rn_relu_bf16x2_f32(Word& y, float high, float low) { cvt_rn_bf16x2_f32(y, relu(high), relu(low)); }
-
-inline void bar_sync(int id, int threads) { barrier(id, threads, false); }
-inline void cp_async_ca_shared_global(Word to, const void* from, int bytes, int present) {
-  copy(to, from, bytes, present);
-}
-constexpr auto cp_async_cg_shared_global_L2__128B = cp_async_ca_shared_global;
-inline void cp_async_wait_all() { land_copies(); }
-inline void st_global_f32(void* to, float a) { *aligned<float>(to) = a; }
-inline void st_global_v2_f32(void* to, float a, float b) { *aligned<uint2>(to) = {bits<Word>(a), bits<Word>(b)}; }
-inline void st_global_v4_b32(void* to, Word a, Word b, Word c, Word d) { *aligned<uint4>(to) = {a, b, c, d}; }
-inline void red_global_add_f32(void* to, float a) { *aligned<float>(to) += a; }
-
-template <bool TRANSPOSED> void ldmatrix(Word& a, Word& b, Word& c, Word& d, Word row) {
-  Word words[4];
-  load_matrices(words, row, TRANSPOSED);
-  a = words[0], b = words[1], c = words[2], d = words[3];
-}
-constexpr auto ldmatrix_sync_aligned_m8n8_x4_shared_b16 = ldmatrix<false>;
-constexpr auto ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16 = ldmatrix<true>;
-
-template <bool IS_BFLOAT16, int DEPTH = 16>
-void mma(float& d0, float& d1, float& d2, float& d3, Word a0, Word a1, Word a2, Word a3, Word b0, Word b1, float c0,
-         float c1, float c2, float c3) {
-  const Word a[4] = {a0, a1, a2, a3}, b[2] = {b0, b1};
-  const float c[4] = {c0, c1, c2, c3};
-  float d[4];
-  multiply_add(d, a, b, c, DEPTH, IS_BFLOAT16);
-  d0 = d[0], d1 = d[1], d2 = d[2], d3 = d[3];
-}
-template <bool IS_BFLOAT16>
-void short_mma(float& d0, float& d1, float& d2, float& d3, Word a0, Word a1, Word b, float c0, float c1, float c2,
-               float c3) {
-  mma<IS_BFLOAT16, 8>(d0, d1, d2, d3, a0, a1, 0, 0, b, 0, c0, c1, c2, c3);
-}
-constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 = mma<false>;
-constexpr auto mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 = mma<true>;
-constexpr auto mma_sync_aligned_m16n8k8_row_col_f32_f16_f16_f32 = short_mma<false>;
-constexpr auto mma_sync_aligned_m16n8k8_row_col_f32_bf16_bf16_f32 = short_mma<true>;
-}  // namespace instructions

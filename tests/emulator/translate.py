@@ -1,8 +1,7 @@
-"""Compiles a CUDA kernel for the CPU. Each `asm` statement becomes calls of the functions in device.h."""
+"""Compiles a CUDA kernel for the CPU. Each `asm` statement becomes calls of the functions in instructions.h."""
 
 import ctypes
 import functools
-import hashlib
 import os
 import re
 import subprocess
@@ -12,13 +11,16 @@ from pathlib import Path
 from attn.jit import disk_cache
 
 HERE = Path(__file__).parent
-DEVICE_H = HERE / "device.h"
 FLAGS = ["-std=c++17", "-w", "-fno-strict-aliasing", "-fwrapv", "-ffp-contract=off", "-U_FORTIFY_SOURCE"]
 FLAGS += ["-fcf-protection=none"] * (os.uname().machine == "x86_64")  # a shadow stack would stop the coroutines
 FLAGS += os.environ.get("ATTN_EMULATOR_FLAGS", "").split()
 
 ASM = re.compile(r'\basm(?: volatile)?\(((?:\s*"[^"]*")+)(.*?)\);', re.DOTALL)
 CONSTRAINT = re.compile(r'"[=+]?[fhlnr]"\s*(?=\()')
+WGMMA = re.compile(
+    r"wgmma\.mma_async\S*\.m64n(?P<width>\d+)k\S*\.(?P<kind>\w+) "
+    r"\{(?P<sums>%0).*?\}, (?P<a>\{.*\}|%\d+), (?P<b>%\d+), p(?P<options>.*)"
+)
 KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(const __grid_constant__ (\w+)')
 
 
@@ -31,25 +33,43 @@ def operands_in(constraints):
         yield constraints[match.end() : end]
 
 
-def as_cpp(statement, operands):
-    if statement.startswith(".reg .pred"):
-        return f"bool {statement.split()[-1]};"
-    if predicated := re.fullmatch(r"@(\w+) (.*)", statement):
-        return f"if ({predicated[1]}) {as_cpp(predicated[2], operands)}"
+def as_cpp(statement):
+    """With the operands still as numbers."""
+    if declared := re.fullmatch(r"\.reg \.(\w+) (\w+)", statement):
+        return f"{'bool' if declared[1] == 'pred' else 'uint32_t'} {declared[2]};"
+    if statement.startswith("again:"):
+        return f"again: {as_cpp(statement.removeprefix('again: '))}"
+    if statement == "bra again":
+        return "{ emulator::poll(); goto again; }"
+    if predicated := re.fullmatch(r"@(!?\w+) (.*)", statement):
+        return f"if ({predicated[1]}) {as_cpp(predicated[2])}"
+    if product := WGMMA.fullmatch(statement):
+        return product_as_cpp(**product.groupdict())
     opcode, _, arguments = statement.partition(" ")
     name = re.sub(r"\W", "_", opcode)
-    if not re.search(rf"\b{name}\b", DEVICE_H.read_text()):
+    if not re.search(rf"\b{name}\b", own_files()["instructions.h"]):
         return f'emulator::fail("{opcode} is not emulated");'
-    arguments = re.sub(r"%(\d+)", lambda number: operands[int(number[1])], re.sub(r"[][{}]", "", arguments))
-    return f"instructions::{name}({arguments});"
+    return f"instructions::{name}({re.sub(r'[][{}]|^_[,|]', '', arguments)});"
+
+
+def product_as_cpp(width, kind, sums, a, b, options):
+    in_registers = a.startswith("{")
+    transposes = ["0"] * in_registers + options.split(", ")[3:]  # after an empty one and two signs
+    left = f"0, {a}" if in_registers else f"{a}, {{}}"
+    fields = f"emulator::{kind.upper()}, {width}, (float*)&{sums}, {left}, {b}, p", *transposes
+    return f"emulator::start_product({{{', '.join(fields)}}});"
 
 
 def translated(match):
     text, operands = "".join(re.findall(r'"([^"]*)"', match[1])), list(operands_in(match[2]))
-    if "again:" in text:
-        return 'emulator::fail("a loop in PTX is not emulated");'
     statements = filter(None, map(str.strip, text.removeprefix("{").removesuffix("}").split(";")))
-    return "{" + " ".join(as_cpp(each, operands) for each in statements) + "}"
+    body = re.sub(r"%(\d+)", lambda number: operands[int(number[1])], " ".join(map(as_cpp, statements)))
+    return f"{{ {'__label__ again; ' * ('again:' in text)}{body} }}"
+
+
+@functools.cache
+def own_files():
+    return {path.name: path.read_text() for pattern in ("*.h", "*.cpp") for path in sorted(HERE.glob(pattern))}
 
 
 def run_gcc(*arguments, text=None):
@@ -60,7 +80,7 @@ def run_gcc(*arguments, text=None):
 
 def library_of(text, *options, mode=ctypes.RTLD_LOCAL):
     """Kept in attn's own cache of kernels."""
-    identity = hashlib.sha256(DEVICE_H.read_bytes()).hexdigest(), text, FLAGS, options
+    identity = [each for name, each in own_files().items() if name.endswith('.h')], text, FLAGS, options
     path = disk_cache.path_of(identity, "so")
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, path.name)
@@ -74,7 +94,8 @@ def library_of(text, *options, mode=ctypes.RTLD_LOCAL):
 
 @functools.cache
 def runtime():
-    library = library_of((HERE / "runtime.cpp").read_text(), "-O3", mode=ctypes.RTLD_GLOBAL)
+    sources = "".join(text for name, text in own_files().items() if name.endswith(".cpp"))
+    library = library_of(sources, "-O3", mode=ctypes.RTLD_GLOBAL)
     library.launch.restype = ctypes.c_char_p
     return library
 
@@ -92,7 +113,7 @@ def kernels_of(variant):
         f'extern "C" void run_{name}(const void* p) {{ {name}(*(const {params}*)p); }}\n'
         for name, params in KERNEL.findall(text)
     )
-    text = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)emulator::shared;", ASM.sub(translated, text))
+    text = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)emulator::shared();", ASM.sub(translated, text))
     runtime()
     # Kernels of different variants have the same names.
-    return library_of(f'#include "device.h"\n{text}{"".join(entries)}', "-Og", "-Wl,-Bsymbolic", "-fno-gnu-unique")
+    return library_of(f'#include "instructions.h"\n{text}{"".join(entries)}', "-Og", "-Wl,-Bsymbolic", "-fno-gnu-unique")

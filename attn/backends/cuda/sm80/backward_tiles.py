@@ -10,6 +10,7 @@ import torch
 from attn.backends.cuda.sm80.tiles import (
     BOOKKEEPING_BYTES,
     held_choices,
+    register_room,
     shared_room,
     staging_registers,
     tile_bytes,
@@ -19,7 +20,6 @@ from attn.backends.cuda.variants import WARP_ROWS, Bias, Features, Variant
 from attn.core.arithmetic import ceil_div
 
 PAIRS = 4
-REGISTERS = 210  # of 255, for matrices: the rest hold addresses, counters and fragments
 # Strips and queries, the best first. More keys mean fewer additions to dQ, and more queries fewer barriers.
 _SHAPES = ((2, 64), (2, 32), (1, 64), (1, 32), (1, 16))
 
@@ -66,15 +66,15 @@ class Backward(Variant):
         """An estimate for a value warp, of matrices alone."""
         features, queries = self.features, self.block_queries
         own = self.strips * (features.value_dim / 2 + queries / 2 + self.held_keys / 4)
-        work = queries / 4 + queries / 2 * (work_on_scores(features) + 1.5 * self._learns)
+        work = queries / 2 * (work_on_scores(features) + 1.5 * self._learns)
         return own + max(work, self._staging(features.head_dim) - self.strips * queries / 4)
 
     @property
     def key_registers(self) -> float:
         features, queries = self.features, self.block_queries
         own = self.strips * (features.head_dim / 2 + self.held_values / 4)
-        work = self.strips * queries / 2 + queries / 4 + queries / 2 * (self.dbias + 3 * self._learns)
-        return own + max(work, self.dq_strips * self.dq_columns / 2 + self._staging(features.value_dim) + 8)
+        work = self.strips * queries / 2 + queries / 2 * (self.dbias + 3 * self._learns)
+        return own + max(work, self.dq_strips * self.dq_columns / 2 + self._staging(features.value_dim))
 
     @property
     def _learns(self) -> bool:
@@ -98,15 +98,16 @@ def choose(features: Features, capability: int, dbias: bool = False) -> Backward
 def fitting(features: Features, capability: int, dbias: bool = False) -> Iterator[Backward]:
     """The variants that the card has room for, the best first."""
     stagings = (True, False) if capability < 80 else (False,)
+    room = register_room(capability)
     for (strips, queries), staged, stages in itertools.product(_SHAPES, stagings, (2, 1)):
         tiles = {"strips": strips, "block_queries": queries, "staged": staged, "dout_stages": stages}
         variant = Backward(features=features, capability=capability, dbias=dbias, **tiles)
         holding = (dataclasses.replace(variant, held_keys=held) for held in held_choices(features.head_dim))
-        if (found := next((each for each in holding if each.value_registers <= REGISTERS), None)) is None:
+        if (found := next((each for each in holding if each.value_registers <= room), None)) is None:
             continue
         for (dq_strips, dq_columns), held in itertools.product(_dq_parts(found), held_choices(features.value_dim)):
             variant = dataclasses.replace(found, dq_strips=dq_strips, dq_columns=dq_columns, held_values=held)
-            if variant.key_registers <= REGISTERS and variant.shared_bytes <= shared_room(capability, 1):
+            if variant.key_registers <= room and variant.shared_bytes <= shared_room(capability, 1):
                 yield variant
 
 

@@ -12,6 +12,7 @@ import torch
 from attn.backends.cuda.sm80.tiles import (
     BOOKKEEPING_BYTES,
     held_choices,
+    register_room,
     shared_room,
     staging_registers,
     tile_bytes,
@@ -20,7 +21,6 @@ from attn.backends.cuda.sm80.tiles import (
 from attn.backends.cuda.variants import WARP_ROWS, Bias, Features, Variant
 
 FEW_QUERIES = WARP_ROWS
-REGISTERS = 210  # of 255, for matrices: the rest hold addresses, counters and fragments
 # Warps, strips and resident blocks, the best first. Two strips halve the reads of K and V from shared memory, and two
 # blocks cover each other's softmax. One strip needs 8 warps, or its tiles would read more than L2 can give.
 _SHAPES = ((4, 2, 2), (8, 2, 1), (8, 1, 1), (4, 1, 1))
@@ -42,6 +42,7 @@ class Forward(Variant):
     block_keys: int = 64
     held_columns: int = 0  # of Q, in registers
     staged: bool = False  # on Turing, the next K or V waits in registers
+    crowded: bool = False  # guessing the maximum holds scores and probabilities at once, so only the last strip does
 
     @property
     def block_queries(self) -> int:
@@ -67,7 +68,8 @@ class Forward(Variant):
         own = self.strips * (features.value_dim / 2 + keys / 2 + self.held_columns / 4)
         staging = staging_registers(keys, max(features.head_dim, features.value_dim), self.threads)
         lookups = 8 * (self.paged + self.long_sums)
-        return own + keys / 4 + keys / 2 * work_on_scores(features) + self.staged * staging + lookups
+        work = keys / 4 * (not self.crowded) + keys / 2 * work_on_scores(features)
+        return own + work + self.staged * staging + lookups
 
 
 class Outline(NamedTuple):
@@ -93,11 +95,10 @@ def fitting(features: Features, capability: int, outline: Outline, decoding_head
     stagings = (True, False) if capability < 80 else (False,)
     for (warps, strips, blocks), staged, keys in itertools.product(shapes, stagings, (64, 32)):
         tiles = {"warps": warps, "strips": strips, "resident_blocks": blocks, "staged": staged, "block_keys": keys}
-        for held in held_choices(features.head_dim):
-            variant = Forward(
-                features=features, capability=capability, heads=heads, held_columns=held, **tiles, **outline._asdict()
-            )
-            if variant.registers <= REGISTERS and variant.shared_bytes <= shared_room(capability, blocks):
+        variant = Forward(features=features, capability=capability, heads=heads, **tiles, **outline._asdict())
+        for crowded, held in itertools.product((False, True)[:strips], held_choices(features.head_dim)):
+            variant = dataclasses.replace(variant, crowded=crowded, held_columns=held)
+            if variant.registers <= register_room(capability) and variant.shared_bytes <= shared_room(capability, blocks):
                 yield variant
 
 

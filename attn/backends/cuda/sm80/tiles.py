@@ -15,6 +15,11 @@ def shared_room(capability: int, resident_blocks: int) -> int:
     return (SHARED_BYTES[capability] + reserved) // resident_blocks - reserved
 
 
+def register_room(capability: int) -> int:
+    """Of a thread's 255, for matrices. The rest hold addresses, counters and fragments, and on Turing, copies."""
+    return 192 if capability >= 80 else 184
+
+
 def tile_bytes(rows: int, columns: int) -> int:
     """Of a `SharedTile`."""
     swizzled = columns >= 16 and columns.bit_count() == 1

@@ -151,7 +151,7 @@ struct ValueWarp : Pair {
   // Brings all that `recompute` needs of a block, with `work` under its way from memory.
   template <class Work> DEV void fetching_facts(Step step, int stage, Work work) const {
     const int query = exists(step) ? first_query(step) : 0;
-    QueryTotals totals;
+    QueryTotals totals{};
     if (exists(step)) {
       const Head head = tile.query_head.plus(step.head);
       if constexpr (TILED)

@@ -30,7 +30,7 @@ DEV Rows rows_of(const Strided& tensor, Head head, int first, Range present) {
 // Turing has no asynchronous copies, so there the rows wait in registers if they are STAGED, and else land at once.
 template <class Tile, int COPIERS, bool STAGED = false> struct Copy {
   static constexpr int PIECES = Tile::COLUMNS / 8, STEP = COPIERS / PIECES, PASSES = ceil_div(Tile::ROWS, STEP);
-  uint4 staged[PASSES];
+  uint4 staged[PASSES] = {};
 
   template <class Source> DEV void start(Tile& tile, const Source& source) {
     for_each_piece(tile, [&](int pass, int row, int column, u32 to) {

@@ -96,22 +96,22 @@ struct Warp {
     start(earlier);
 
     for (; block >= 0; block--) {
-      const bool sees_block = key < reach.end() && key + BLOCK_KEYS > reach.start;
       const int next_key = LISTED ? first_key(max(block - 1, 0)) : key - BLOCK_KEYS;
-      Scores scores[STRIPS];
-      key_copy.finish(shared.k);
-      sync_block();
-
-      value_copy.start(shared.v, block_of(p, p.v, shared.values, tile, key));
-      fetching_facts(block, key, [&] { if (sees_block) multiply<HEAD_DIM>(scores, q, by_rows(shared.k)); });
-      value_copy.finish(shared.v);
-      sync_block();
-
-      if (block > 0) key_copy.start(shared.k, block_of(p, p.k, shared.keys, tile, next_key));
-      if (sees_block) {
-        PackedRows<STRIPS, BLOCK_KEYS> probs;
-        UNROLL for (int m = 0; m < STRIPS; m++) add_to_softmax(m, scores[m], probs[m], key);
-        multiply_add<BLOCK_KEYS>(out, probs, by_columns(shared.v));
+      const auto copying = [&](auto with_keys, auto with_values) {
+        key_copy.finish(shared.k);
+        sync_block();
+        value_copy.start(shared.v, block_of(p, p.v, shared.values, tile, key));
+        fetching_facts(block, key, with_keys);
+        value_copy.finish(shared.v);
+        sync_block();
+        if (block > 0) key_copy.start(shared.k, block_of(p, p.k, shared.keys, tile, next_key));
+        with_values();
+      };
+      if (__any_sync(ALL_LANES, key < reach.end() && key + BLOCK_KEYS > reach.start)) {
+        Scores scores[STRIPS];
+        copying([&] { multiply<HEAD_DIM>(scores, q, by_rows(shared.k)); }, [&] { add_values(scores, key); });
+      } else {
+        copying([] {}, [] {});  // for the other warps
       }
       if (LONG_SUMS && block % BLOCKS_IN_A_SUM == 0) set_aside(earlier, block == 0);
       key = next_key;
@@ -136,7 +136,7 @@ struct Warp {
 
   // Brings the bias and the facts about a block's keys, with `work` under their way from memory.
   template <class Work> DEV void fetching_facts(int block, int key, Work work) {
-    KeyTerms terms;
+    KeyTerms terms{};
     if constexpr (TILED)
       Copy<BiasTile, THREADS>{}.start(shared.bias[0], bias_rows(p.bias, tile.query_head, tile.sequence, tile.row, key));
     if (KEY_TERMS && warp == 0) terms.read(p.scoring, tile, key);
@@ -144,6 +144,12 @@ struct Warp {
       shared.facts[0].bits[0].fetch(p.block_mask, tile.mask_head(), tile.row, key, p.schedule.is_partial(tile, block));
     work();
     if ((KEY_TERMS || DROPOUT) && warp == 0) shared.facts[0].write(terms, terms.any(), p.scoring, tile, key);
+  }
+
+  DEV void add_values(Scores (&scores)[STRIPS], int key) {
+    PackedRows<STRIPS, BLOCK_KEYS> probs;
+    UNROLL for (int m = 0; m < STRIPS; m++) add_to_softmax(m, scores[m], probs[m], key);
+    multiply_add<BLOCK_KEYS>(out, probs, by_columns(shared.v));
   }
 
   DEV void add_to_softmax(int m, Scores& scores, Packed<BLOCK_KEYS>& probs, int key) {
@@ -168,7 +174,8 @@ struct Warp {
       const bool keeps = !DROPOUT || Dropout::keeps(p.scoring, query_words[m][scores.half(i)], words[scores.column(i)]);
       return keeps ? probability : 0.f;
     };
-    const Rescale change = softmax[m].add(scores, probs, to_log2(), kept, key == 0);
+    const bool searches = CROWDED && m + 1 < STRIPS || __any_sync(ALL_LANES, key == 0);
+    const Rescale change = softmax[m].add(scores, probs, to_log2(), kept, searches);
     if (change.needed) out[m].scale_rows(change.factor);
   }
 
