@@ -84,15 +84,19 @@ def shared_gpu_memory():
 
 def pytest_runtest_setup(item):
     for marker in item.iter_markers():
-        if reason := _missing_for(marker.name):
+        if reason := _missing_for(marker.name, marker.args):
             pytest.skip(reason)
 
 
-def _missing_for(marker):
+def _missing_for(marker, names):
+    from tests.harness.case import TARGET
+
     if marker in ("gpu", "hopper") and not HAS_GPU:
         return "needs a GPU, and torch sees none"
-    if marker == "hopper" and (torch.version.hip or torch.cuda.get_device_capability() != (9, 0)):
-        return f"needs an sm_90 GPU, not {torch.cuda.get_device_name()}"
+    if marker == "hopper" and TARGET.arch != "sm_90":
+        return f"needs an sm_90 GPU, not {TARGET}"
+    if marker == "target" and TARGET.arch not in names:
+        return f"needs one of {', '.join(names)} as the GPU or as ATTN_TARGET"
     if marker == "download" and os.environ.get("ATTN_TEST_DOWNLOADS") != "1":
         return "downloads a model; set ATTN_TEST_DOWNLOADS=1 to allow that"
     return None

@@ -17,8 +17,8 @@ struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
-struct Index { unsigned x; };
-extern Index threadIdx, blockIdx, blockDim, gridDim;
+struct uint3 { unsigned x; };
+extern uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 enum Type { F16, BF16, E4M3, S8 };
@@ -85,8 +85,9 @@ template <class T> T* aligned(const void* at) {
   return (T*)at;
 }
 template <class T> T from_lane(T own, int lane) {
-  const uint32_t word = bits<uint32_t>(own);
-  return bits<T>(gather(&word, 1)[lane % 32][0]);
+  uint32_t words[2];
+  memcpy(words, &own, sizeof own);
+  return *(const T*)gather(words, sizeof own / 4)[lane % 32];
 }
 }  // namespace emulator
 

@@ -75,11 +75,12 @@ inline void st_async_shared__cluster_mbarrier__complete_tx__bytes_v4_f32(Word to
                                                                          Word barrier) {
   store_in_cluster(to, bits<uint4>(float4{a, b, c, d}), 16, barrier);
 }
-inline void cp_async_bulk_tensor_4d_shared__cluster_global_mbarrier__complete_tx__bytes(Word to, const void* map, int x,
-                                                                                        int y, int z, int w, Word barrier) {
+inline void cp_async_bulk_tensor_4d_shared__cluster_global_mbarrier__complete_tx__bytes(
+    Word to, const void* map, int x, int y, int z, int w, Word barrier) {
   load_box(to, {map, {x, y, z, w}}, barrier);
 }
-inline void cp_async_bulk_tensor_4d_global_shared__cta_bulk_group(const void* map, int x, int y, int z, int w, Word from) {
+inline void cp_async_bulk_tensor_4d_global_shared__cta_bulk_group(
+    const void* map, int x, int y, int z, int w, Word from) {
   store_box({map, {x, y, z, w}}, from);
 }
 inline void cp_async_bulk_wait_group_read(int) { land_stores(); }

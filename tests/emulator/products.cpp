@@ -35,7 +35,8 @@ float described(uint64_t descriptor, int outer, int k, bool transposed, Type typ
   const uint32_t offset = transposed ? outer / 64 * field(16) + outer % 64 * 2 + k / 8 * field(32) + k % 8 * 128
                                      : outer / 8 * field(32) + outer % 8 * 128 + k * size_of(type);
   const uint32_t address = swizzled(field(0) + offset, 128);
-  if (descriptor >> 62 != 1 || address >= shared_size) fail("a descriptor outside shared memory, or of another swizzle");
+  if (descriptor >> 62 != 1 || address >= shared_size)
+    fail("a descriptor outside shared memory, or of another swizzle");
   uint16_t code;
   memcpy(&code, block->shared + address, 2);
   return value_of(code, type);
@@ -55,7 +56,9 @@ template <class Left, class Right> void multiply(int width, int depth, Left left
 }
 
 // Element i of a lane's accumulator.
-float product_for(int lane, int i) { return own_warp().sums[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2]; }
+float product_for(int lane, int i) {
+  return own_warp().sums[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
+}
 
 // For all the warp's lanes.
 void run_product(Thread* lanes, size_t n) {

@@ -8,7 +8,7 @@
 
 #include "machine.h"
 
-Index threadIdx, blockIdx, blockDim, gridDim;
+uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 namespace {

@@ -80,7 +80,7 @@ def run_gcc(*arguments, text=None):
 
 def library_of(text, *options, mode=ctypes.RTLD_LOCAL):
     """Kept in attn's own cache of kernels."""
-    identity = [each for name, each in own_files().items() if name.endswith('.h')], text, FLAGS, options
+    identity = [each for name, each in own_files().items() if name.endswith(".h")], text, FLAGS, options
     path = disk_cache.path_of(identity, "so")
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, path.name)
@@ -89,7 +89,7 @@ def library_of(text, *options, mode=ctypes.RTLD_LOCAL):
             disk_cache.publish(path, built.read_bytes())
         else:
             built.write_bytes(kept)
-        return ctypes.CDLL(str(built), mode)
+        return ctypes.PyDLL(str(built), mode)  # which keeps the GIL, so that one launch runs at a time
 
 
 @functools.cache
@@ -113,7 +113,11 @@ def kernels_of(variant):
         f'extern "C" void run_{name}(const void* p) {{ {name}(*(const {params}*)p); }}\n'
         for name, params in KERNEL.findall(text)
     )
-    text = re.sub(r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)emulator::shared();", ASM.sub(translated, text))
+    text = re.sub(
+        r"extern __shared__ (\w+) (\w+)\[\];", r"\1* \2 = (\1*)emulator::shared();", ASM.sub(translated, text)
+    )
     runtime()
     # Kernels of different variants have the same names.
-    return library_of(f'#include "instructions.h"\n{text}{"".join(entries)}', "-Og", "-Wl,-Bsymbolic", "-fno-gnu-unique")
+    return library_of(
+        f'#include "instructions.h"\n{text}{"".join(entries)}', "-Og", "-Wl,-Bsymbolic", "-fno-gnu-unique"
+    )

@@ -33,9 +33,15 @@ def _sm80_machine_refusals(target: Target) -> Iterator[Refusal]:
     if target.capability not in sm80_tiles.CAPABILITIES:
         yield Refusal(f"needs an NVIDIA GPU from Turing to Hopper, or a consumer Blackwell one, not {target}")
     elif not target.asked_for:
-        yield Refusal(f"has not passed on a GPU as {target} yet, so it runs there only with ATTN_TARGET={target}")
+        yield _untried(str(target), target)
     elif target.here:
-        yield from _installation_refusals()
+        yield from (missing := list(_installation_refusals()))
+        if not missing and target.capability >= 120 and (version := nvrtc.load().version) < (12, 8):
+            yield Refusal("needs NVRTC 12.8 or later for {}, not {}.{}".format(target, *version))
+
+
+def _untried(what: str, target: Target) -> Refusal:
+    return Refusal(f"has not passed on a GPU for {what} yet, and runs only with ATTN_TARGET={target}")
 
 
 def _installation_refusals() -> Iterator[Refusal]:
@@ -71,31 +77,30 @@ def _operand_refusals(spec: Spec) -> Iterator[Refusal]:
 def _tiled_refusals(spec: Spec, widest: int) -> Iterator[Refusal]:
     problem = spec.problem
     yield from _operand_refusals(spec)
-    if problem.quantized:
-        yield Refusal("does not read quantized keys and values")
     for width in dict.fromkeys((problem.query.shape[-1], spec.outputs.out.shape[-1])):
         if width % 8 or width > widest:
             yield Refusal(f"takes head dimensions that are multiples of 8 up to {widest}, not {width}")
-    if spec.gradients is not None and problem.mask.paged:
-        yield Refusal("has no backward pass over pages")
+    if spec.gradients is not None and (problem.mask.paged or problem.quantized):
+        yield Refusal("has no backward pass over pages or codes")
 
 
 def _hopper_refusals(spec: Spec) -> Iterator[Refusal]:
-    mask = spec.problem.mask
     yield from _tiled_refusals(spec, 512 if spec.gradients is None else 256)
     yield from block_lists.refusals(spec.problem, 128, 32)
     if spec.gradients is not None:
         yield from backward.refusals(spec.problem, spec.gradients, spec.deterministic)
-    elif mask.page_size % 16:
-        yield Refusal(f"takes pages whose size is a multiple of 16, not {mask.page_size}")
-    elif mask.paged and mask.k_starts is not None:
-        yield Refusal("takes paged sequences only from the start of their first page")
+    elif forward.gathers(spec.problem):
+        yield from forward.gathering_refusals(spec.problem)
+        if not spec.target.asked_for:
+            yield _untried("codes, or pages that are not whole multiples of 16 keys", spec.target)
 
 
 def _sm80_refusals(spec: Spec) -> list[Refusal]:
     found = [*_tiled_refusals(spec, sm80_tiles.WIDEST), *block_lists.refusals(spec.problem, 64, 16)]
-    if spec.target.capability < 80 and spec.problem.query.dtype is torch.bfloat16:
-        found.append(Refusal(f"takes only float16 on {spec.target}, whose tensor cores have no bfloat16"))
+    if spec.problem.quantized:
+        found.append(Refusal("does not read quantized keys and values on this card"))
+    if spec.target.capability < 80 and torch.bfloat16 in (spec.problem.query.dtype, spec.outputs.out.dtype):
+        found.append(Refusal(f"has no instructions for bfloat16 on {spec.target}"))
     if spec.gradients is not None and not found:
         found += sm80_backward.refusals(spec.problem, spec.gradients, spec.deterministic, spec.target.capability)
     return found

@@ -3,16 +3,15 @@
 import os
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from attn.backends.base import Refusal
 from attn.backends.cuda import decode_tiles, launch, params
-from attn.backends.cuda.decode_tiles import MOST_ROWS, PAGE_RUN, WIDTHS, Coding, Decode, Outline
+from attn.backends.cuda.codings import codings
+from attn.backends.cuda.decode_tiles import MOST_ROWS, PAGE_RUN, WIDTHS, Decode, Outline
 from attn.backends.cuda.variants import CHUNK
 from attn.core.arithmetic import ceil_div
-from attn.core.bound import most, multiple_of
-from attn.core.bound_tensor import row_alignment
+from attn.core.bound import most
 from attn.core.problem import Coefficients, Outputs, Problem
 
 IDLE_KEYS = 128  # what starting a unit is taken to cost
@@ -48,32 +47,6 @@ def step_refusals(problem: Problem, keys: int, heads_in_a_unit: int) -> Iterator
 
 def _rows(problem: Problem) -> int:
     return problem.likely_queries * problem.sharing
-
-
-def codings(problem: Problem) -> tuple[Coding | None, Coding | None]:
-    return _coding(problem.key, problem.key_coefficients), _coding(problem.value, problem.value_coefficients)
-
-
-def _coding(codes: Tensor, coefficients: Coefficients | None) -> Coding | None:
-    if coefficients is None:
-        return Coding(codes.dtype)
-    scale, shift, small_strides = coefficients
-    groups = scale.shape[-1]
-    if codes.dtype is torch.uint8:
-        if shift is None or {scale.dtype, shift.dtype} != {torch.float16} or groups not in (1, 2, 4, 8):
-            return None
-    elif groups > 1 or shift is not None:
-        return None
-    elif not any(params.byte_strides(scale)[:2]):
-        return Coding(codes.dtype, coefficient=scale.dtype)
-    reachable = small_strides and all(_can_copy(each) for each in (scale, shift) if each is not None)
-    return Coding(codes.dtype, groups, scale.dtype) if reachable and codes.shape[-1] >= 16 * groups else None
-
-
-def _can_copy(coefficients: Tensor) -> bool:
-    """A lone 16-bit coefficient is copied with its neighbour, so it must be in the same half of a word in each row."""
-    aligned = row_alignment(coefficients) >= coefficients.shape[-1] * coefficients.itemsize
-    return aligned and all(multiple_of(step) % 4 == 0 for step in params.byte_strides(coefficients)[:2])
 
 
 def variant_for(problem: Problem, out: Tensor) -> Decode:

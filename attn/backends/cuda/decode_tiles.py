@@ -5,30 +5,14 @@ from typing import NamedTuple
 
 import torch
 
+from attn.backends.cuda.codings import Coding
 from attn.backends.cuda.variants import BOOKKEEPING_BYTES, SHARED_LIMIT, Features, Variant
 from attn.core.arithmetic import ceil_div
-from attn.core.quantized import ENCODINGS
 
 WIDTHS = (64, 128, 256)
 MOST_ROWS = 16
 PAGE_RUN = 16  # pages must be a multiple of this
 BYTES_IN_FLIGHT = 128 << 10  # for each block
-_PLANES = {encoding.dtype: 2 * encoding.per_byte for encoding in ENCODINGS.values()}  # codes in 16 bits
-
-
-class Coding(NamedTuple):
-    """How K or V is stored."""
-
-    format: torch.dtype
-    groups: int = 0  # of coefficients for each key; with none, one scale serves a whole head
-    coefficient: torch.dtype = torch.float32
-
-    def row_bytes(self, width: int) -> int:
-        return 2 * width // _PLANES.get(self.format, 1)
-
-    def shared_row_bytes(self, width: int) -> int:
-        arrays = 2 if self.format is torch.uint8 else min(self.groups, 1)  # INT4 has shifts too
-        return self.row_bytes(width) + arrays * max(4, self.groups * self.coefficient.itemsize)
 
 
 class Outline(NamedTuple):
@@ -83,10 +67,8 @@ class Decode(Variant):
 
     def constants(self) -> dict[str, object]:
         constants = super().constants() | {"mailbox_bytes": mailbox_bytes(self.features.value_dim)}
-        for name, coding in (("key", self.key), ("value", self.value)):
-            del constants[name]
-            constants |= {f"{name}_{field}": value for field, value in coding._asdict().items()}
-        return constants
+        del constants["key"], constants["value"]
+        return constants | self.key.constants("key") | self.value.constants("value")
 
 
 def partial_row_bytes(value_dim: int) -> int:

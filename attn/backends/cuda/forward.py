@@ -1,15 +1,33 @@
 """Launches Hopper's forward kernel."""
 
 import functools
+from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
+from attn.backends.base import Refusal
 from attn.backends.cuda import block_lists, forward_tiles, key_splits, launch, params, timeline
+from attn.backends.cuda.codings import codings
 from attn.backends.cuda.forward_tiles import WIDEST, Forward, half_of
 from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, switch
 from attn.core.problem import Outputs, Problem
+
+
+def gathers(problem: Problem) -> bool:
+    """Whether TMA cannot bring K and V, so that warps must."""
+    mask = problem.mask
+    return problem.quantized or mask.page_size % 16 != 0 or (mask.paged and mask.k_starts is not None)
+
+
+def gathering_refusals(problem: Problem) -> Iterator[Refusal]:
+    widths = problem.key.shape[-1], problem.value.shape[-1]
+    if any(each is None or each.format is torch.uint8 for each in codings(problem)):
+        yield Refusal("reads only 8-bit codes with no shift, and one scale for a key or for a head")
+    elif max(widths) > WIDEST or (problem.quantized and any(width % 16 for width in widths)):
+        yield Refusal(f"gathers heads up to {WIDEST} wide, in multiples of 16 if they are codes")
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
@@ -20,7 +38,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         value, out = (tensor.narrow(4, first, min(step, width - first)) for tensor in (problem.value, outputs.out))
         part = problem._replace(value=value)
         features, shape = params.features_of(part), key_splits.shape_of(part)
-        groups, splits = forward_tiles.groups_for(features, shape), 1
+        groups, splits = 2 if gathers(part) else forward_tiles.groups_for(features, shape), 1  # it takes registers
         if features.head_dim <= WIDEST:
             splits = key_splits.count(part, outputs, features, shape, groups * GROUP_ROWS)
         branch = functools.partial(_branch, part, outputs._replace(out=out), splits)
@@ -30,7 +48,8 @@ def forward(problem: Problem, outputs: Outputs) -> None:
 def _branch(problem: Problem, outputs: Outputs, splits: int, choice: tuple[int, bool]) -> None:
     warpgroups, is_split = choice
     outline = outputs.out.dtype, problem.sinks is not None, problem.mask.page_size, problem.sums_many_keys
-    variant = forward_tiles.choose(params.features_of(problem), warpgroups, *outline)
+    gathered = tuple(filter(None, codings(problem))) if gathers(problem) else ()
+    variant = forward_tiles.choose(params.features_of(problem), warpgroups, *outline, gathered)
     if not is_split:
         return _launch(problem, timeline.instrumented(variant), 1, outputs)
     variant = forward_tiles.with_splits(variant)
@@ -41,7 +60,7 @@ def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -
     query, key, value, mask = problem[:4]
     batches, rows, groups, heads, head_dim = query.shape
     features = params.features_of(problem)
-    kv_rows = variant.page_run or variant.block_keys
+    kv_rows = 0 if variant.gathered else variant.page_run or variant.block_keys
     box_rows = {"q": GROUP_ROWS, "k": kv_rows, "v": kv_rows, "out": WARP_ROWS if variant.staging_columns else 0}
     operands = query, key, value, outputs.out
     ranks = [
@@ -60,6 +79,8 @@ def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -
         **params.forward(problem, outputs),
         "timeline": params.address(timeline.marks),
         "one": 1,
+        "k_scales": params.scales(problem.key_coefficients),
+        "v_scales": params.scales(problem.value_coefficients),
     }
     row_blocks = ceil_div(rows, variant.block_queries)
     tiles = (row_blocks + problem.sequences if mask.packed else row_blocks) * (batches * groups * heads) * splits

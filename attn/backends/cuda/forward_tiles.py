@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from attn.backends.cuda.codings import Coding
 from attn.backends.cuda.key_splits import Shape
 from attn.backends.cuda.variants import (
     BOOKKEEPING_BYTES,
@@ -31,7 +32,9 @@ class Forward(Variant):
     out_type: torch.dtype = torch.bfloat16
     combined_type: torch.dtype = torch.float32  # of the output, where tiles write only splits
     sinks: bool = False
+    paged: bool = False
     page_run: int = 0  # rows that one load takes from a page
+    gathered: tuple[Coding, ...] = ()  # K's and V's, where TMA cannot bring them
     groups: int = 2  # of consumer warps
     block_keys: int = 128
     stages: int = 2
@@ -63,6 +66,10 @@ class Forward(Variant):
     def product_widths(self) -> tuple[int, int]:
         return self.block_keys, self.features.value_dim
 
+    def constants(self) -> dict[str, object]:
+        key, value = self.gathered or [Coding(self.features.element)] * 2
+        return super().constants() | {"gathered": bool(self.gathered)} | key.constants("key") | value.constants("value")
+
 
 def half_of(width: int) -> int:
     """Rounded up to the 16 bytes that TMA needs."""
@@ -70,8 +77,15 @@ def half_of(width: int) -> int:
 
 
 def choose(
-    features: Features, groups: int, out_type: torch.dtype, sinks: bool, page_size: int, long_sums: bool
+    features: Features,
+    groups: int,
+    out_type: torch.dtype,
+    sinks: bool,
+    page_size: int,
+    long_sums: bool,
+    gathered: tuple[Coding, ...] = (),
 ) -> Forward:
+    run = 0 if gathered else page_size
     clustered = features.head_dim > WIDEST
     if clustered:
         head_dim, value_dim = half_of(features.head_dim), half_of(features.value_dim)
@@ -82,7 +96,9 @@ def choose(
         clustered=clustered,
         out_type=out_type,
         sinks=sinks,
-        page_run=math.gcd(page_size, block_keys) if page_size else 0,
+        paged=page_size > 0,
+        page_run=run and math.gcd(run, block_keys),
+        gathered=gathered,
         groups=groups,
         block_keys=block_keys,
         long_sums=long_sums,
@@ -91,7 +107,7 @@ def choose(
     )
     if variant.shared_bytes > SHARED_LIMIT:
         variant = dataclasses.replace(
-            variant, block_keys=block_keys // 2, page_run=math.gcd(page_size, block_keys // 2) if page_size else 0
+            variant, block_keys=block_keys // 2, page_run=run and math.gcd(run, block_keys // 2)
         )
     return with_staging(variant)
 

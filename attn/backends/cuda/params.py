@@ -14,7 +14,7 @@ from attn.backends.cuda.variants import CHUNK, HEADS_IN_STEP, Bias, Features
 from attn.core.bound import later, most, smallest
 from attn.core.bound_tensor import VECTOR_BYTES, broadcast_strides, row_alignment
 from attn.core.mask import MAX_LENGTH, UNBOUNDED
-from attn.core.problem import Gradients, Outputs, Problem
+from attn.core.problem import Coefficients, Gradients, Outputs, Problem
 from attn.core.quantized import features_in
 from attn.jit import driver
 from attn.scores import cuda as scores
@@ -109,6 +109,10 @@ def by_rows(dense: Tensor) -> Tensor:
 def strided(tensor: Tensor) -> Fields:
     names = "batch_stride", "row_stride", "group_stride", "head_stride"
     return {"data": tensor.data_ptr(), **dict(zip(names, byte_strides(tensor), strict=False))}
+
+
+def scales(coefficients: Coefficients | None) -> Fields | None:
+    return None if coefficients is None else strided(coefficients.scale)
 
 
 def operand(tensor: Tensor, box_rows: int, box_columns: int = CHUNK) -> Fields:

@@ -7,7 +7,8 @@ import torch
 
 from attn.backends.base import Refusal
 from attn.backends.cuda import decode, launch, params
-from attn.backends.cuda.decode_tiles import Coding, partial_row_bytes
+from attn.backends.cuda.codings import Coding, codings
+from attn.backends.cuda.decode_tiles import partial_row_bytes
 from attn.backends.cuda.variants import BOOKKEEPING_BYTES, GROUP_ROWS, SHARED_LIMIT, Variant, tile_bytes
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import most
@@ -59,10 +60,8 @@ class WideDecode(Variant):
 
     def constants(self) -> dict[str, object]:
         constants = super().constants() | {"groups": self.groups, "split_bytes": _SPLIT_BYTES}
-        for name, coding in (("key", self.key), ("value", self.value)):
-            del constants[name]
-            constants |= {f"{name}_format": coding.format, f"{name}_coefficient": coding.coefficient}
-        return constants
+        del constants["key"], constants["value"]
+        return constants | self.key.constants("key") | self.value.constants("value")
 
 
 def with_stages(variant: WideDecode) -> WideDecode:
@@ -78,7 +77,7 @@ def refusals(problem: Problem, outputs: Outputs) -> Iterator[Refusal]:
         yield Refusal("takes no ALiBi under a TopKMask")
     # Its producer converts codes more slowly than memory delivers them, so only MLA gains.
     is_mla = _is_latent(problem) and head_dim > _WIDEST_IN_A_GROUP
-    if any(each is None or each.groups for each in decode.codings(problem)) or (problem.quantized and not is_mla):
+    if any(each is None or each.groups for each in codings(problem)) or (problem.quantized and not is_mla):
         yield Refusal("takes codes only for MLA, in 8 bits with one scale for a head")
     elif head_dim % 16 or value_dim % (16 if value_dim <= _WIDEST_IN_A_GROUP else 128) or value_dim > 512:
         yield Refusal("takes head dimensions that are multiples of 16, and values up to 256, 384 or 512 wide")
@@ -96,7 +95,7 @@ def _is_latent(problem: Problem) -> bool:
 
 
 def _variant_for(problem: Problem, outputs: Outputs) -> WideDecode:
-    mask, features, (key, value) = problem.mask, params.features_of(problem), decode.codings(problem)
+    mask, features, (key, value) = problem.mask, params.features_of(problem), codings(problem)
     assert key is not None and value is not None
     variant = WideDecode(
         features=features,
@@ -156,4 +155,4 @@ def forward(problem: Problem, outputs: Outputs) -> None:
 
 
 def _cache(rows: torch.Tensor, coefficients: Coefficients | None) -> params.Fields:
-    return {"rows": params.strided(rows), "scale": coefficients and params.strided(coefficients.scale)}
+    return {"rows": params.strided(rows), "scale": params.scales(coefficients)}

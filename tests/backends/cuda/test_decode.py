@@ -9,12 +9,13 @@ import attn
 from attn import QuantizedKV, dispatch, ops
 from attn.backends.cuda import decode as decode_pass
 from attn.backends.cuda import decode_tiles
-from attn.backends.cuda.decode_tiles import Coding, Outline
+from attn.backends.cuda.codings import Coding
+from attn.backends.cuda.decode_tiles import Outline
 from attn.backends.cuda.variants import SHARED_LIMIT, Features
 from attn.core.mask import MaskSpec
 from attn.core.problem import Coefficients, Problem
 from tests.backends.cuda.test_compile import assert_clean
-from tests.harness import DEVICE, Case, check
+from tests.harness import DEVICE, GPU, Case, check
 from tests.harness.recipes import as_is, by, check_recipe
 
 PLAIN, INT8, FP8 = (Coding(dtype) for dtype in (torch.bfloat16, torch.int8, torch.float8_e4m3fn))
@@ -102,8 +103,8 @@ CASES = {
 }
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("spare", [0, 125])
+@pytest.mark.target("sm_90")
+@pytest.mark.parametrize("spare", [0, 125] if GPU else [0])
 @pytest.mark.parametrize("name", CASES)
 def test_case(on_the_cuda_kernel, name, spare):
     with ops.sparing_sms(spare):
@@ -149,7 +150,7 @@ RECIPES = {
 }
 
 
-@pytest.mark.hopper
+@pytest.mark.target("sm_90")
 @pytest.mark.parametrize("name", RECIPES)
 def test_codes(on_the_cuda_kernel, name):
     check_recipe(*RECIPES[name], "split_k")

@@ -5,13 +5,14 @@ import torch
 
 import attn
 from attn import QuantizedKV, dispatch, ops
-from attn.backends.cuda.decode_tiles import Coding
+from attn.backends.cuda.codings import Coding
 from attn.backends.cuda.variants import Features
 from attn.backends.cuda.wide_decode import WideDecode, with_stages
 from attn.bias import SequenceMask, TopKMask
-from tests.backends.cuda.test_compile import PACKED, assert_clean
+from tests.backends.cuda.compiling import PACKED
+from tests.backends.cuda.test_compile import assert_clean
 from tests.backends.cuda.test_decode import DENSE, PAGED
-from tests.harness import DEVICE, check
+from tests.harness import DEVICE, GPU, check
 
 PLAIN, FP8 = Coding(torch.bfloat16), Coding(torch.float8_e4m3fn)
 MLA = {"head_dim": 576, "value_dim": 512}
@@ -50,8 +51,8 @@ CASES = {
 }
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("spare", [0, 125])
+@pytest.mark.target("sm_90")
+@pytest.mark.parametrize("spare", [0, 125] if GPU else [0])
 @pytest.mark.parametrize("name", CASES)
 def test_case(taken, name, spare):
     with ops.sparing_sms(spare):

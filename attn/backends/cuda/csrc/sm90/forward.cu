@@ -8,10 +8,13 @@
 // Heads too wide for one block are CLUSTERED: each of two blocks takes half the columns of Q, K, V and the output. They
 // add up their halves of the scores, and from there on each goes as if the head were its half.
 //
+// K and V are GATHERED where TMA cannot bring them. All four producer warps then take part, beside their other work.
+//
 // Where few queries would leave the GPU idle, each tile takes one of several SPLITS of the keys, and a second kernel
 // combines them.
 #include "common/combine.cuh"
 #include "common/key_facts.cuh"
+#include "sm90/gathered_blocks.cuh"
 #include "sm90/query_tile.cuh"
 
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
@@ -33,17 +36,20 @@ struct Params {
   float *lse, *lse_residual;
   u32* timeline;
   u32 one;
+  Strided k_scales, v_scales;
 
   DEV const Columns& own() const { return ranks[cta_rank()]; }
 };
 
 using QTile = SharedTile<GROUP_ROWS, HEAD_DIM>;
+using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
+using VTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
 using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
 
 struct Shared {
   QTile q[GROUPS];
-  SharedTile<BLOCK_KEYS, HEAD_DIM> k[STAGES];
-  SharedTile<BLOCK_KEYS, VALUE_DIM> v[STAGES];
+  KTile k[STAGES];
+  VTile v[STAGES];
   Buffers<BiasTile, TILED ? 2 : 0> bias;
   Staging staging;
   Buffers<PartialSums<BLOCK_KEYS>, CLUSTERED * CONSUMER_WARPS> mailboxes;
@@ -116,16 +122,14 @@ DEV void load_values(const Params& p, Shared& shared, Timeline timeline) {
   });
 }
 
-DEV void load_queries(const Params& p, Shared& shared) {
-  shared.queue.for_each([&](const Tile& tile, u32 round) {
-    const Range rows = tile.sequence.queries;
-    const Slice queries = p.own().q.slice(tile.query_head, rows.start, rows.length);
-    // Q has one buffer, free for only part of a turn: long enough for a load from L2, but not from memory.
-    if (round > 0 && ptx::elect_one())
-      for (int group = 0; group < GROUPS; group++) queries.prefetch<QTile>(tile.row + group * GROUP_ROWS);
-    for (int group = 0; group < GROUPS; group++)
-      fill(shared.q_pipeline[group], &shared.q[group], round, queries, tile.row + group * GROUP_ROWS);
-  });
+DEV void load_queries(const Params& p, Shared& shared, const Tile& tile, u32 round) {
+  const Range rows = tile.sequence.queries;
+  const Slice queries = p.own().q.slice(tile.query_head, rows.start, rows.length);
+  // Q has one buffer, free for only part of a turn: long enough for a load from L2, but not from memory.
+  if (round > 0 && ptx::elect_one())
+    for (int group = 0; group < GROUPS; group++) queries.prefetch<QTile>(tile.row + group * GROUP_ROWS);
+  for (int group = 0; group < GROUPS; group++)
+    fill(shared.q_pipeline[group], &shared.q[group], round, queries, tile.row + group * GROUP_ROWS);
 }
 
 DEV void load_key_facts(const Params& p, Shared& shared, const Tile& tile, int block, u32 step) {
@@ -142,18 +146,48 @@ DEV void load_key_facts(const Params& p, Shared& shared, const Tile& tile, int b
   shared.facts_pipeline.publish(step);
 }
 
+DEV void load_bias_and_key_facts(const Params& p, Shared& shared, const Tile& tile, int block, u32 step) {
+  if constexpr (TILED) {
+    const Slice bias = p.bias.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
+    fill(shared.bias_pipeline, &shared.bias[0], step, bias, tile.row, first_key(p, tile, block));
+  }
+  if constexpr (KEY_FACTS) load_key_facts(p, shared, tile, block, step);
+}
+
 DEV void load_bias_and_key_facts(const Params& p, Shared& shared) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
     if constexpr (TILED || KEY_FACTS)
-      for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
-        if constexpr (TILED) {
-          const Slice bias = p.bias.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
-          fill(shared.bias_pipeline, &shared.bias[0], step, bias, tile.row, first_key(p, tile, block));
-        }
-        if constexpr (KEY_FACTS) load_key_facts(p, shared, tile, block, step);
-      }
+      for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++)
+        load_bias_and_key_facts(p, shared, tile, block, step);
   });
+}
+
+using KeyGatherer = BlockGatherer<KTile, KEY_FORMAT, KEY_GROUPS, KEY_COEFFICIENT>;
+using ValueGatherer = BlockGatherer<VTile, VALUE_FORMAT, VALUE_GROUPS, VALUE_COEFFICIENT>;
+
+// Warps 0 and 2 take K, and the other two V. Q follows a tile's first K, whose buffer comes free before its own.
+DEV void gather_and_load(const Params& p, Shared& shared, bool disordered, int warp) {
+  const KeyTables tables{p.schedule, p.mask, p.pages};
+  u32 step = 0;
+  const auto gather_keys = [&](Tile& tile, auto after_block) {
+    KeyGatherer keys{tables, p.own().k.tensor, p.k_scales, tile, warp / 2};
+    keys.fill(shared.k_pipeline, shared.k, step, [](int) {}, after_block);
+  };
+  if (warp == 0) {
+    const auto load = [&](Tile& tile) { gather_keys(tile, [](int) {}); };
+    queue_query_tiles<BLOCK_QUERIES, BLOCK_KEYS, 8>(p.schedule, p.mask, disordered, shared.queue, load);
+  } else if (warp == 2) {
+    shared.queue.for_each([&](Tile& tile, u32 round) {
+      gather_keys(tile, [&](int block) { if (block == tile.blocks - 1) load_queries(p, shared, tile, round); });
+    });
+  } else {
+    shared.queue.for_each([&](Tile& tile, u32) {
+      const auto load_others = [&](int block) { if (warp == 3) load_bias_and_key_facts(p, shared, tile, block, step); };
+      ValueGatherer values{tables, p.own().v.tensor, p.v_scales, tile, warp / 2};
+      values.fill(shared.v_pipeline, shared.v, step, load_others, [](int) {});
+    });
+  }
 }
 
 // The consumer warps
@@ -171,6 +205,7 @@ struct Consumer {
   int key, blocks_left;
   int2 interior;
   u32 query_words[2];
+  float key_scale;
 
   Packed<HELD_COLUMNS ? HELD_COLUMNS : 16> held_q;
   Accumulator<BLOCK_KEYS> scores;
@@ -240,6 +275,7 @@ struct Consumer {
     if constexpr (DROPOUT)
       UNROLL for (int half = 0; half < 2; half++)
         query_words[half] = Dropout::query_word(p.scoring, tile(), 0, first_row(tile()) + row_in_warp(half));
+    if constexpr (KeyGatherer::BY_HEAD) key_scale = KeyGatherer::left_over(p.k_scales, tile());
     shared.q_pipeline[group].acquire(round);
     // The warp afresh, or these addresses are worked out once and spilled.
     if constexpr (HELD_COLUMNS > 0) held_q.load(shared.q[group], uniform(warp) % 4 * WARP_ROWS);
@@ -299,6 +335,7 @@ struct Consumer {
       shared.mailboxes[warp].give(scores, step);
       shared.mailboxes[warp].add_to(scores, step);
     }
+    if constexpr (KeyGatherer::BY_HEAD) scores.scale_rows({key_scale, key_scale});
     scale_scores(scores, p.scoring, [](int, float, float) {});
     if constexpr (TILED) {
       Packed<BLOCK_KEYS> bias;
@@ -344,9 +381,10 @@ struct Consumer {
     timeline.mark(STORE);
     const Range queries = finished.sequence.queries;
     const int row = first_row(finished);
-    const float sink = sink_of<(PAGE_RUN > 0)>(p.sinks, finished), kept = DROPOUT ? p.scoring.keep_scale : 1.f;
+    const float sink = sink_of<PAGED>(p.sinks, finished);
+    const float scale = ValueGatherer::left_over(p.v_scales, finished) * (DROPOUT ? p.scoring.keep_scale : 1.f);
     const RowTotals total[2] = {totals.finish(0, p.scoring.unit(), sink), totals.finish(1, p.scoring.unit(), sink)};
-    const float factor[2] = {total[0].inverse * kept, total[1].inverse * kept};
+    const float factor[2] = {total[0].inverse * scale, total[1].inverse * scale};
     // The warp afresh, or staging's addresses are worked out once and spilled.
     store_output(out, factor, shared.staging[uniform(warp)], p.own().out, finished, queries, row);
 
@@ -365,8 +403,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
   if (threadIdx.x == 0) {
     ptx::barrier_init(address(shared.landed), 1);
     for (auto& pipeline : shared.q_pipeline) pipeline.init(1, 4);
-    shared.k_pipeline.init(1, CONSUMER_WARPS);
-    shared.v_pipeline.init(1, CONSUMER_WARPS);
+    shared.k_pipeline.init(GATHERED ? GATHERING_WARPS * LANES : 1, CONSUMER_WARPS);
+    shared.v_pipeline.init(GATHERED ? GATHERING_WARPS * LANES : 1, CONSUMER_WARPS);
     shared.bias_pipeline.init(1, LANES * CONSUMER_WARPS);
     shared.facts_pipeline.init(LANES * (1 + RULE), LANES * CONSUMER_WARPS);
     for (int warp = 0; warp < CLUSTERED * CONSUMER_WARPS; warp++) shared.mailboxes[warp].init();
@@ -378,9 +416,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
   const Timeline timeline{p.timeline};
   if (warp < 4) {
     ptx::set_registers<PRODUCER_REGISTERS>();
-    if (warp == 0) schedule_and_load_keys(p, shared, disordered, timeline);
+    if constexpr (GATHERED) gather_and_load(p, shared, disordered, warp);
+    else if (warp == 0) schedule_and_load_keys(p, shared, disordered, timeline);
     else if (warp == 1) load_values(p, shared, timeline);
-    else if (warp == 2) load_queries(p, shared);
+    else if (warp == 2) shared.queue.for_each([&](Tile& tile, u32 round) { load_queries(p, shared, tile, round); });
     else load_bias_and_key_facts(p, shared);
   } else {
     ptx::set_registers<CONSUMER_REGISTERS>();

@@ -13,8 +13,26 @@ template <Dtype FORMAT, int COLUMNS> DEV void prefetch_row(const char* row) {
     if (const int byte = first + lane() % 8 * 128; byte < BYTES) ptx::prefetch(row + byte);
 }
 
-// A row that is not `present` reads nothing, and becomes zeros. Numbers come by asynchronous copies. 8-bit codes pass
-// through registers, where they become the numbers that they count.
+// Sixteen codes as the numbers that they count, in a swizzled row: at `own`, and in the piece beside it.
+template <Dtype FORMAT, bool SCALED = false>
+DEV void store_as_numbers(char* to, u32 own, uint4 codes, float scale = 1.f) {
+  const auto pair = [&](u32 four, int n) {
+    const u32 halves = unpack_codes<FORMAT, FLOAT16>(__byte_perm(four, 0, 0x3120), n);
+    if constexpr (ELEMENT == FLOAT16 && !SCALED) return halves;
+    const float low = ptx::unpack<FLOAT16>(halves, 0), high = ptx::unpack<FLOAT16>(halves, 1);
+    return SCALED ? ptx::pack(low * scale, high * scale) : ptx::pack(low, high);
+  };
+  (uint4&)to[own] = {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
+  (uint4&)to[own ^ 16] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
+}
+
+// The scale that serves all of a head's codes, if there is one.
+template <bool EXISTS, Dtype TYPE> DEV float scale_of_head(const Strided& scales, Head head) {
+  return EXISTS ? ptx::element<TYPE>(scales.at({0, head.group, head.index}, 0)) : 1.f;
+}
+
+// A row that is not `present` reads nothing, and becomes zeros. Numbers come by asynchronous copies, and 8-bit codes
+// pass through registers.
 template <Dtype FORMAT, class Tile> DEV void gather_row(Tile& tile, int n, const char* row, bool present) {
   constexpr int EACH = FORMAT == ELEMENT ? 8 : 16;
   // All of a thread's rows and chunks have the same swizzle.
@@ -26,15 +44,7 @@ template <Dtype FORMAT, class Tile> DEV void gather_row(Tile& tile, int n, const
     if constexpr (FORMAT == ELEMENT) {
       ptx::copy_past_l1(address(tile) + own + offset, row + 2 * column, present ? 16 : 0);
     } else {
-      const uint4 codes = present ? __ldg((const uint4*)(row + column)) : uint4{};
-      const auto pair = [](u32 four, int n) {
-        const u32 halves = unpack_codes<FORMAT, FLOAT16>(__byte_perm(four, 0, 0x3120), n);
-        if constexpr (ELEMENT == FLOAT16) return halves;
-        else return ptx::pack(ptx::unpack<FLOAT16>(halves, 0), ptx::unpack<FLOAT16>(halves, 1));
-      };
-      char* to = tile.bytes + offset;
-      (uint4&)to[own] = {pair(codes.x, 0), pair(codes.x, 1), pair(codes.y, 0), pair(codes.y, 1)};
-      (uint4&)to[own ^ 16] = {pair(codes.z, 0), pair(codes.z, 1), pair(codes.w, 0), pair(codes.w, 1)};
+      store_as_numbers<FORMAT>(tile.bytes + offset, own, present ? __ldg((const uint4*)(row + column)) : uint4{});
     }
   }
 }

@@ -41,7 +41,7 @@ struct TileQueue {
 
   template <class Visit> DEV void for_each(Visit visit) {
     for (u32 round = 0;; done(round++)) {
-      const Tile& tile = take(round);
+      Tile& tile = take(round);
       if (tile.blocks == 0) return;
       visit(tile, round);
     }

@@ -179,10 +179,6 @@ DEV void produce(const Params& p, Shared& shared, const Keys& range) {
 
 // The consumers
 
-template <Dtype FORMAT, Dtype TYPE> DEV float scale_of(const Cache& cache, Head head) {
-  return FORMAT == ELEMENT ? 1.f : ptx::element<TYPE>(cache.scale.at({0, head.group, head.index}, 0));
-}
-
 // The first group SCORES. Each block's probabilities, and after the last the rows' final factors, go to the second.
 template <bool SCORES> struct Consumer {
   const Params& p;
@@ -285,7 +281,7 @@ template <bool SCORES> struct Consumer {
   DEV void prepare_scores(Accumulator<BLOCK_KEYS>& scores, const Split& split, const KeyFacts& facts, int key,
                           const Limits& limits) const {
     if constexpr (KEY_FORMAT != ELEMENT) {
-      const float scale = scale_of<KEY_FORMAT, KEY_COEFFICIENT>(p.k, p.stored_head(split));
+      const float scale = scale_of_head<true, KEY_COEFFICIENT>(p.k.scale, p.stored_head(split));
       scores.scale_rows({scale, scale});
     }
     scale_scores(scores, p.scoring, [](int, float, float) {});
@@ -317,7 +313,7 @@ template <bool SCORES> struct Consumer {
       UNROLL for (int half = 0; half < 2; half++) {
         const RowTotals totals = softmax.finish(half, p.scoring.unit(), SINKS ? p.sinks[rows[half].flat_head] : -INF);
         const bool writes = exists[half] && first_column() == 0;
-        const float scale = scale_of<VALUE_FORMAT, VALUE_COEFFICIENT>(p.v, p.stored_head(split));
+        const float scale = scale_of_head<VALUE_FORMAT != ELEMENT, VALUE_COEFFICIENT>(p.v.scale, p.stored_head(split));
         factor[half] = whole ? totals.inverse * scale : scale;
         ptx::store(writes && whole && p.lse, rows[half].lse(p), totals.lse);
         ptx::store(writes && !whole, &partials[own_row(half)].max, softmax.max[half], softmax.whole_sum(half));
