@@ -1,5 +1,6 @@
 """Launches the backward kernel."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from attn.backends.base import Refusal
 from attn.backends.cuda import block_lists, division, launch, params, row_passes
 from attn.backends.cuda.division import Division
 from attn.backends.cuda.sm80 import backward_tiles
+from attn.backends.cuda.sm80.backward_tiles import MmaBackward
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import run
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
@@ -20,7 +22,7 @@ _SUMMED_ROWS = 8  # that lie together in dQ's sums
 def refusals(problem: Problem, gradients: Gradients, deterministic: bool, capability: int) -> Iterator[Refusal]:
     if deterministic:
         yield Refusal("adds to dQ in no fixed order on this card")
-    if backward_tiles.choose(params.features_of(problem), capability) is None:
+    if backward_tiles.choose(params.features_of(problem), capability, gradients.dbias is not None, True) is None:
         yield Refusal("has too little shared memory on this card for these head dimensions and features together")
     yield from division.refusals(problem, gradients)
 
@@ -28,23 +30,28 @@ def refusals(problem: Problem, gradients: Gradients, deterministic: bool, capabi
 def backward(
     problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients, capability: int
 ) -> None:
-    variant = backward_tiles.choose(params.features_of(problem), capability, gradients.dbias is not None)
+    block_keys = _variant(problem, saved, gradients, capability, shared_keys=False).block_keys
+    launch_tiles = functools.partial(_launch, problem, saved, capability)
+    division.divide(problem, output_gradients, gradients, block_keys, launch_tiles)
+
+
+def _variant(problem: Problem, saved: Outputs, gradients: Gradients, capability: int, shared_keys: bool) -> MmaBackward:
+    variant = backward_tiles.choose(params.features_of(problem), capability, gradients.dbias is not None, shared_keys)
     assert variant is not None
-    launch_tiles = functools.partial(_launch, problem, saved, variant)
-    division.divide(problem, output_gradients, gradients, variant.block_keys, launch_tiles)
+    return dataclasses.replace(variant, out_type=saved.out.dtype)
 
 
 def _launch(
     problem: Problem,
     saved: Outputs,
-    variant: backward_tiles.Backward,
+    capability: int,
     output_gradients: OutputGradients,
     gradients: Gradients,
     divided: Division,
 ) -> None:
     query, key, value = problem[:3]
     batches, rows, groups, heads, head_dim = query.shape
-    variant, dbias = variant.writing(saved.out.dtype, divided.shared_keys), gradients.dbias
+    variant, dbias = _variant(problem, saved, gradients, capability, divided.shared_keys), gradients.dbias
     block_mask, lists = block_lists.list_blocks(problem, variant, variant.block_keys, variant.block_queries, True)
     summed_rows = ceil_div(batches * groups * heads * rows, _SUMMED_ROWS) * _SUMMED_ROWS
     dq_sums = {"data": query.new_empty(summed_rows * head_dim, dtype=torch.float32).data_ptr(), "rows": rows}

@@ -25,7 +25,7 @@ _SHAPES = ((2, 64), (2, 32), (1, 64), (1, 32), (1, 16))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Backward(Variant):
+class MmaBackward(Variant):
     FILE = "sm80/backward.cu"
 
     out_type: torch.dtype = torch.bfloat16
@@ -67,14 +67,19 @@ class Backward(Variant):
         features, queries = self.features, self.block_queries
         own = self.strips * (features.value_dim / 2 + queries / 2 + self.held_keys / 4)
         work = queries / 2 * (work_on_scores(features) + 1.5 * self._learns)
-        return own + max(work, self._staging(features.head_dim) - self.strips * queries / 4)
+        return own + max(work, self._staging(features.head_dim) - self.strips * queries / 4) + self._bounds
 
     @property
     def key_registers(self) -> float:
         features, queries = self.features, self.block_queries
         own = self.strips * (features.head_dim / 2 + self.held_values / 4)
         work = self.strips * queries / 2 + queries / 2 * (self.dbias + 3 * self._learns)
-        return own + max(work, self.dq_strips * self.dq_columns / 2 + self._staging(features.value_dim))
+        return own + max(work, self.dq_strips * self.dq_columns / 2 + self._staging(features.value_dim)) + self._bounds
+
+    @property
+    def _bounds(self) -> int:
+        """Registers for the ends of a sequence, of a window, or of a part of a sum."""
+        return 4 * (self.features.packed or self.features.left_bound or self.shared_keys)
 
     @property
     def _learns(self) -> bool:
@@ -86,22 +91,21 @@ class Backward(Variant):
     def constants(self) -> dict[str, object]:
         return super().constants() | {"ordered": False}
 
-    def writing(self, out_type: torch.dtype, shared_keys: bool) -> "Backward":
-        return dataclasses.replace(self, out_type=out_type, shared_keys=shared_keys, splits=shared_keys)
-
 
 @functools.cache
-def choose(features: Features, capability: int, dbias: bool = False) -> Backward | None:
-    return next(fitting(features, capability, dbias), None)
+def choose(features: Features, capability: int, dbias: bool, shared_keys: bool) -> MmaBackward | None:
+    return next(fitting(features, capability, dbias, shared_keys), None)
 
 
-def fitting(features: Features, capability: int, dbias: bool = False) -> Iterator[Backward]:
+def fitting(features: Features, capability: int, dbias: bool, shared_keys: bool) -> Iterator[MmaBackward]:
     """The variants that the card has room for, the best first."""
     stagings = (True, False) if capability < 80 else (False,)
     room = register_room(capability)
+    first = MmaBackward(
+        features=features, capability=capability, dbias=dbias, shared_keys=shared_keys, splits=shared_keys
+    )
     for (strips, queries), staged, stages in itertools.product(_SHAPES, stagings, (2, 1)):
-        tiles = {"strips": strips, "block_queries": queries, "staged": staged, "dout_stages": stages}
-        variant = Backward(features=features, capability=capability, dbias=dbias, **tiles)
+        variant = dataclasses.replace(first, strips=strips, block_queries=queries, staged=staged, dout_stages=stages)
         holding = (dataclasses.replace(variant, held_keys=held) for held in held_choices(features.head_dim))
         if (found := next((each for each in holding if each.value_registers <= room), None)) is None:
             continue
@@ -111,7 +115,7 @@ def fitting(features: Features, capability: int, dbias: bool = False) -> Iterato
                 yield variant
 
 
-def _dq_parts(variant: Backward) -> list[tuple[int, int]]:
+def _dq_parts(variant: MmaBackward) -> list[tuple[int, int]]:
     """Ways to cut a block of dQ, by the time that the busiest key warp takes."""
     head_dim, all_strips = variant.features.head_dim, variant.block_queries // WARP_ROWS
 

@@ -4,7 +4,7 @@ import functools
 
 from attn.backends.cuda import block_lists, key_splits, launch, params
 from attn.backends.cuda.sm80 import forward_tiles
-from attn.backends.cuda.sm80.forward_tiles import Forward
+from attn.backends.cuda.sm80.forward_tiles import MmaForward
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, switch
 from attn.core.problem import Outputs, Problem
@@ -31,7 +31,7 @@ def forward(problem: Problem, outputs: Outputs, capability: int) -> None:
     switch(later(bool, splits - 1), branch)
 
 
-def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -> None:
+def _launch(problem: Problem, variant: MmaForward, splits: int, outputs: Outputs) -> None:
     query, key, value, mask = problem[:4]
     batches, rows, groups, heads, head_dim = query.shape
     streamed_bytes = key_splits.shape_of(problem).keys * (2 * (head_dim + value.shape[-1]) * variant.heads)

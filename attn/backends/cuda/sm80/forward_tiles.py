@@ -28,7 +28,7 @@ _DECODING_SHAPES = ((4, 1, 2), (4, 1, 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Forward(Variant):
+class MmaForward(Variant):
     FILE = "sm80/forward.cu"
 
     out_type: torch.dtype = torch.bfloat16
@@ -42,7 +42,7 @@ class Forward(Variant):
     block_keys: int = 64
     held_columns: int = 0  # of Q, in registers
     staged: bool = False  # on Turing, the next K or V waits in registers
-    crowded: bool = False  # guessing the maximum holds scores and probabilities at once, so only the last strip does
+    speculates: bool = True  # on the maximum, which takes registers for scores and probabilities at once
 
     @property
     def block_queries(self) -> int:
@@ -59,7 +59,7 @@ class Forward(Variant):
         streamed = tile_bytes(keys, features.head_dim) + tile_bytes(keys, features.value_dim)
         bias = tile_bytes(self.block_queries, keys) if features.bias is Bias.TILED_BIAS else 0
         facts = features.has_key_facts * (features.bits_bytes(self.block_queries, keys) + 8 * keys + 128)
-        return own + streamed + bias + facts + BOOKKEEPING_BYTES
+        return own + streamed + bias + facts + self.paged * 16 * keys + BOOKKEEPING_BYTES
 
     @property
     def registers(self) -> float:
@@ -67,9 +67,12 @@ class Forward(Variant):
         features, keys = self.features, self.block_keys
         own = self.strips * (features.value_dim / 2 + keys / 2 + self.held_columns / 4)
         staging = staging_registers(keys, max(features.head_dim, features.value_dim), self.threads)
-        lookups = 8 * (self.paged + self.long_sums)
-        work = keys / 4 * (not self.crowded) + keys / 2 * work_on_scores(features)
-        return own + work + self.staged * staging + lookups
+        uneven = (features.head_dim * features.value_dim).bit_count() > 1  # so some threads sit a copy out
+        lookups = 8 * (self.paged + self.long_sums + (uneven and features.head_dim > 128))
+        work = keys / 4 * self.speculates + 48 * work_on_scores(features)
+        # On Turing even rows that land at once pass through registers.
+        copies = staging + 20 if self.staged else (self.capability < 80) * max(staging - 8, 0)
+        return own + work + copies + lookups
 
 
 class Outline(NamedTuple):
@@ -82,25 +85,27 @@ class Outline(NamedTuple):
 
 
 @functools.cache
-def choose(features: Features, capability: int, outline: Outline, decoding_heads: int | None = None) -> Forward:
+def choose(features: Features, capability: int, outline: Outline, decoding_heads: int | None = None) -> MmaForward:
     """`decoding_heads` is the query heads for each KV head, where sequences have no more than FEW_QUERIES."""
-    return next(fitting(features, capability, outline, decoding_heads))
+    variants = functools.partial(fitting, features, capability, outline, decoding_heads)
+    roomy = (each for each in variants() if each.registers <= register_room(capability))
+    return next(roomy, None) or min(variants(), key=lambda each: each.registers)
 
 
-def fitting(features: Features, capability: int, outline: Outline, decoding_heads: int | None) -> Iterator[Forward]:
-    """Every variant that the card has room for, the best first."""
+def fitting(features: Features, capability: int, outline: Outline, decoding_heads: int | None) -> Iterator[MmaForward]:
+    """Every variant that the card has shared memory for, the best first."""
     one_head = features.has_key_facts or features.bias is Bias.TILED_BIAS
     heads = 1 if one_head or decoding_heads is None else math.gcd(decoding_heads, 4)
     shapes = _SHAPES if decoding_heads is None else _DECODING_SHAPES
     stagings = (True, False) if capability < 80 else (False,)
+    first = MmaForward(features=features, capability=capability, heads=heads, **outline._asdict())
     for (warps, strips, blocks), staged, keys in itertools.product(shapes, stagings, (64, 32)):
-        tiles = {"warps": warps, "strips": strips, "resident_blocks": blocks, "staged": staged, "block_keys": keys}
-        variant = Forward(features=features, capability=capability, heads=heads, **tiles, **outline._asdict())
-        for crowded, held in itertools.product((False, True)[:strips], held_choices(features.head_dim)):
-            variant = dataclasses.replace(variant, crowded=crowded, held_columns=held)
-            if variant.registers <= register_room(capability) and variant.shared_bytes <= shared_room(capability, blocks):
+        shaped = dataclasses.replace(first, warps=warps, strips=strips, resident_blocks=blocks, block_keys=keys)
+        for speculates, held in itertools.product((True, False), held_choices(features.head_dim)):
+            variant = dataclasses.replace(shaped, staged=staged, speculates=speculates, held_columns=held)
+            if variant.shared_bytes <= shared_room(capability, blocks):
                 yield variant
 
 
-def with_splits(variant: Forward) -> Forward:
+def with_splits(variant: MmaForward) -> MmaForward:
     return dataclasses.replace(variant, splits=True, out_type=torch.float32, combined_type=variant.out_type)

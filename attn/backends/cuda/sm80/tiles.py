@@ -6,7 +6,7 @@ from attn.core.target import SHARED_BYTES
 
 CAPABILITIES = (75, 80, 86, 87, 89, 120, 121)
 WIDEST = 256
-BOOKKEEPING_BYTES = 256  # the tile and the scheduler; the kernels assert that it is enough
+BOOKKEEPING_BYTES = 512  # the tile and the scheduler; the kernels assert that it is enough
 
 
 def shared_room(capability: int, resident_blocks: int) -> int:

@@ -85,7 +85,8 @@ class _Launcher:
     def __init__(self, kernel: triton.JITFunction, tiles: Tiles, settings: Settings) -> None:
         self._kernel, self._settings, self._most = kernel, settings, _most_programs(tiles.warps)
         # Fused, `product * scale - lse` is not 0 for a row max, and overflows the exponential if that is huge.
-        self._options = dict(tiles.options, num_warps=tiles.warps, num_stages=tiles.stages, enable_fp_fusion=False)
+        self._options: dict[str, Any] = dict(tiles.options, enable_fp_fusion=False)
+        self._options |= {"num_warps": tiles.warps, "num_stages": tiles.stages}
         self._compiled: dict[Hashable, Any] = {}
 
     def launch(self, programs: int, classes: Hashable, *arguments: Any) -> None:

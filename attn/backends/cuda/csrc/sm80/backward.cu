@@ -43,13 +43,14 @@ using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
 
 // From each thread of a value warp to the same lane of its key warp.
 template <class T> struct Handover {
-  uint4 words[sizeof(T) / 16][ROLE_THREADS];
+  static constexpr int COUNT = sizeof(T) / 16;
+  uint4 words[COUNT][ROLE_THREADS];
 
   DEV void give(const T& from) {
-    UNROLL for (int n = 0; n < sizeof(T) / 16; n++) memcpy(&words[n][threadIdx.x % ROLE_THREADS], (char*)&from + 16 * n, 16);
+    UNROLL for (int n = 0; n < COUNT; n++) memcpy(&words[n][threadIdx.x % ROLE_THREADS], (char*)&from + 16 * n, 16);
   }
   DEV void take(T& to) const {
-    UNROLL for (int n = 0; n < sizeof(T) / 16; n++) memcpy((char*)&to + 16 * n, &words[n][threadIdx.x % ROLE_THREADS], 16);
+    UNROLL for (int n = 0; n < COUNT; n++) memcpy((char*)&to + 16 * n, &words[n][threadIdx.x % ROLE_THREADS], 16);
   }
 };
 
@@ -210,7 +211,8 @@ struct KeyWarp : Pair {
       sync_block();
 
       PackedRows<STRIPS, BLOCK_QUERIES> dscores;
-      UNROLL for (int m = 0; m < STRIPS; m++) find_dscores(m, dscores[m], dprobs[m], shared.facts[stage], place_of(step, m));
+      UNROLL for (int m = 0; m < STRIPS; m++)
+        find_dscores(m, dscores[m], dprobs[m], shared.facts[stage], place_of(step, m));
       dscores.store(shared.ds, pair * OWN_KEYS);
       multiply_add<BLOCK_QUERIES>(dk, dscores, by_columns(shared.q[stage]));
       ptx::wait_for_copies();
@@ -223,7 +225,8 @@ struct KeyWarp : Pair {
                         const Place<true>& place) const {
     PackedScores weights;
     shared.weights[m].take(weights);
-    const Scores gradients = differentiate(dscores, dprobs, weights, ColumnFacts<0>(facts.delta), p.scoring, facts, place);
+    const ColumnFacts<0> delta(facts.delta);
+    const Scores gradients = differentiate(dscores, dprobs, weights, delta, p.scoring, facts, place);
     if constexpr (DBIAS) add_to_bias(p.dbias, gradients, place);
     if constexpr (LEARNED_LOADS > 0) {
       Unmodified unmodified;
@@ -252,15 +255,15 @@ struct KeyWarp : Pair {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  const auto plan = [&](Tile& tile) {
+  const auto plan = [&](Tile& tile, const Schedule& schedule, const Mask& mask) {
     if (tile.row >= tile.sequence.keys.length) return false;
-    Range reach = p.mask.band(tile.sequence).transposed().reach<8>(tile.row, BLOCK_KEYS);
+    Range reach = mask.band(tile.sequence).transposed().reach<8>(tile.row, BLOCK_KEYS);
     if constexpr (SPLITS) reach = reach.meet(tile.split * p.split_queries, p.split_queries);
-    if (!p.schedule.find_blocks<BLOCK_KEYS, BLOCK_QUERIES>(tile, reach)) tile.sequence.queries.length = 0;
+    if (!schedule.find_blocks<BLOCK_KEYS, BLOCK_QUERIES>(tile, reach)) tile.sequence.queries.length = 0;
     return true;
   };
-  shared.claims.init(false);  // disordered tables gave a NaN LSE
-  while (shared.claims.next(p.schedule, p.mask, plan)) {
+  shared.claims.init(p.schedule, p.mask, false);  // disordered tables gave a NaN LSE
+  while (shared.claims.next(plan)) {
     const int warp = warp_index();
     if (warp < PAIRS) ValueWarp{{p, shared, warp}}.run();
     else KeyWarp{{p, shared, warp - PAIRS}}.run();

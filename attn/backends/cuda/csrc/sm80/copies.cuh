@@ -3,6 +3,9 @@
 #include "common/mask.cuh"
 #include "sm80/tiles.cuh"
 
+// The same number, but the compiler cannot tell. Addresses that follow from it then live no longer than their tile.
+DEV u32 afresh(u32 own) { return __shfl_xor_sync(ALL_LANES, own, 0); }
+
 struct Piece {
   const char* at;  // of 16 bytes
   bool exists;
@@ -30,6 +33,7 @@ DEV Rows rows_of(const Strided& tensor, Head head, int first, Range present) {
 // Turing has no asynchronous copies, so there the rows wait in registers if they are STAGED, and else land at once.
 template <class Tile, int COPIERS, bool STAGED = false> struct Copy {
   static constexpr int PIECES = Tile::COLUMNS / 8, STEP = COPIERS / PIECES, PASSES = ceil_div(Tile::ROWS, STEP);
+  const u32 thread = afresh(threadIdx.x) % COPIERS;
   uint4 staged[PASSES] = {};
 
   template <class Source> DEV void start(Tile& tile, const Source& source) {
@@ -49,8 +53,8 @@ template <class Tile, int COPIERS, bool STAGED = false> struct Copy {
   DEV void land(Tile& tile) const {
     for_each_piece(tile, [&](int pass, int, int, u32 to) { tile.template at<uint4>(to) = staged[pass]; });
   }
-  template <class Visit> static DEV void for_each_piece(const Tile& tile, Visit visit) {
-    const int thread = threadIdx.x % COPIERS, row = thread / PIECES, column = thread % PIECES * 8;
+  template <class Visit> DEV void for_each_piece(const Tile& tile, Visit visit) const {
+    const int row = thread / PIECES, column = thread % PIECES * 8;
     if (COPIERS % PIECES && row >= STEP) return;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
       const int ahead = pass * STEP;
@@ -81,9 +85,10 @@ template <int M, int COLUMNS, int HELD, class Tile> struct Stationary {
   PackedRows<M, HELD ? ceil_div(HELD, 16) * 16 : 16> held;
 
   DEV Stationary(const Tile& tile, int first_row, const Rows& own) : rest(tile, first_row) {
+    const int row = afresh(row_in_warp(0)), column = afresh(first_column());
     UNROLL for (int m = 0; m < M; m++)
       UNROLL for (int w = 0; w < HELD / 4; w++) {
-        const Piece from = own.piece(row_in_warp(0), m * WARP_ROWS + w % 2 * 8, first_column());
+        const Piece from = own.piece(row, m * WARP_ROWS + w % 2 * 8, column);
         held[m][w] = from.exists ? __ldg((const u32*)from.at + w / 2 * 4) : 0;
       }
   }

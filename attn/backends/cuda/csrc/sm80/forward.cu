@@ -10,7 +10,7 @@
 #include "common/key_facts.cuh"
 #include "common/outputs.cuh"
 #include "sm80/claims.cuh"
-#include "sm80/copies.cuh"
+#include "sm80/pages.cuh"
 
 constexpr int OWN_ROWS = STRIPS * WARP_ROWS, WARPS_PER_HEAD = WARPS / HEADS, BLOCK_QUERIES = WARPS_PER_HEAD * OWN_ROWS;
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
@@ -38,33 +38,16 @@ struct Shared {
   VTile v;
   Buffers<BiasTile, TILED> bias;
   Buffers<KeyFacts<WARPS * STRIPS>, KEY_FACTS> facts;
+  Buffers<Slots<BLOCK_KEYS>, PAGED ? 2 : 0> slots;
   Claims<BLOCK_QUERIES, false> claims;
   Rows keys, values;  // of the tile's sequence, or of its head in page 0
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, "the host's sizes are off");
 
-// A block of K or V in a paged cache. Each row is looked up by itself, so pages may have any size.
-struct PagedRows {
-  const Pages& pages;
-  Sequence& sequence;
-  Rows in_page;
-  i64 page_stride;
-  int first;
-
-  DEV Piece piece(int row, int ahead, int column) const {
-    const int key = first + row + ahead, slot = sequence.keys.start + key;
-    const bool is_seen = in_page.present.holds(key);  // the pages behind a window may have been freed
-    const int page = is_seen ? pages.id(sequence.index, slot) : 0;
-    if (!pages.exists(page)) sequence.bad_tables = true;
-    const char* in_first_page = in_page.piece(pages.size.remainder(slot), 0, column).at;
-    return {in_first_page + page * page_stride, is_seen && pages.exists(page)};
-  }
-};
-
 // A block of K or V.
-DEV auto block_of(const Params& p, const Strided& tensor, const Rows& all, Tile& tile, int key) {
+DEV auto block_of(const Strided& tensor, const Rows& all, Shared& shared, int block, int key) {
   const Rows own{all.first, tensor.row_stride, all.present};
-  if constexpr (PAGED) return PagedRows{p.pages, tile.sequence, own, tensor.batch_stride, key};
+  if constexpr (PAGED) return PagedRows{own, tensor.batch_stride, shared.slots[block & 1].of_key};
   else return own.from(key);
 }
 
@@ -88,10 +71,10 @@ struct Warp {
     int block = uniform(tile.blocks) - 1, key = first_key(block);
     Copy<KTile, THREADS, STAGED> key_copy;
     Copy<VTile, THREADS, STAGED> value_copy;
-    key_copy.start(shared.k, block_of(p, p.k, shared.keys, tile, key));
+    if constexpr (PAGED) finding_slots(block, key, [] {}), sync_block();
+    key_copy.start(shared.k, block_of(p.k, shared.keys, shared, block, key));
     copy_unheld<HELD_COLUMNS>(shared.q[warp], own);
     const Stationary<STRIPS, HEAD_DIM, HELD_COLUMNS, QTile> q(shared.q[warp], 0, own);
-    const Range reach = row < queries.length ? band().reach<1>(row, OWN_ROWS) : Range{0, 0};
     SetAside<VALUE_DIM> earlier[STRIPS];
     start(earlier);
 
@@ -100,14 +83,14 @@ struct Warp {
       const auto copying = [&](auto with_keys, auto with_values) {
         key_copy.finish(shared.k);
         sync_block();
-        value_copy.start(shared.v, block_of(p, p.v, shared.values, tile, key));
-        fetching_facts(block, key, with_keys);
+        value_copy.start(shared.v, block_of(p.v, shared.values, shared, block, key));
+        finding_slots(block - 1, next_key, [&] { fetching_facts(block, key, with_keys); });
         value_copy.finish(shared.v);
         sync_block();
-        if (block > 0) key_copy.start(shared.k, block_of(p, p.k, shared.keys, tile, next_key));
+        if (block > 0) key_copy.start(shared.k, block_of(p.k, shared.keys, shared, block - 1, next_key));
         with_values();
       };
-      if (__any_sync(ALL_LANES, key < reach.end() && key + BLOCK_KEYS > reach.start)) {
+      if (sees_block(key)) {
         Scores scores[STRIPS];
         copying([&] { multiply<HEAD_DIM>(scores, q, by_rows(shared.k)); }, [&] { add_values(scores, key); });
       } else {
@@ -122,6 +105,11 @@ struct Warp {
   DEV Band band() const { return p.mask.band(tile.sequence); }
   DEV int first_key(int block) const { return p.schedule.column_of<BLOCK_KEYS>(tile, block); }
   DEV float to_log2() const { return p.scoring.unit() * LOG2_E; }
+  // A vote tells the compiler that all lanes agree.
+  DEV bool sees_block(int key) const {
+    const Range reach = band().reach<1>(row, OWN_ROWS);
+    return __any_sync(ALL_LANES, row < band().rows && key < reach.end() && key + BLOCK_KEYS > reach.start);
+  }
 
   DEV void start(SetAside<VALUE_DIM> (&earlier)[STRIPS]) {
     clear(out);
@@ -132,6 +120,14 @@ struct Warp {
         UNROLL for (int half = 0; half < 2; half++)
           query_words[m][half] = Dropout::query_word(p.scoring, tile, 0, row + m * WARP_ROWS + row_in_warp(half));
     }
+  }
+
+  // Looks up the pages of a block's keys, with `work` under their way from memory.
+  template <class Work> DEV void finding_slots(int block, int key, Work work) {
+    Lookup<BLOCK_KEYS> own;
+    if constexpr (PAGED) own.read(p.pages, tile.sequence, block < 0 ? Range{} : shared.keys.present, key);
+    work();
+    if constexpr (PAGED) own.write(shared.slots[block & 1], p.pages, tile.sequence, key);
   }
 
   // Brings the bias and the facts about a block's keys, with `work` under their way from memory.
@@ -174,7 +170,7 @@ struct Warp {
       const bool keeps = !DROPOUT || Dropout::keeps(p.scoring, query_words[m][scores.half(i)], words[scores.column(i)]);
       return keeps ? probability : 0.f;
     };
-    const bool searches = CROWDED && m + 1 < STRIPS || __any_sync(ALL_LANES, key == 0);
+    const bool searches = !SPECULATES || __any_sync(ALL_LANES, key == 0);
     const Rescale change = softmax[m].add(scores, probs, to_log2(), kept, searches);
     if (change.needed) out[m].scale_rows(change.factor);
   }
@@ -202,14 +198,14 @@ struct Warp {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) attn_forward(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  const auto plan = [&](Tile& tile) {
-    p.schedule.find_keys<BLOCK_QUERIES, BLOCK_KEYS, 8>(tile, p.mask);
-    const Range seen = p.mask.band(tile.sequence).seen();
+  const auto plan = [&](Tile& tile, const Schedule& schedule, const Mask& mask) {
+    schedule.find_keys<BLOCK_QUERIES, BLOCK_KEYS, 8>(tile, mask);
+    const Range seen = mask.band(tile.sequence).seen();
     const Head head = {PAGED ? 0 : tile.kv_head.batch, tile.kv_head.group, tile.kv_head.index};
     const int first = PAGED ? 0 : tile.sequence.keys.start;
     if (lane() == 0) shared.keys = rows_of(p.k, head, first, seen), shared.values = rows_of(p.v, head, first, seen);
     return true;
   };
-  shared.claims.init(p.mask.is_disordered());
-  while (shared.claims.next(p.schedule, p.mask, plan)) Warp{p, shared, warp_index()}.run();
+  shared.claims.init(p.schedule, p.mask, p.mask.is_disordered());
+  while (shared.claims.next(plan)) Warp{p, shared, warp_index()}.run();
 }

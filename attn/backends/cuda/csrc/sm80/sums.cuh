@@ -32,8 +32,11 @@ struct QuerySums {
       if (Accumulator<HEAD_DIM>::half(i) == 0) own(head, row)[offset(i)] = 0.f;
   }
   DEV void read(Accumulator<HEAD_DIM>& dq, i64 head, int row) const {
-    UNROLL for (int i = 0; i < dq.SIZE; i++)
-      dq[i] = __ldcg(own(head, min(row + row_in_warp(dq.half(i)), rows - 1)) + offset(i));
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float* sums = own(head, min(row + row_in_warp(half), rows - 1));
+      UNROLL for (int i = 0; i < dq.SIZE; i++)
+        if (dq.half(i) == half) dq[i] = sums[offset(i)];
+    }
   }
 };
 
