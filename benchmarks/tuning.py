@@ -6,7 +6,7 @@ Each row of the plan names benchmark lines, a pass and a backend, and then chang
     triton-causal backward triton_tiled | dkv=32,128,8,4
     older-int8-fp8-* forward split_k | step_bytes=8192 resident=4
 
-Under ATTN_TARGET it times that card's Triton settings. Those of cuda_tiled are Hopper's.
+On other cards than Hopper, and under ATTN_TARGET, a change to cuda_tiled picks the best variant with those fields.
 """
 
 import argparse
@@ -22,8 +22,11 @@ from unittest import mock
 import torch
 
 from attn.backends.cuda import backward_tiles, forward_tiles
+from attn.backends.cuda.sm80 import backward_tiles as sm80_backward_tiles
+from attn.backends.cuda.sm80 import forward_tiles as sm80_forward_tiles
 from benchmarks import hardware, lines, runner, table
 from benchmarks.__main__ import positive, results_for
+from benchmarks.attempts import Refused
 from benchmarks.decode import DecodeLine
 from benchmarks.decode_calls import triton_only
 from benchmarks.patched import Patched
@@ -48,8 +51,6 @@ class Trial(RacedLine):
         return self.line.device
 
     def races(self, options: Options) -> Iterator[Race]:
-        if self.backend == "cuda_tiled":  # elsewhere the changes would reach no kernel, and every trial would tie
-            hardware.require_nvidia(self.device, hardware.HOPPER, hardware.HOPPER)
         for race in self.line.races(options._replace(backends=[self.backend], passes=[self.pass_name])):
             enter = race.ours[self.backend]
             ours = {text: partial(_under, self.patched(changes), enter) for text, changes in self.settings.items()}
@@ -64,6 +65,8 @@ class Trial(RacedLine):
             return _with_decoding_table(changes)
         if self.backend == "triton_tiled":
             return _with_tiles(changes)
+        if hardware.card(self.device).capability != hardware.HOPPER:
+            return _with_fields(sm80_forward_tiles if self.pass_name == "forward" else sm80_backward_tiles, changes)
         rules = forward_tiles if self.pass_name == "forward" else backward_tiles
         choose = rules.choose
         return Patched(mock.patch.object(rules, "choose", lambda *given: changed_variant(choose(*given), changes)))
@@ -115,6 +118,19 @@ def changed_variant(variant: Any, changes: Changes) -> Any:
         fewest = backward_tiles.with_fewest_stages(dataclasses.replace(variant, **changes))
         variant = backward_tiles.with_stages(dataclasses.replace(fewest, **changes))
     return dataclasses.replace(variant, **changes)
+
+
+def _with_fields(rules: Any, changes: Changes) -> Patched:
+    fitting = rules.fitting
+
+    def matching(*given: Any) -> Iterator[Any]:
+        found = [each for each in fitting(*given) if changes.items() <= vars(each).items()]
+        if changes and not found:
+            raise Refused(f"this card has room for no variant with {changes}")
+        return iter(found)
+
+    uncached = mock.patch.object(rules, "choose", rules.choose.__wrapped__)
+    return Patched(mock.patch.object(rules, "fitting", matching), uncached)
 
 
 def _with_tiles(changes: Changes) -> Patched:

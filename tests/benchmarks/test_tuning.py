@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from attn.backends.cuda.sm80 import forward_tiles as sm80_tiles
+from attn.backends.cuda.variants import Features
 from attn.core.target import Target
 from benchmarks import decode, lines, tuning
 from benchmarks.attempts import Refused
@@ -19,16 +21,20 @@ def test_a_plan_gives_a_trial_for_each_line():
     assert list(trial.settings.values()) == [{}, {"overlap": False}, {"stages": 3, "block_keys": 96}]
 
 
-def test_hoppers_settings_are_not_timed_on_another_card(monkeypatch):
+def test_on_other_cards_a_setting_picks_among_the_variants_that_fit(monkeypatch):
     monkeypatch.setattr("benchmarks.hardware.card", lambda device: Target("cuda", "sm_86"))
-    (trial,) = tuning.read_plan(GOOD)
-    with pytest.raises(Refused, match="sm_90, not sm_86"):
-        list(trial.measure(Options()))
+    (trial,) = tuning.read_plan("older-d128 forward cuda_tiled")
+    given = Features(), 86, sm80_tiles.Outline(torch.bfloat16)
+    with trial.patched({"strips": 1}):
+        assert sm80_tiles.choose(*given).strips == 1
+    with trial.patched({"strips": 3}), pytest.raises(Refused, match="room for no variant"):
+        sm80_tiles.choose(*given)
+    assert sm80_tiles.choose(*given).strips == 2
 
 
 def test_the_plan_for_older_cards_is_read():
     trials = list(tuning.read_plan(Path(tuning.__file__).with_name("older-cards.plan").read_text()))
-    assert {trial.backend for trial in trials} == {"triton_tiled", "split_k"}
+    assert {trial.backend for trial in trials} == set(tuning.BACKENDS)
     assert len({trial.name for trial in trials}) == len(trials)
 
 
