@@ -3,6 +3,7 @@
 #   make demo [FILES="book.txt src/"]   train a small GPT on attn and on PyTorch's SDPA
 #   make test [ARGS="-k dropout"]       run the tests, all but the slow sweeps
 #   make sweeps                         the slow sweeps: kernels compiled for every target, and long lists of cases
+#   make emulate                        the CUDA kernels of three cards, run on the CPU
 #   make vllm [VLLM=0.26.0]             real vLLM on attn against transformers, on the CPU
 #   make xformers [ARGS="--cases 0"]    a sample of xformers' own tests under the alias, or all of them
 #   make release                        install from a wheel and from a git URL, and run as a user would
@@ -19,6 +20,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := $(PIP) install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadgroup
+
+EMULATED := tests/conformance/test_catalogue.py tests/backends/cuda -k "test_small or target"
 
 NVIDIA_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 ^GPU)
 AMD_GPU := $(if $(NVIDIA_GPU),,$(wildcard /dev/kfd))
@@ -37,7 +40,7 @@ quoted = '$(subst ','\'',$(1))'
 NAMES = $(subst \ ,?s,$(subst ?,?q,$(value FILES)))
 FILE_ARGUMENTS = $(foreach name,$(NAMES),$(call quoted,$(if $(filter -%,$(name)),./)$(subst ?q,?,$(subst ?s, ,$(name)))))
 
-.PHONY: demo test sweeps vllm xformers release lint bench nvidia rocm
+.PHONY: demo test sweeps emulate vllm xformers release lint bench nvidia rocm
 
 demo: $(VENV)/.base
 	@$(BIN)/python -m examples.demo $(ARGS) $(FILE_ARGUMENTS)
@@ -50,6 +53,11 @@ test: $(VENV)/.dev
 
 sweeps: $(VENV)/.dev
 	$(PYTEST) --maxprocesses 16 -m slow $(ARGS)
+
+emulate: $(VENV)/.dev
+	set -e; for target in $(or $(ATTN_TARGET),sm_75 sm_86 sm_90); do \
+		CUDA_VISIBLE_DEVICES= ATTN_TARGET=$$target $(PYTEST) --maxprocesses 16 $(or $(ARGS),$(EMULATED)); \
+	done
 
 vllm: $(VENV)/vllm-$(VLLM)/.installed
 	PYTHONPATH=$(<D) CUDA_VISIBLE_DEVICES= ATTN_TEST_VLLM=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/in_vllm $(ARGS)
@@ -65,7 +73,7 @@ nvidia: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.cuda and torch.cuda.is_available() \
 		else "make nvidia needs an NVIDIA GPU and a CUDA build of torch.")'
 	export ATTN_TARGET="$${ATTN_TARGET:-$$($(OWN_TARGET))}" && \
-	$(PYTEST) --maxprocesses 4 tests/conformance && \
+	$(PYTEST) --maxprocesses 4 tests/conformance tests/backends/cuda/test_sm80.py && \
 	$(BIN)/python -m benchmarks older --out results/nvidia.json
 
 rocm: $(VENV)/.dev

@@ -4,7 +4,7 @@
 
 Inputs are made on the CPU and results judged there, so nearly every kernel on the GPU is attn's own. Run it once
 without the sanitizer to fill the compile caches. With no GPU and TRITON_INTERPRET=1 it is a dry run, in which
-the reference stands in for cuda_tiled and fp8. Exit status 1 if any case fails.
+the reference stands in for cuda_tiled and fp8. ATTN_TARGET picks the card. Exit status 1 if any case fails.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import time
 import traceback
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import attn
 from attn import QuantizedKV, dispatch
@@ -21,8 +22,10 @@ from attn.core.dropout import SEED_OFFSET
 from attn.core.prepared import CACHE
 from benchmarks.decode_calls import triton_only
 from tests.harness import DEVICE, GPU, Case, arguments, assert_accurate, make_inputs, oracle
+from tests.harness.case import EMULATED, TARGET
 from tests.harness.catalogue import CACHED, CAUSAL, GROUPED, PACKED, PAGED, SMALL
 
+HOPPER = TARGET.capability in (0, 90)
 QKV = ("query", "key", "value", "sinks")
 LONG = 1 if not GPU else 4  # stretches the keys, so that rings of buffers wrap
 RAGGED = PACKED.but(queries=(19, 0, 70 * LONG + 1, 1), keys=(33, 5, 140 * LONG + 3, 0), right=0)
@@ -32,7 +35,7 @@ WIDE = Case(queries=37 * LONG + 1, keys=136 * LONG, head_dim=128)
 
 
 def moved(inputs):
-    return dataclasses.replace(inputs, **{n: t.to(DEVICE) for n, t in vars(inputs).items() if t is not None})
+    return dataclasses.replace(inputs, **tree_map_only(torch.Tensor, lambda each: each.to(DEVICE), vars(inputs)))
 
 
 def passes(case, op):
@@ -150,14 +153,23 @@ CODED = DECODE.but(queries=(1, 2), keys=(270 * LONG, 21), kv_heads=2, right=0, c
 EIGHT = Case(queries=(130, 1, 0, 300, 77), right=0, heads=2, kv_heads=1, head_dim=128, gradients=())
 FAMILIES = {
     "cuda_tiled": on(
-        "cuda_tiled" if GPU else "reference",
+        "cuda_tiled" if GPU or EMULATED else "reference",
         packed=RAGGED,
         tma_bias_128=WIDE.but(bias="hqk", gradients=QKV),
         everything_packed=SMALL["everything_packed"].but(gradients=QKV),
+        block_masks=WIDE.but(queries=150, keys=300, rule="(i + j) % 7 != 0", blocks="qk"),
+        score_function=CAUSAL.but(score_mod="s * 0.5 + (i - j) * 0.01"),
         grouped=GROUPED.but(queries=133),
         head_dim_72=CAUSAL.but(queries=131, head_dim=72),
-        head_dim_256=RAGGED.but(heads=1, head_dim=256),
-        **forward_only(paged=PAGED.but(keys=(70 * LONG, 5, 37)), head_dim_512=RAGGED.but(heads=1, head_dim=512)),
+        head_dim_256=RAGGED.but(heads=1, head_dim=256, **({"gradients": ()} if TARGET.capability == 75 else {})),
+        **forward_only(paged=PAGED.but(keys=(70 * LONG, 5, 37))),
+        **forward_only(**{"head_dim_512": RAGGED.but(heads=1, head_dim=512)} if HOPPER else {}),
+        **forward_only(**{"pages_of_one": PAGED.but(keys=(70 * LONG, 5, 37), page_size=1)} if TARGET.asked_for else {}),
+    )
+    | (
+        {"codes": (quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8)}
+        if HOPPER and TARGET.asked_for
+        else {}
     ),
     "fp8": {
         "packed_fp8": (eight_bits, EIGHT, "fp8"),
@@ -186,6 +198,7 @@ FAMILIES = {
         "split_k",
         dense=DECODE.but(batch=3 if GPU else 1),
         paged=DECODE_PAGED,
+        drafts=DECODE_PAGED.but(queries=(5, 16, 0, 1, 7), heads=8, page_size=1),
         gappy=DECODE_PAGED.but(cache="gappy"),
         every_feature=DECODE_PAGED.but(
             queries=(2, 3, 0, 1, 1), heads=6, kv_heads=2, bias="hqk", keep="qk", alibi=True, softcap=3.0, sinks=True

@@ -9,6 +9,7 @@ import torch
 import attn
 from attn import bias
 from tests.harness import BACKENDS, DEVICE, GPU
+from tests.harness.case import HALF
 
 KERNELS = [name for name in BACKENDS if name != "reference"]
 WIDTH, PAGE, HUGE = 64, 16, 2**31 - 1
@@ -25,8 +26,8 @@ def mask_of(**fields):
 
 def attend(mask, backend, rows=9, keys=96, seed=0, **options):
     generator = torch.Generator(DEVICE).manual_seed(seed)
-    query = torch.randn(1, rows, 2, WIDTH, generator=generator, device=DEVICE).bfloat16()
-    key, value = torch.randn(2, 1, keys, 1, WIDTH, generator=generator, device=DEVICE).bfloat16()
+    query = torch.randn(1, rows, 2, WIDTH, generator=generator, device=DEVICE).to(HALF)
+    key, value = torch.randn(2, 1, keys, 1, WIDTH, generator=generator, device=DEVICE).to(HALF)
     out = torch.full_like(query, 7)
     _, lse = attn.memory_efficient_attention(query, key, value, mask, op=backend, out=out, return_lse=True, **options)
     return out[0], lse[0].T

@@ -43,7 +43,7 @@ def test_first_tiles_masked(case, backend, fill):
     check(case, backend, inputs)
 
 
-@on_backends({"bfloat16": BIASED, "float32": BIASED.but(dtype=torch.float32)})
+@on_backends({"bfloat16": BIASED.but(dtype=torch.bfloat16), "float32": BIASED.but(dtype=torch.float32)})
 def test_row_at_finfo_min_weighs_keys_alike_in_both_passes(case, backend):
     inputs = make_inputs(case)
     inputs.bias[:, :, 3] = torch.finfo(case.dtype).min
@@ -87,7 +87,7 @@ def test_very_low_scores(case, backend):
     torch.testing.assert_close(results["lse"], torch.full_like(results["lse"], math.log(37) - 80000), atol=0.05, rtol=0)
 
 
-HIGH = Case(queries=50, head_dim=128)
+HIGH = Case(queries=50, head_dim=128, dtype=torch.bfloat16)
 
 
 @on_backends({"bfloat16": HIGH, "float16": HIGH.but(dtype=torch.float16)})

@@ -58,7 +58,7 @@ LARGE = {
     "everything": PACKED.but(score_mod=EVERY_TENSOR, blocks="bqk", bias="hqk", keep="qk", p=0.2, **EVERY_FEATURE),
     "activations": BASE.but(score_mod=ACTIVATIONS, dtype=torch.float16),
     "no_score": BASE.but(score_mod="(i - j) * 0.125"),
-    "large_derivative": BASE.but(score_mod="s * -131072.0", scale=2.0**-20),  # past the range of float16
+    "derivative_past_float16": BASE.but(score_mod="s * -131072.0", scale=2.0**-20, dtype=torch.bfloat16),
     "bias_softcap_alibi": _LONG.but(score_mod=DECAY, bias="hqk", softcap=3.0, alibi=True),
     "float32": _LONG.but(score_mod=f"{FUNCTIONS} + {TABLE}", dtype=torch.float32),
     "float64": _LONG.but(score_mod=f"{ACTIVATIONS} + {EVERY_TENSOR}", dtype=torch.float64),

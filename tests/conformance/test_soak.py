@@ -11,7 +11,7 @@ import attn
 from attn import dispatch
 from attn.cache import PagedKVCache
 from tests.harness import BACKENDS, Case, arguments, assert_accurate, held
-from tests.harness.case import Inputs
+from tests.harness.case import EMULATED, Inputs
 
 BASE = Case(heads=4, kv_heads=2, right=0)  # one dtype, head dim and band, so that few kernels are compiled
 LAYERS = 4  # calls of each shape: the first may prepare it
@@ -130,6 +130,7 @@ def on_cpu(tensors):
     return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
+@pytest.mark.skipif(bool(EMULATED), reason="would decode in Triton's interpreter, which serves one thread")
 @pytest.mark.parametrize(
     ("device", "calls", "longest"), [("cpu", 1200, 40), pytest.param("cuda", 10_000, 520, marks=pytest.mark.gpu)]
 )

@@ -1,41 +1,18 @@
-"""The variants that the rules choose compile without spilling or serialising. No GPU is needed."""
+"""Hopper's variants that the rules choose compile without spilling or serialising. No GPU is needed."""
 
 import dataclasses
 import itertools
-import os
-import re
 
 import pytest
 import torch
 
 from attn.backends.cuda import backward_tiles, forward_tiles
+from attn.backends.cuda.codings import Coding
 from attn.backends.cuda.variants import SHARED_LIMIT, Bias, Features
 from attn.jit import compiler
-from attn.jit.nvrtc import load
+from tests.backends.cuda.compiling import EVERYTHING, FEATURES, PACKED, WIDTHS, assert_no_spills, features_of
 from tests.backends.descriptors import garbled_products
 
-PACKED = {"packed": True, "ragged": True}
-FEATURES = {
-    "plain": {},
-    "packed_window": {**PACKED, "left_bound": True},
-    "float16_dropout": {"element": torch.float16, "dropout": True},
-    "bias": {"bias": Bias.TILED_BIAS},
-    "softcap": {"softcap": True},
-    "alibi": {"alibi": True},
-    "gathered": {"bias": Bias.GATHERED_BIAS, "keep": True},
-    "rule": {"rule": True},
-    "sparse_key_bias": {"sparse_grain": 16, "bias": Bias.KEY_BIAS},
-    "key_padding": {"key_keep": True},
-    "all_tiles": {"rule": True, "sparse_grain": 128, "bias": Bias.TILED_BIAS, "key_keep": True, "dropout": True},
-    "everything": {**PACKED, "softcap": True, "alibi": True, "dropout": True, "bias": Bias.GATHERED_BIAS, "keep": True},
-}
-WIDTHS = [(width, width) for width in (8, 40, 64, 72, 80, 96, 128, 160, 192, 256)] + [
-    (192, 128),
-    (32, 256),
-    (256, 24),
-    (200, 200),
-]
-EVERYTHING = os.environ.get("ATTN_COMPILE_ALL") == "1"
 if EVERYTHING:
     CHOSEN = list(itertools.product(WIDTHS, FEATURES))
 else:
@@ -49,24 +26,19 @@ SHORT = forward_tiles.Shape(queries=197, keys=197, heads=12, banded=True, multip
 each_choice = pytest.mark.parametrize(("widths", "name"), CHOSEN, ids=[f"{k}-{v}-{name}" for (k, v), name in CHOSEN])
 
 
-def features_of(widths, name):
-    return Features(head_dim=widths[0], value_dim=widths[1], **FEATURES[name])
-
-
 def forward_variant(features, shape=LONG, out_type=None, sinks=False, page_size=0, long_sums=False):
     groups = forward_tiles.groups_for(features, shape)
     return forward_tiles.choose(features, groups, out_type or features.element, sinks, page_size, long_sums)
 
 
+def gathering_variant(width, *codings):
+    features = Features(head_dim=width, value_dim=width, **PACKED)
+    return forward_tiles.choose(features, 2, features.element, False, 1, False, codings)
+
+
 def assert_clean(variant):
     assert variant.shared_bytes <= SHARED_LIMIT
-    # Beside a driver NVRTC has a cache of its own, whose hits come with no log.
-    uncached = ["--no-cache"] if load().version >= (12, 9) else []
-    cubin, log = compiler.compile_source(variant.source(), *uncached)
-    # Long sums are set aside on the stack.
-    spills = re.findall(r"(\d+) bytes spill" if vars(variant).get("long_sums") else r"(\d+) bytes (?:spill|stack)", log)
-    assert spills, log
-    assert set(spills) == {"0"}, log
+    cubin, log = assert_no_spills(variant)
     assert "C75" not in log, log  # ptxas's notes of serialised wgmma and of ignored register counts
     assert not (EVERYTHING and garbled_products(cubin))
 
@@ -107,6 +79,10 @@ def test_backward(nvrtc, widths, name):
         backward_tiles.choose(Features(), torch.float32, shared_keys=True, ordered=True),
         backward_tiles.choose(Features(bias=Bias.TILED_BIAS), torch.bfloat16, False, dbias=True, ordered=True),
         forward_tiles.with_splits(forward_variant(Features(**PACKED), page_size=16)),
+        gathering_variant(128, Coding(torch.bfloat16), Coding(torch.bfloat16)),
+        gathering_variant(128, Coding(torch.int8, 1), Coding(torch.float8_e4m3fn)),
+        gathering_variant(128, Coding(torch.float8_e4m3fn), Coding(torch.float8_e4m3fn)),
+        gathering_variant(256, Coding(torch.float8_e4m3fn), Coding(torch.float8_e4m3fn)),
     ],
     ids=[
         "paged_sinks",
@@ -117,6 +93,10 @@ def test_backward(nvrtc, widths, name):
         "shared_keys",
         "dbias",
         "splits",
+        "gathered_pages",
+        "gathered_codes",
+        "gathered_fp8",
+        "gathered_codes_256",
     ],
 )
 def test_other_variants(nvrtc, variant):

@@ -10,7 +10,8 @@ from attn.core import blockscaled
 from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs, Problem
 from tests.backends.cuda import without_gpu
-from tests.backends.cuda.test_compile import PACKED, assert_clean
+from tests.backends.cuda.compiling import PACKED
+from tests.backends.cuda.test_compile import assert_clean
 from tests.backends.descriptors import garbled_products
 from tests.backends.triton_compile import compile_for
 from tests.harness import DEVICE
