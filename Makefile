@@ -73,7 +73,7 @@ nvidia: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.cuda and torch.cuda.is_available() \
 		else "make nvidia needs an NVIDIA GPU and a CUDA build of torch.")'
 	export ATTN_TARGET="$${ATTN_TARGET:-$$($(OWN_TARGET))}" && \
-	$(PYTEST) --maxprocesses 4 tests/conformance tests/backends/cuda/test_sm80.py && \
+	$(PYTEST) --maxprocesses 4 tests/conformance tests/backends/cuda/test_tiled_paths.py && \
 	$(BIN)/python -m benchmarks older --out results/nvidia.json
 
 rocm: $(VENV)/.dev

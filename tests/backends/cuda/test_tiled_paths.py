@@ -1,4 +1,4 @@
-"""Paths of the kernels on mma.sync that the small conformance cases do not reach, at sizes that suit the emulator."""
+"""Paths of every card's `cuda_tiled` that the small conformance cases do not reach, at sizes that suit the emulator."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from tests.harness import DEVICE, Case, check, make_inputs
 from tests.harness.case import TARGET
 
 pytestmark = [
-    pytest.mark.target(*(f"sm_{each}" for each in CAPABILITIES)),
+    pytest.mark.target(*(f"sm_{each}" for each in (*CAPABILITIES, 90))),
     pytest.mark.skipif(not TARGET.asked_for, reason="needs ATTN_TARGET"),
 ]
 
@@ -73,6 +73,18 @@ def test_heads_summed_in_memory(launched, monkeypatch):
     monkeypatch.setattr(launch, "multiprocessors_of", lambda device: 8)
     check(CAUSAL.but(heads=3, kv_heads=1, head_dim=64), "cuda_tiled")
     assert launched[-1].shared_keys
+
+
+@pytest.mark.target("sm_90")
+@pytest.mark.parametrize("case", [CAUSAL.but(heads=3, kv_heads=1), PACKED, SPLIT["queries"]], ids=repr)
+def test_ordered_sums(case, launched, monkeypatch):
+    monkeypatch.setattr(launch, "multiprocessors_of", lambda device: 8)
+    torch.use_deterministic_algorithms(True)
+    try:
+        check(case, "cuda_tiled")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert launched[-1].ordered
 
 
 @pytest.mark.parametrize("rise", [4.0, 12.0, 150.0])
