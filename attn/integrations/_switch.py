@@ -19,6 +19,7 @@ from torch.nn.functional import linear
 from attn import dispatch
 from attn.api.attention import memory_efficient_attention
 from attn.api.repeated import RepeatedAttention
+from attn.backends import cuda as cuda_backend
 from attn.backends.triton import tiled
 from attn.bias import BlockDiagonalMask, LowerTriangularMask
 from attn.core.target import target_of
@@ -145,14 +146,16 @@ def _is_ours(query: Tensor, head_dim: int, value_dim: int) -> bool:
         return False
     if True in _SWITCH.blocks:
         return True
-    fits = query.is_cuda and query.dtype is not torch.float64 and max(head_dim, value_dim) <= tiled.MAX_HEAD_DIM
-    return fits and _has_kernels(query.device)
+    return query.is_cuda and _has_kernels(query.device, query.dtype, head_dim, value_dim)
 
 
 @functools.cache
-def _has_kernels(device: torch.device) -> bool:
-    """Where the most general kernels cannot run, `reference` would."""
-    return not list(tiled.TILED.machine_refusals(target_of(device)))
+def _has_kernels(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
+    """Where it has none, `reference` would run. Hopper's need no Triton, and so no C compiler."""
+    target = target_of(device)
+    if not list(tiled.TILED.machine_refusals(target)):
+        return dtype is not torch.float64 and max(widths) <= tiled.MAX_HEAD_DIM
+    return not list(cuda_backend.machine_refusals(target)) and cuda_backend.has_both_passes(dtype, widths)
 
 
 def _count_as_torchs() -> None:

@@ -15,6 +15,10 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa  # imported before the switch, as programs do
 
 import attn
+from attn.backends import cuda
+from attn.backends.triton.common import availability
+from attn.core.target import Target
+from attn.integrations import _switch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PADDING = (torch.arange(9) >= torch.tensor([[9], [4]])).to(DEVICE)
@@ -198,3 +202,20 @@ print(dict(counts))
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     finished = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert (finished.stdout, finished.stderr) == ("{('forward', 'torch'): 1}\n", "")
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "head_dim", "is_taken"),
+    [
+        ("sm_90", torch.bfloat16, 128, True),
+        ("sm_90", torch.float32, 128, False),
+        ("sm_90", torch.float16, 20, False),
+        ("sm_90", torch.float16, 512, False),
+        ("sm_80", torch.float16, 128, False),
+    ],
+)
+def test_without_a_c_compiler_it_takes_what_the_cuda_kernels_run(monkeypatch, card, dtype, head_dim, is_taken):
+    monkeypatch.setattr(availability, "_has_c_compiler", lambda: False)
+    monkeypatch.setattr(cuda, "_installation_refusals", tuple)
+    monkeypatch.setattr(_switch, "target_of", lambda device: Target("cuda", card))
+    assert _switch._has_kernels.__wrapped__(torch.device("cuda"), dtype, head_dim, head_dim) == is_taken

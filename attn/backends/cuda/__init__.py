@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -20,6 +20,9 @@ from attn.core.bound_tensor import VECTOR_BYTES, row_alignment
 from attn.core.target import Target
 from attn.jit import nvrtc
 from attn.scores import cuda as scores
+
+_HALVES = torch.float16, torch.bfloat16
+_WIDEST_BACKWARD = 256
 
 
 def machine_refusals(target: Target) -> Iterator[Refusal]:
@@ -60,9 +63,13 @@ def _compiler_refusals() -> tuple[Refusal, ...]:
     return ()
 
 
+def has_both_passes(dtype: torch.dtype, widths: Iterable[int]) -> bool:
+    return dtype in _HALVES and all(width % 8 == 0 and width <= _WIDEST_BACKWARD for width in widths)
+
+
 def _operand_refusals(spec: Spec) -> Iterator[Refusal]:
     problem, out = spec.problem, spec.outputs.out
-    if problem.query.dtype not in (torch.float16, torch.bfloat16):
+    if problem.query.dtype not in _HALVES:
         yield Refusal(f"takes float16 and bfloat16, not {problem.query.dtype}")
     for name, tensor in (("output", out), ("bias", problem.mask.bias), ("bias", problem.mask.second_bias)):
         if tensor is not None and tensor.dtype not in DTYPES:
@@ -85,7 +92,7 @@ def _tiled_refusals(spec: Spec, widest: int) -> Iterator[Refusal]:
 
 
 def _hopper_refusals(spec: Spec) -> Iterator[Refusal]:
-    yield from _tiled_refusals(spec, 512 if spec.gradients is None else 256)
+    yield from _tiled_refusals(spec, 512 if spec.gradients is None else _WIDEST_BACKWARD)
     yield from block_lists.refusals(spec.problem, 128, 32)
     if spec.gradients is not None:
         yield from backward.refusals(spec.problem, spec.gradients, spec.deterministic)
