@@ -24,7 +24,7 @@ def test_a_plan_gives_a_trial_for_each_line():
 def test_on_other_cards_a_setting_picks_among_the_variants_that_fit(monkeypatch):
     monkeypatch.setattr("benchmarks.hardware.card", lambda device: Target("cuda", "sm_86"))
     (trial,) = tuning.read_plan("older-d128 forward cuda_tiled")
-    given = Features(), 86, sm80_tiles.Outline(torch.bfloat16)
+    given = Features(), 86, sm80_tiles.MmaOutline(torch.bfloat16)
     with trial.patched({"strips": 1}):
         assert sm80_tiles.choose(*given).strips == 1
     with trial.patched({"strips": 3}), pytest.raises(Refused, match="room for no variant"):

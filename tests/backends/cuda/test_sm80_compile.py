@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from attn.backends.cuda.sm80 import backward_tiles, forward_tiles
-from attn.backends.cuda.sm80.forward_tiles import Outline
+from attn.backends.cuda.sm80.forward_tiles import MmaOutline
 from attn.backends.cuda.sm80.tiles import CAPABILITIES, shared_room
 from attn.backends.cuda.variants import compiled_for
 from attn.jit import compiler
@@ -33,7 +33,7 @@ def features_on(card, widths, name):
 
 def forward_variant(card, widths=(128, 128), name="plain", decoding_heads=None, **outline):
     features = features_on(card, widths, name)
-    return forward_tiles.choose(features, card, Outline(**{"out_type": features.element} | outline), decoding_heads)
+    return forward_tiles.choose(features, card, MmaOutline(**{"out_type": features.element} | outline), decoding_heads)
 
 
 def backward_variant(card, widths=(128, 128), name="plain", shared_keys=False, dbias=False):

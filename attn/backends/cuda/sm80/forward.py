@@ -12,7 +12,7 @@ from attn.core.problem import Outputs, Problem
 
 def forward(problem: Problem, outputs: Outputs, capability: int) -> None:
     features = params.features_of(problem)
-    outline = forward_tiles.Outline(
+    outline = forward_tiles.MmaOutline(
         outputs.out.dtype, problem.sinks is not None, problem.mask.paged, problem.sums_many_keys
     )
     few = min(problem.longest_queries, problem.likely_queries) <= forward_tiles.FEW_QUERIES

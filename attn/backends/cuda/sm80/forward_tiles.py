@@ -75,7 +75,7 @@ class MmaForward(Variant):
         return own + work + copies + lookups
 
 
-class Outline(NamedTuple):
+class MmaOutline(NamedTuple):
     """What a variant is compiled for, besides its features."""
 
     out_type: torch.dtype
@@ -85,14 +85,16 @@ class Outline(NamedTuple):
 
 
 @functools.cache
-def choose(features: Features, capability: int, outline: Outline, decoding_heads: int | None = None) -> MmaForward:
+def choose(features: Features, capability: int, outline: MmaOutline, decoding_heads: int | None = None) -> MmaForward:
     """`decoding_heads` is the query heads for each KV head, where sequences have no more than FEW_QUERIES."""
     variants = functools.partial(fitting, features, capability, outline, decoding_heads)
     roomy = (each for each in variants() if each.registers <= register_room(capability))
     return next(roomy, None) or min(variants(), key=lambda each: each.registers)
 
 
-def fitting(features: Features, capability: int, outline: Outline, decoding_heads: int | None) -> Iterator[MmaForward]:
+def fitting(
+    features: Features, capability: int, outline: MmaOutline, decoding_heads: int | None
+) -> Iterator[MmaForward]:
     """Every variant that the card has shared memory for, the best first."""
     one_head = features.has_key_facts or features.bias is Bias.TILED_BIAS
     heads = 1 if one_head or decoding_heads is None else math.gcd(decoding_heads, 4)
