@@ -21,7 +21,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 INSTALL := $(PIP) install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadgroup
 
-EMULATED := tests/conformance/test_catalogue.py tests/backends/cuda -k "test_small or target"
+EMULATED := tests/conformance/test_catalogue.py tests/precision/test_results.py tests/backends/cuda -k "test_small or target"
 
 NVIDIA_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m 1 ^GPU)
 AMD_GPU := $(if $(NVIDIA_GPU),,$(wildcard /dev/kfd))

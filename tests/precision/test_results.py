@@ -39,7 +39,7 @@ CASES = {
 }
 
 each_precision = pytest.mark.parametrize("precision", LIMITS)
-pytestmark = pytest.mark.parametrize("op", ["reference", pytest.param("cuda_tiled", marks=pytest.mark.hopper)])
+pytestmark = pytest.mark.parametrize("op", ["reference", pytest.param("cuda_tiled", marks=pytest.mark.target("sm_90"))])
 
 
 def attend(case, inputs, precision, op):

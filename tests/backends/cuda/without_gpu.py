@@ -12,7 +12,7 @@ from attn.backends.cuda import launch, params
 from attn.core import torch_private
 from attn.core.target import Target
 from attn.jit import driver
-from attn.ops import preparing
+from attn.ops import fp8_passes, preparing
 
 STRUCTS = {
     "attn_backward_start": "RowParams",
@@ -67,7 +67,7 @@ def pretend_to_be(target, library, multiprocessors, patch):
     patch(launch, "multiprocessors_of", lambda device: card.multi_processor_count)
     patch(launch, "_counters_of_streams", {})
     patch(driver, "_library", lambda: library)
-    for module in (explanation, preparing):
+    for module in (explanation, fp8_passes, preparing):
         patch(module, "target_of", lambda device: target)
 
 
