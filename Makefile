@@ -2,7 +2,7 @@
 #
 #   make demo [FILES="book.txt src/"]   train a small GPT on attn and on PyTorch's SDPA
 #   make test [ARGS="-k dropout"]       run the tests, all but the slow sweeps
-#   make sweeps                         the slow sweeps: kernels compiled for every target, and long lists of cases
+#   make sweeps                         the slow sweeps: compiling kernels, whole programs, and long lists of cases
 #   make emulate                        the CUDA kernels of three cards, run on the CPU
 #   make vllm [VLLM=0.26.0]             real vLLM on attn against transformers, on the CPU
 #   make xformers [ARGS="--cases 0"]    a sample of xformers' own tests under the alias, or all of them

@@ -199,6 +199,7 @@ def quick_switches():
     sys.setswitchinterval(before)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_switches")
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("mask", CHOICES["mask"])

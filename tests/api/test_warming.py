@@ -110,6 +110,7 @@ def on_a_pretended_gpu(target, layer):
     return []  # of launches for `compile_for`, which lends its process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "layer"), [("sm_90", Layer(6, 2, 64)), ("sm_80", Layer(window=300))], ids=str)
 def test_a_mixed_load_asks_for_no_new_kernel(target, layer):
     pytest.importorskip("triton")

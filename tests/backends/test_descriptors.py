@@ -25,6 +25,7 @@ def forward_passes(target, variants, mended):
             yield str(variant), lambda variant=variant: run_on(TILED, *passes(variant)[:2])
 
 
+@pytest.mark.slow
 def test_no_descriptor_is_garbled():
     for kernel in compile_for("sm_90", forward_passes, [NARROW_VALUES, Variant(64, torch.float32, value_dim=2)], True):
         assert "wgmma" in kernel.assembly

@@ -140,6 +140,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @any_failure
 @pytest.mark.parametrize("name", CHANGES)
 @pytest.mark.parametrize("options", [{}, HYBRID], ids=["alike", "hybrid"])

@@ -130,6 +130,7 @@ def on_cpu(tensors):
     return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(EMULATED), reason="would decode in Triton's interpreter, which serves one thread")
 @pytest.mark.parametrize(
     ("device", "calls", "longest"), [("cpu", 1200, 40), pytest.param("cuda", 10_000, 520, marks=pytest.mark.gpu)]

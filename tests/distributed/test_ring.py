@@ -61,6 +61,7 @@ def masks(draw):
     return BASE.but(heads=2, alibi=draw(st.booleans()), sinks=draw(st.booleans()), offset=offset, **layout, **band)
 
 
+@pytest.mark.slow
 @given(masks(), st.integers(1, 7), st.sampled_from(["zigzag", "contiguous"]))
 def test_any_mask_on_any_number_of_ranks(case, ranks, layout):
     check_simulated(case, ranks, layout)

@@ -33,6 +33,7 @@ def test_the_manuals_example_runs_as_written(tmp_path):
     torchrun(3, script)
 
 
+@pytest.mark.slow
 def test_the_model_trains_under_torchrun_as_on_one_process(tmp_path):
     book = tmp_path / "book.txt"  # the default text differs from one Python to the next
     book.write_text(TEXT)

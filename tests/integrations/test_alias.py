@@ -23,6 +23,7 @@ def run(*arguments, options=()):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("programs", ["projects", "diffusers_models", "transformers_models"])
 def test_unchanged_programs_run_under_the_alias(programs):
     if programs != "projects" and importlib.util.find_spec(host := programs.removesuffix("_models")) is None:

@@ -214,6 +214,7 @@ def test_one_compiled_graph_chooses_the_same_masks_as_eager(compiled, name, kind
             assert masks[0].packed == (kind == "packed")
 
 
+@pytest.mark.slow
 def test_compiled_with_dynamic_lengths_checkpointing_dropout_and_autocast(compiled):
     model = tiny("llama", attention_dropout=0.5, num_hidden_layers=1).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})

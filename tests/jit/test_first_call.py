@@ -24,6 +24,7 @@ assert "triton" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_kernels_need_no_triton_and_compile_only_once(nvrtc, monkeypatch, tmp_path):
     monkeypatch.setenv("ATTN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -26,6 +26,7 @@ for variant in (
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("age", ["oldest", "newest"])
 def test_cuda_bindings_alone(age, tmp_path):
     site = Path(sys.prefix, "nvrtc", age)

@@ -114,6 +114,7 @@ def test_every_choice_fits_shared_memory():
         assert all(variant.shared_bytes <= SHARED_LIMIT for variant in variants), features
 
 
+@pytest.mark.slow
 def test_the_timeline_is_absent_unless_asked_for(nvrtc):
     variant = forward_variant(Features(head_dim=64, value_dim=64))
     source = variant.source()
