@@ -149,13 +149,20 @@ def _is_ours(query: Tensor, head_dim: int, value_dim: int) -> bool:
     return query.is_cuda and _has_kernels(query.device, query.dtype, head_dim, value_dim)
 
 
-@functools.cache
 def _has_kernels(device: torch.device, dtype: torch.dtype, *widths: int) -> bool:
-    """Where it has none, `reference` would run. Hopper's need no Triton, and so no C compiler."""
-    target = target_of(device)
-    if not list(tiled.TILED.machine_refusals(target)):
+    """Where it has none, `reference` would run. The widths may be symbolic, so no cache can take them."""
+    has_triton, has_cuda = _ready_on(device)
+    if has_triton:
         return dtype is not torch.float64 and max(widths) <= tiled.MAX_HEAD_DIM
-    return not list(cuda_backend.machine_refusals(target)) and cuda_backend.has_both_passes(dtype, widths)
+    return has_cuda and cuda_backend.has_both_passes(dtype, widths)
+
+
+@functools.cache
+def _ready_on(device: torch.device) -> tuple[bool, bool]:
+    """Whether the Triton kernels can run, and else whether Hopper's can, which need no C compiler."""
+    target = target_of(device)
+    has_triton = not list(tiled.TILED.machine_refusals(target))
+    return has_triton, not has_triton and not list(cuda_backend.machine_refusals(target))
 
 
 def _count_as_torchs() -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as sdpa  # imported before the switch, as programs do
@@ -204,6 +206,13 @@ print(dict(counts))
     assert (finished.stdout, finished.stderr) == ("{('forward', 'torch'): 1}\n", "")
 
 
+def pretend_to_have(monkeypatch, card, has_c_compiler):
+    monkeypatch.setattr(availability, "_has_c_compiler", lambda: has_c_compiler)
+    monkeypatch.setattr(cuda, "_installation_refusals", tuple)
+    monkeypatch.setattr(_switch, "target_of", lambda device: Target("cuda", card))
+    monkeypatch.setattr(_switch, "_ready_on", _switch._ready_on.__wrapped__)
+
+
 @pytest.mark.parametrize(
     ("card", "dtype", "head_dim", "is_taken"),
     [
@@ -215,7 +224,14 @@ print(dict(counts))
     ],
 )
 def test_without_a_c_compiler_it_takes_what_the_cuda_kernels_run(monkeypatch, card, dtype, head_dim, is_taken):
-    monkeypatch.setattr(availability, "_has_c_compiler", lambda: False)
-    monkeypatch.setattr(cuda, "_installation_refusals", tuple)
-    monkeypatch.setattr(_switch, "target_of", lambda device: Target("cuda", card))
-    assert _switch._has_kernels.__wrapped__(torch.device("cuda"), dtype, head_dim, head_dim) == is_taken
+    pretend_to_have(monkeypatch, card, has_c_compiler=False)
+    assert _switch._has_kernels(torch.device("cuda"), dtype, head_dim, head_dim) == is_taken
+
+
+@pytest.mark.parametrize(("head_dim", "is_taken"), [(128, True), (1024, False)])
+@pytest.mark.parametrize("has_c_compiler", [True, False])
+def test_a_head_dim_may_be_symbolic(monkeypatch, has_c_compiler, head_dim, is_taken):
+    pretend_to_have(monkeypatch, "sm_90", has_c_compiler)
+    (width,) = FakeTensorMode(shape_env=ShapeEnv()).from_tensor(torch.empty(head_dim), static_shapes=False).shape
+    assert isinstance(width, torch.SymInt)
+    assert bool(_switch._has_kernels(torch.device("cuda"), torch.float16, width, width)) == is_taken
