@@ -7,6 +7,7 @@ from attn import ops
 from attn.backends.cuda import launch
 from attn.backends.cuda.sm80.tiles import CAPABILITIES
 from attn.core.target import multiprocessors_of
+from tests.api.plain import deterministic
 from tests.harness import DEVICE, Case, check, make_inputs
 from tests.harness.case import TARGET
 
@@ -79,11 +80,8 @@ def test_heads_summed_in_memory(launched, monkeypatch):
 @pytest.mark.parametrize("case", [CAUSAL.but(heads=3, kv_heads=1), PACKED, SPLIT["queries"]], ids=repr)
 def test_ordered_sums(case, launched, monkeypatch):
     monkeypatch.setattr(launch, "multiprocessors_of", lambda device: 8)
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         check(case, "cuda_tiled")
-    finally:
-        torch.use_deterministic_algorithms(False)
     assert launched[-1].ordered
 
 
