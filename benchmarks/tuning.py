@@ -6,7 +6,7 @@ Each row of the plan names benchmark lines, a pass and a backend, and then chang
     triton-causal backward triton_tiled | dkv=32,128,8,4
     older-int8-fp8-* forward split_k | step_bytes=8192 resident=4
 
-On other cards than Hopper, and under ATTN_TARGET, a change to cuda_tiled picks the best variant with those fields.
+Where the target is not Hopper, a change to cuda_tiled picks the best variant with those fields.
 """
 
 import argparse

@@ -99,7 +99,7 @@ def _hopper_refusals(spec: Spec) -> Iterator[Refusal]:
     elif forward.gathers(spec.problem):
         yield from forward.gathering_refusals(spec.problem)
         if not spec.target.asked_for:
-            yield _untried("codes, or pages that are not whole multiples of 16 keys", spec.target)
+            yield _untried("codes, page sizes that are no multiple of 16, or pages with key starts", spec.target)
 
 
 def _sm80_refusals(spec: Spec) -> list[Refusal]:

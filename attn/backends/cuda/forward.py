@@ -38,7 +38,9 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         value, out = (tensor.narrow(4, first, min(step, width - first)) for tensor in (problem.value, outputs.out))
         part = problem._replace(value=value)
         features, shape = params.features_of(part), key_splits.shape_of(part)
-        groups, splits = 2 if gathers(part) else forward_tiles.groups_for(features, shape), 1  # it takes registers
+        # A third group would leave the gathering warps too few registers.
+        groups = 2 if gathers(part) else forward_tiles.groups_for(features, shape)
+        splits = 1
         if features.head_dim <= WIDEST:
             splits = key_splits.count(part, outputs, features, shape, groups * GROUP_ROWS)
         branch = functools.partial(_branch, part, outputs._replace(out=out), splits)
