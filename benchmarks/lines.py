@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from benchmarks import fp8, host, trained
+from benchmarks import fp8, host, switch, trained
 from benchmarks.accuracy import ErrorLine
 from benchmarks.building import MaskBuildingLine
 from benchmarks.caches import Batch
@@ -190,6 +190,7 @@ GROUPS: dict[str, Sequence[Line]] = {
     "dbias": rates("dbias-", ("efficient", "cudnn", "flex"), LEARNED_BIASES),
     "generate": [GenerationLine(1), GenerationLine(8)],
     "llama": [TrainingLine(batch, compiled) for compiled in (False, True) for batch in BATCHES],
+    "switch": switch.LINES,
     "triton": [RateLine("triton-causal", sized(128, causal=True), DENSE, ["triton_tiled"])],
     "memory": [
         MemoryLine("memory-gpu", Workload(1, 16000, causal=True), ["cudnn"], [AUTO, "triton_tiled", "reference"])

@@ -25,7 +25,7 @@ KINDS = {
     "Serving": ("decode", "serve", "mla", "topk"),
     "8-bit products": ("fp8",),
     "Small eager calls": ("host",),
-    "Whole models": ("generate", "llama"),
+    "Whole models": ("generate", "llama", "switch"),
     "Older cards": ("older",),
 }
 BY_PASS = ("Training", "Older cards")
