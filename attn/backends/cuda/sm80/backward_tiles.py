@@ -19,9 +19,8 @@ from attn.backends.cuda.sm80.tiles import (
 from attn.backends.cuda.variants import WARP_ROWS, Bias, Features, Variant
 from attn.core.arithmetic import ceil_div
 
-PAIRS = 4
-# Strips and queries, the best first. More keys mean fewer additions to dQ, and more queries fewer barriers.
-_SHAPES = ((2, 64), (2, 32), (1, 64), (1, 32), (1, 16))
+# Pairs, strips and queries, the best first. More keys mean fewer additions to dQ, and more queries fewer barriers.
+_SHAPES = ((4, 2, 64), (4, 2, 32), (4, 1, 64), (4, 1, 32), (4, 1, 16), (2, 1, 16))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +30,8 @@ class MmaBackward(Variant):
     out_type: torch.dtype = torch.bfloat16
     shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
     dbias: bool = False
-    strips: int = 2  # of 16 keys, for each pair of warps
+    pairs: int = 4  # of warps
+    strips: int = 2  # of 16 keys, for each pair
     block_queries: int = 64
     held_keys: int = 0  # columns of K, in registers as well
     held_values: int = 0  # columns of V, in registers alone
@@ -42,17 +42,17 @@ class MmaBackward(Variant):
 
     @property
     def block_keys(self) -> int:
-        return PAIRS * self.strips * WARP_ROWS
+        return self.pairs * self.strips * WARP_ROWS
 
     @property
     def threads(self) -> int:
-        return 2 * 32 * PAIRS
+        return 2 * 32 * self.pairs
 
     @property
     def shared_bytes(self) -> int:
         features, keys, queries = self.features, self.block_keys, self.block_queries
         own = tile_bytes(keys, features.head_dim)
-        own += PAIRS * tile_bytes(keys // PAIRS, features.value_dim - self.held_values)
+        own += self.pairs * tile_bytes(keys // self.pairs, features.value_dim - self.held_values)
         streamed = 2 * tile_bytes(queries, features.head_dim) + self.dout_stages * tile_bytes(
             queries, features.value_dim
         )
@@ -86,7 +86,8 @@ class MmaBackward(Variant):
         return self.features.score_mod is not None and self.features.score_mod.learned_loads > 0
 
     def _staging(self, columns: int) -> int:
-        return self.staged * staging_registers(self.block_queries, columns, 32 * PAIRS)
+        """Rows that land at once pass through registers too, which matters where so few threads copy them."""
+        return (self.staged or self.pairs < 4) * staging_registers(self.block_queries, columns, 32 * self.pairs)
 
     def constants(self) -> dict[str, object]:
         return super().constants() | {"ordered": False}
@@ -104,8 +105,12 @@ def fitting(features: Features, capability: int, dbias: bool, shared_keys: bool)
     first = MmaBackward(
         features=features, capability=capability, dbias=dbias, shared_keys=shared_keys, splits=shared_keys
     )
-    for (strips, queries), staged, stages in itertools.product(_SHAPES, stagings, (2, 1)):
-        variant = dataclasses.replace(first, strips=strips, block_queries=queries, staged=staged, dout_stages=stages)
+    shapes = _SHAPES[:-1] if features.listed else _SHAPES  # bitmaps cover 64 keys
+    for (pairs, strips, queries), staged, stages in itertools.product(shapes, stagings, (2, 1)):
+        if staged and pairs < 4:
+            continue
+        shaped = dataclasses.replace(first, pairs=pairs, strips=strips, block_queries=queries)
+        variant = dataclasses.replace(shaped, staged=staged, dout_stages=stages)
         holding = (dataclasses.replace(variant, held_keys=held) for held in held_choices(features.head_dim))
         if (found := next((each for each in holding if each.value_registers <= room), None)) is None:
             continue
@@ -122,7 +127,7 @@ def _dq_parts(variant: MmaBackward) -> list[tuple[int, int]]:
     def cost(part: tuple[int, int]) -> int:
         """In products, and loads of fragments, which take about as long."""
         strips, columns = part
-        rounds = ceil_div(all_strips // strips * ceil_div(head_dim, columns), PAIRS)
+        rounds = ceil_div(all_strips // strips * ceil_div(head_dim, columns), variant.pairs)
         return rounds * (strips * columns // 8 + strips + ceil_div(columns, 16))
 
     widths = {ceil_div(head_dim, 8 * count) * 8 for count in (1, 2, 4, 8, 16)}

@@ -42,7 +42,7 @@ class MmaForward(Variant):
     block_keys: int = 64
     held_columns: int = 0  # of Q, in registers
     staged: bool = False  # on Turing, the next K or V waits in registers
-    speculates: bool = True  # on the maximum, which takes registers for scores and probabilities at once
+    stages: int = 1  # of K and V
 
     @property
     def block_queries(self) -> int:
@@ -56,7 +56,7 @@ class MmaForward(Variant):
     def shared_bytes(self) -> int:
         features, keys = self.features, self.block_keys
         own = self.warps * tile_bytes(self.strips * WARP_ROWS, features.head_dim - self.held_columns)
-        streamed = tile_bytes(keys, features.head_dim) + tile_bytes(keys, features.value_dim)
+        streamed = self.stages * (tile_bytes(keys, features.head_dim) + tile_bytes(keys, features.value_dim))
         bias = tile_bytes(self.block_queries, keys) if features.bias is Bias.TILED_BIAS else 0
         facts = features.has_key_facts * (features.bits_bytes(self.block_queries, keys) + 8 * keys + 128)
         return own + streamed + bias + facts + self.paged * 16 * keys + BOOKKEEPING_BYTES
@@ -69,7 +69,7 @@ class MmaForward(Variant):
         staging = staging_registers(keys, max(features.head_dim, features.value_dim), self.threads)
         uneven = (features.head_dim * features.value_dim).bit_count() > 1  # so some threads sit a copy out
         lookups = 8 * (self.paged + self.long_sums + (uneven and features.head_dim > 128))
-        work = keys / 4 * self.speculates + 48 * work_on_scores(features)
+        work = 48 * work_on_scores(features)
         # On Turing even rows that land at once pass through registers.
         copies = staging + 20 if self.staged else (self.capability < 80) * max(staging - 8, 0)
         return own + work + copies + lookups
@@ -100,11 +100,13 @@ def fitting(
     heads = 1 if one_head or decoding_heads is None else math.gcd(decoding_heads, 4)
     shapes = _SHAPES if decoding_heads is None else _DECODING_SHAPES
     stagings = (True, False) if capability < 80 else (False,)
+    depths = (1,) if one_head or outline.paged or capability < 80 else (2, 1)
+    widths = (64, 32, 16) if capability < 80 and not one_head else (64, 32)
     first = MmaForward(features=features, capability=capability, heads=heads, **outline._asdict())
-    for (warps, strips, blocks), staged, keys in itertools.product(shapes, stagings, (64, 32)):
+    for (warps, strips, blocks), staged, keys in itertools.product(shapes, stagings, widths):
         shaped = dataclasses.replace(first, warps=warps, strips=strips, resident_blocks=blocks, block_keys=keys)
-        for speculates, held in itertools.product((True, False), held_choices(features.head_dim)):
-            variant = dataclasses.replace(shaped, staged=staged, speculates=speculates, held_columns=held)
+        for stages, held in itertools.product(depths, held_choices(features.head_dim)):
+            variant = dataclasses.replace(shaped, staged=staged, stages=stages, held_columns=held)
             if variant.shared_bytes <= shared_room(capability, blocks):
                 yield variant
 

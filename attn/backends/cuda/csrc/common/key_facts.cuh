@@ -6,7 +6,7 @@ constexpr bool MASKED_BY_FACTS = LISTED || KEY_TERMS, KEY_FACTS = MASKED_BY_FACT
 
 // A block's key terms, on their way from global memory.
 struct KeyTerms {
-  float values[BLOCK_KEYS / LANES];
+  float values[ceil_div(BLOCK_KEYS, LANES)];
 
   DEV void read(const Scoring& scoring, const Tile& tile, int first) {
     if constexpr (KEY_TERMS)

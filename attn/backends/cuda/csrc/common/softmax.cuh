@@ -2,8 +2,8 @@
 //
 // Any number near a row's maximum keeps the exponentials in range. But only under the true maximum is the largest
 // probability exactly 1, and spared the rounding to 16 bits; that shows where one key holds much of a row's weight.
-// So a block is first exponentiated against the old maximum, with no search and no rescaling. It is done again if it
-// turns out to hold such a key. Rows that keep meeting them are peaked, and search first for the rest of their tile.
+// So a block is exponentiated against the old maximum, with no search of the row and no rescaling, unless it holds such
+// a key. One softmax below finds that out afterwards, and the other beforehand.
 #pragma once
 #include "common/accumulator.cuh"
 
@@ -68,10 +68,13 @@ template <bool TRANSPOSED> struct OnlineSoftmax {
   }
 
   template <int N> static DEV float maximum(const Accumulator<N>& scores, int half, float floor) {
+    return row_max<TRANSPOSED>(own_maximum(scores, half, floor));
+  }
+  template <int N> static DEV float own_maximum(const Accumulator<N>& scores, int half, float floor) {
     float even = floor, odd = -INF;
     UNROLL for (int i = 2 * half; i < scores.SIZE; i += 4)
       even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-    return row_max<TRANSPOSED>(fmaxf(even, odd));
+    return fmaxf(even, odd);
   }
 
   // For a maximum that is not negative. Such floats are ordered like their bits, which compare three at a time.
@@ -85,10 +88,22 @@ template <bool TRANSPOSED> struct OnlineSoftmax {
  protected:
   // What to subtract from a row's scores, avoiding -inf - -inf.
   DEV float origin(int half) const { return max[half] == -INF ? 0.f : max[half]; }
+
+  template <int N, class Probs, class Kept>
+  static DEV void exponentiate(const Accumulator<N>& scores, Probs& probs, float (&sum)[2], float scale,
+                               const float (&offset)[2], Kept kept) {
+    UNROLL for (int w = 0; w < probs.SIZE; w++) {
+      const float a = ptx::exp2(scores[2 * w] * scale - offset[w % 2]);
+      const float b = ptx::exp2(scores[2 * w + 1] * scale - offset[w % 2]);
+      sum[w % 2] += a + b;
+      probs[w] = ptx::pack(kept(2 * w, a), kept(2 * w + 1, b));
+    }
+  }
 };
 using Softmax = OnlineSoftmax<false>;
 
-// The softmax of a tile's blocks, which guesses that the maximum still serves.
+// The softmax of a tile's blocks, which guesses that the maximum still serves, and does a block again if it did not.
+// Rows that keep missing are peaked, and search first for the rest of their tile.
 struct SpeculativeSoftmax : Softmax {
   static constexpr float HEADROOM = 8192.f;  // for a thread's share of a block: well inside float16
   static constexpr float HEAVY = 8.f;        // a block that outweighs all before it so many times is searched
@@ -97,9 +112,6 @@ struct SpeculativeSoftmax : Softmax {
   static constexpr int UNFUSABLE = 1 << 30;
 
   int misses;  // with UNFUSABLE while the maximum is no use for guessing; one register is all there is to spare
-
-  // Before any block, which `add` then searches.
-  DEV void clear() { max[0] = max[1] = -INF, sum[0] = sum[1] = 0.f, misses = UNFUSABLE; }
 
   template <int N> DEV void start(const Accumulator<N>& scores) {
     UNROLL for (int half = 0; half < 2; half++) max[half] = maximum(scores, half, -INF), sum[half] = 0.f;
@@ -156,17 +168,43 @@ struct SpeculativeSoftmax : Softmax {
     sum[0] += added[0], sum[1] += added[1];
     return {false};
   }
+};
+
+// The softmax of a tile's blocks, which first checks that the maximum still serves. That costs a comparison for each
+// score. But scores need not outlive their probabilities, and no branch parts the exponentials from P V.
+struct CheckedSoftmax : Softmax {
+  static constexpr float LIGHT = 0.5f;      // of a thread's sum so far, and so at most a third of the row's weight
+  static constexpr float HEADROOM = 256.f;  // for one probability: well inside float16
+
+  DEV void clear() { max[0] = max[1] = -INF, sum[0] = sum[1] = 0.f; }
+
+  // For this thread's scores. Unless it does for the whole warp's, `search` must come before `add`.
+  template <int N> DEV bool serves(const Accumulator<N>& scores, float scale) const {
+    bool found = true;
+    UNROLL for (int half = 0; half < 2; half++) {
+      const float largest = ptx::exp2((own_maximum(scores, half, max[half]) - max[half]) * scale);
+      found &= is_fusable(half, scale) & largest <= fminf(fmaxf(LIGHT * sum[half], 1.f), HEADROOM);
+    }
+    return found;
+  }
+
+  template <int N> DEV Rescale search(Accumulator<N>& scores, float scale) {
+    const Rescale rescale = raise({maximum(scores, 0, max[0]), maximum(scores, 1, max[1])}, scale);
+    // Huge rows, and those that have seen no key yet.
+    if (__builtin_expect(!__all_sync(ALL_LANES, is_fusable(0, scale) && is_fusable(1, scale)), false))
+      UNROLL for (int i = 0; i < scores.SIZE; i++)
+        scores[i] -= is_fusable(scores.half(i), scale) ? 0.f : origin(scores.half(i));
+    return rescale;
+  }
 
   template <int N, class Probs, class Kept>
-  static DEV void exponentiate(const Accumulator<N>& scores, Probs& probs, float (&sum)[2], float scale,
-                               const float (&offset)[2], Kept kept) {
-    UNROLL for (int w = 0; w < probs.SIZE; w++) {
-      const float a = ptx::exp2(scores[2 * w] * scale - offset[w % 2]);
-      const float b = ptx::exp2(scores[2 * w + 1] * scale - offset[w % 2]);
-      sum[w % 2] += a + b;
-      probs[w] = ptx::pack(kept(2 * w, a), kept(2 * w + 1, b));
-    }
+  DEV void add(const Accumulator<N>& scores, Probs& probs, float scale, Kept kept) {
+    const auto offset = [&](int half) { return is_fusable(half, scale) ? max[half] * scale : 0.f; };
+    exponentiate(scores, probs, sum, scale, {offset(0), offset(1)}, kept);
   }
+
+ private:
+  DEV bool is_fusable(int half, float scale) const { return fabsf(max[half] * scale) < FUSABLE_OFFSET; }
 };
 
 // Tensor cores truncate each addition to an accumulator, so a sum of many more than LONG_SUM terms drifts toward zero.

@@ -19,7 +19,7 @@
 
 #include "common/row_passes.cuh"
 
-constexpr int PAIRS = 4, ROLE_THREADS = PAIRS * LANES, OWN_KEYS = STRIPS * WARP_ROWS, BLOCK_KEYS = PAIRS * OWN_KEYS;
+constexpr int ROLE_THREADS = PAIRS * LANES, OWN_KEYS = STRIPS * WARP_ROWS, BLOCK_KEYS = PAIRS * OWN_KEYS;
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_QUERIES;
 
 struct Params {
@@ -215,7 +215,7 @@ struct KeyWarp : Pair {
         find_dscores(m, dscores[m], dprobs[m], shared.facts[stage], place_of(step, m));
       dscores.store(shared.ds, pair * OWN_KEYS);
       multiply_add<BLOCK_QUERIES>(dk, dscores, by_columns(shared.q[stage]));
-      ptx::wait_for_copies();
+      if constexpr (DOUT_STAGES == 2) ptx::wait_for_copies();
       sync_block();
     });
     add_query_gradients(last);

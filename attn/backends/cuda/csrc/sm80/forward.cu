@@ -1,8 +1,8 @@
 // Attention's forward pass on mma.sync, for Ampere, Ada, consumer Blackwell and Turing.
 //
-// Blocks are persistent. Each warp owns STRIPS times 16 queries, and all of them copy K and V, which have one buffer
-// each: V arrives during Q K^T, and the next K during the softmax and P V. A multiprocessor runs several blocks, so
-// that one's softmax falls under another's products.
+// Blocks are persistent. Each warp owns STRIPS times 16 queries, and all of them copy K and V. With two STAGES the next
+// of both arrive during the whole step. With one, V arrives during Q K^T, and the next K during P V. A multiprocessor
+// runs several blocks, so that one's softmax falls under another's products.
 //
 // For decoding, the warps of a tile may take the same few queries of HEADS heads that share their keys. Where that
 // still leaves the GPU idle, each tile takes one of several SPLITS of the keys, and a second kernel combines them.
@@ -14,7 +14,9 @@
 
 constexpr int OWN_ROWS = STRIPS * WARP_ROWS, WARPS_PER_HEAD = WARPS / HEADS, BLOCK_QUERIES = WARPS_PER_HEAD * OWN_ROWS;
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
+constexpr bool AWAITS_FACTS = MASKED_BY_FACTS || TILED;  // scores need what comes with V
 static_assert(HEADS == 1 || !(KEY_FACTS || TILED), "these come for one head at a time");
+static_assert(STAGES == 1 || !(KEY_FACTS || TILED || PAGED || TURING), "these need the barrier between K and V");
 
 struct Params {
   Strided q, k, v, out, bias;
@@ -34,8 +36,8 @@ using BiasTile = SharedTile<BLOCK_QUERIES, BLOCK_KEYS>;
 
 struct Shared {
   QTile q[WARPS];
-  KTile k;
-  VTile v;
+  KTile k[STAGES];
+  VTile v[STAGES];
   Buffers<BiasTile, TILED> bias;
   Buffers<KeyFacts<WARPS * STRIPS>, KEY_FACTS> facts;
   Buffers<Slots<BLOCK_KEYS>, PAGED ? 2 : 0> slots;
@@ -61,8 +63,10 @@ struct Warp {
   const int head = HEADS == 1 ? 0 : warp / WARPS_PER_HEAD, row = tile.row + warp % WARPS_PER_HEAD * OWN_ROWS;
 
   Accumulator<VALUE_DIM> out[STRIPS];
-  SpeculativeSoftmax softmax[STRIPS];
+  CheckedSoftmax softmax[STRIPS];
   u32 query_words[STRIPS][2];
+  // The keys that any of the warp's rows sees, and those that all do.
+  struct { int start, end; } reach, interior;
 
   // Blocks run from the last keys to the first: the diagonal, which tends to hold a row's maximum, comes first.
   DEV void run() {
@@ -71,47 +75,64 @@ struct Warp {
     int block = uniform(tile.blocks) - 1, key = first_key(block);
     Copy<KTile, THREADS, STAGED> key_copy;
     Copy<VTile, THREADS, STAGED> value_copy;
+    const auto keys_at = [&](int block, int key) { return block_of(p.k, shared.keys, shared, block, key); };
+    const auto values_at = [&](int block, int key) { return block_of(p.v, shared.values, shared, block, key); };
     if constexpr (PAGED) finding_slots(block, key, [] {}), sync_block();
-    key_copy.start(shared.k, block_of(p.k, shared.keys, shared, block, key));
+    key_copy.start(shared.k[stage(block)], keys_at(block, key));
+    if constexpr (STAGES == 2) value_copy.start(shared.v[stage(block)], values_at(block, key));
     copy_unheld<HELD_COLUMNS>(shared.q[warp], own);
     const Stationary<STRIPS, HEAD_DIM, HELD_COLUMNS, QTile> q(shared.q[warp], 0, own);
     SetAside<VALUE_DIM> earlier[STRIPS];
     start(earlier);
 
     for (; block >= 0; block--) {
-      const int next_key = LISTED ? first_key(max(block - 1, 0)) : key - BLOCK_KEYS;
-      const auto copying = [&](auto with_keys, auto with_values) {
-        key_copy.finish(shared.k);
-        sync_block();
-        value_copy.start(shared.v, block_of(p.v, shared.values, shared, block, key));
-        finding_slots(block - 1, next_key, [&] { fetching_facts(block, key, with_keys); });
-        value_copy.finish(shared.v);
-        sync_block();
-        if (block > 0) key_copy.start(shared.k, block_of(p.k, shared.keys, shared, block - 1, next_key));
+      // The last step copies zeros, since a branch would keep a copy's instructions from falling between the others.
+      // Turing's copies pass through registers, and need that branch to free them.
+      const int next_key = block == 0 ? -MAX_LENGTH : LISTED ? first_key(block - 1) : key - BLOCK_KEYS;
+      const auto copying = [&](auto with_keys, auto with_scores, auto with_values) {
+        if constexpr (STAGES == 2) {
+          ptx::wait_for_copies();
+          sync_block();
+          with_keys();
+          key_copy.start(shared.k[stage(block - 1)], keys_at(block - 1, next_key));
+          value_copy.start(shared.v[stage(block - 1)], values_at(block - 1, next_key));
+          with_scores();
+        } else {
+          key_copy.finish(shared.k[0]);
+          sync_block();
+          value_copy.start(shared.v[0], values_at(block, key));
+          finding_slots(block - 1, next_key, [&] { fetching_facts(block, key, with_keys); });
+          if constexpr (!AWAITS_FACTS) with_scores();
+          value_copy.finish(shared.v[0]);
+          sync_block();
+          if (!TURING || block > 0) key_copy.start(shared.k[0], keys_at(block - 1, next_key));
+          if constexpr (AWAITS_FACTS) with_scores();
+        }
         with_values();
       };
-      if (sees_block(key)) {
+      if (key < reach.end && (!LEFT_BOUND || key + BLOCK_KEYS > reach.start)) {
         Scores scores[STRIPS];
-        copying([&] { multiply<HEAD_DIM>(scores, q, by_rows(shared.k)); }, [&] { add_values(scores, key); });
+        copying([&] { multiply<HEAD_DIM>(scores, q, by_rows(shared.k[stage(block)])); }, [&] { prepare(scores, key); },
+                [&] { add_values(scores, shared.v[stage(block)]); });
       } else {
-        copying([] {}, [] {});  // for the other warps
+        copying([] {}, [] {}, [] {});  // for the other warps
       }
       if (LONG_SUMS && block % BLOCKS_IN_A_SUM == 0) set_aside(earlier, block == 0);
       key = next_key;
     }
     UNROLL for (int m = 0; m < STRIPS; m++) store(m);
+    ptx::wait_for_copies();
   }
 
   DEV Band band() const { return p.mask.band(tile.sequence); }
   DEV int first_key(int block) const { return p.schedule.column_of<BLOCK_KEYS>(tile, block); }
   DEV float to_log2() const { return p.scoring.unit() * LOG2_E; }
-  // A vote tells the compiler that all lanes agree.
-  DEV bool sees_block(int key) const {
-    const Range reach = band().reach<1>(row, OWN_ROWS);
-    return __any_sync(ALL_LANES, row < band().rows && key < reach.end() && key + BLOCK_KEYS > reach.start);
-  }
+  static DEV u32 stage(u32 block) { return block % STAGES; }
 
   DEV void start(SetAside<VALUE_DIM> (&earlier)[STRIPS]) {
+    const Range seen = band().reach<1>(row, OWN_ROWS);
+    reach = {uniform(seen.start), uniform(row < band().rows && seen.length > 0 ? seen.end() : -MAX_LENGTH)};
+    interior = {uniform(band().interior(row + OWN_ROWS - WARP_ROWS).x), uniform(band().interior(row).y)};
     clear(out);
     UNROLL for (int m = 0; m < STRIPS; m++) {
       softmax[m].clear();
@@ -142,13 +163,21 @@ struct Warp {
     if ((KEY_TERMS || DROPOUT) && warp == 0) shared.facts[0].write(terms, terms.any(), p.scoring, tile, key);
   }
 
-  DEV void add_values(Scores (&scores)[STRIPS], int key) {
-    PackedRows<STRIPS, BLOCK_KEYS> probs;
-    UNROLL for (int m = 0; m < STRIPS; m++) add_to_softmax(m, scores[m], probs[m], key);
-    multiply_add<BLOCK_KEYS>(out, probs, by_columns(shared.v));
+  // Takes products to masked scores, and sees to it that the maximum serves them. Most blocks pass with one branch.
+  DEV void prepare(Scores (&scores)[STRIPS], int key) {
+    bool serves = key + BLOCK_KEYS <= interior.end && (!LEFT_BOUND || key >= interior.start);
+    const bool is_interior = serves;
+    UNROLL for (int m = 0; m < STRIPS; m++) {
+      modify(m, scores[m], key);
+      serves &= softmax[m].serves(scores[m], to_log2());
+    }
+    if (__all_sync(ALL_LANES, serves)) return;
+    if (!is_interior)
+      UNROLL for (int m = 0; m < STRIPS; m++) band().hide<LEFT_BOUND, false>(scores[m], row + m * WARP_ROWS, key);
+    UNROLL for (int m = 0; m < STRIPS; m++) out[m].scale_rows(softmax[m].search(scores[m], to_log2()).factor);
   }
 
-  DEV void add_to_softmax(int m, Scores& scores, Packed<BLOCK_KEYS>& probs, int key) {
+  DEV void modify(int m, Scores& scores, int key) const {
     const Place<false> place{tile, head, row + m * WARP_ROWS, key};
     scale_scores(scores, p.scoring, [](int, float, float) {});
     if constexpr (TILED) {
@@ -161,18 +190,17 @@ struct Warp {
     modify_scores(scores, p.scoring, place, [](int, float, float) {});
     hide_unkept(scores, p.scoring, place);
     if constexpr (LISTED) shared.facts[0].bits[0].hide(scores, warp * STRIPS + m, key);
-    const int2 interior = band().interior(place.row);
-    if (key + BLOCK_KEYS > interior.y || LEFT_BOUND && key < interior.x)
-      band().hide<LEFT_BOUND, false>(scores, place.row, key);
+  }
 
+  DEV void add_values(const Scores (&scores)[STRIPS], const VTile& values) {
+    PackedRows<STRIPS, BLOCK_KEYS> probs;
     const u32* words = shared.facts[0].dropout_words + first_column();
-    const auto kept = [&](int i, float probability) {
-      const bool keeps = !DROPOUT || Dropout::keeps(p.scoring, query_words[m][scores.half(i)], words[scores.column(i)]);
-      return keeps ? probability : 0.f;
-    };
-    const bool searches = !SPECULATES || __any_sync(ALL_LANES, key == 0);
-    const Rescale change = softmax[m].add(scores, probs, to_log2(), kept, searches);
-    if (change.needed) out[m].scale_rows(change.factor);
+    UNROLL for (int m = 0; m < STRIPS; m++)
+      softmax[m].add(scores[m], probs[m], to_log2(), [&](int i, float probability) {
+        const u32 query_word = query_words[m][Scores::half(i)];
+        return !DROPOUT || Dropout::keeps(p.scoring, query_word, words[Scores::column(i)]) ? probability : 0.f;
+      });
+    multiply_add<BLOCK_KEYS>(out, probs, by_columns(values));
   }
 
   DEV void set_aside(SetAside<VALUE_DIM> (&earlier)[STRIPS], bool is_last) {
