@@ -90,7 +90,8 @@ def calls() -> dict[str, dict[str, list[Arguments]]]:
         "Prefill": {
             "Paged cache": [paged(512, sequences=1)],
             "One-token pages": [paged(512, page_size=1, sequences=1)],
-            "INT8, FP8 or INT4 cache": [paged(512, sequences=1, codes=each) for each in ("int8", "fp8_e4m3", "int4")],
+            "INT8 or FP8 cache": [paged(512, sequences=1, codes=each) for each in ("int8", "fp8_e4m3")],
+            "INT4 cache": [paged(512, sequences=1, codes="int4")],
             "`precision=`": [prefill(precision=each) for each in ("fp8", "int8_fp8")],
         },
         "Decoding": {

@@ -161,16 +161,12 @@ FAMILIES = {
         score_function=CAUSAL.but(score_mod="s * 0.5 + (i - j) * 0.01"),
         grouped=GROUPED.but(queries=133),
         head_dim_72=CAUSAL.but(queries=131, head_dim=72),
-        head_dim_256=RAGGED.but(heads=1, head_dim=256, **({"gradients": ()} if TARGET.capability == 75 else {})),
+        head_dim_256=RAGGED.but(heads=1, head_dim=256),
         **forward_only(paged=PAGED.but(keys=(70 * LONG, 5, 37))),
+        **forward_only(pages_of_one=PAGED.but(keys=(70 * LONG, 5, 37), page_size=1)),
         **forward_only(**{"head_dim_512": RAGGED.but(heads=1, head_dim=512)} if HOPPER else {}),
-        **forward_only(**{"pages_of_one": PAGED.but(keys=(70 * LONG, 5, 37), page_size=1)} if TARGET.asked_for else {}),
     )
-    | (
-        {"codes": (quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8)}
-        if HOPPER and TARGET.asked_for
-        else {}
-    ),
+    | ({"codes": (quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8)} if HOPPER else {}),
     "fp8": {
         "packed_fp8": (eight_bits, EIGHT, "fp8"),
         "dense_int8": (eight_bits, EIGHT.but(queries=133, keys=517, right=None, kv_heads=2), "int8_fp8"),

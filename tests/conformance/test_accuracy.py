@@ -5,8 +5,11 @@ import torch
 
 import attn
 from tests.harness import BACKENDS, DEVICE, GPU
+from tests.harness.case import TARGET
 
 KERNELS = [name for name in BACKENDS if name != "reference"]
+BFLOAT16 = torch.float16 if TARGET.arch == "sm_75" else torch.bfloat16
+DECODER = "split_k" if "split_k" in BACKENDS else None  # or on Turing, whatever dispatch picks
 
 
 def rms(error):
@@ -39,7 +42,7 @@ def peaked(kind, queries, keys, width, dtype):
 
 @pytest.mark.parametrize("kind", ["sharp", "first", "middle"])
 @pytest.mark.parametrize(
-    ("width", "dtype"), [(64, torch.float16), *([(128, torch.bfloat16), (256, torch.bfloat16)] if GPU else [])]
+    ("width", "dtype"), [(64, torch.float16), *([(128, BFLOAT16), (256, BFLOAT16)] if GPU else [])]
 )
 @pytest.mark.parametrize("backend", KERNELS)
 def test_peaked_scores_err_as_correctly_rounded_probabilities_do(backend, width, dtype, kind):
@@ -60,7 +63,7 @@ def of_one_sign(*shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("backend", "batch", "queries"),
-    [(each, 1, 130) for each in BACKENDS] + [("split_k", 1, 1), ("split_k", 264, 1), ("split_k", 264, 17)],
+    [(each, 1, 130) for each in BACKENDS] + [(DECODER, 1, 1), (DECODER, 264, 1), (DECODER, 264, 17)],
 )
 def test_a_million_values_of_one_sign(backend, batch, queries):
     """A large batch leaves a decoding block whole sequences."""

@@ -126,7 +126,7 @@ def test_blocks_are_read_at_each_call(case, backend):
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name not in ("reference", "rocm_qr")])
 @pytest.mark.gpu
 def test_a_sequence_longer_than_its_blocks_is_nan(backend):
-    query, key = (torch.randn(2, rows, 2, 64, dtype=torch.bfloat16, device="cuda") for rows in (3, 300))
+    query, key = (torch.randn(2, rows, 2, 64, dtype=torch.float16, device="cuda") for rows in (3, 300))
     lengths = attn.bias.SequenceMask(key_lengths=torch.tensor([100, 300], dtype=torch.int32, device="cuda"))
     blocks = attn.bias.BlockSparseMask(torch.ones(1, 2, dtype=torch.bool, device="cuda"), 64)
     out = attn.memory_efficient_attention(query, key, key, lengths & blocks, op=backend)

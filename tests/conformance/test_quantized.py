@@ -76,6 +76,7 @@ def test_all_256_codes(format, code_dtype, dtype, backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif("split_k" not in BACKENDS, reason="needs Triton")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_all_256_codes_without_fp8_hardware(dtype):
     with software_fp8():

@@ -98,8 +98,6 @@ def _hopper_refusals(spec: Spec) -> Iterator[Refusal]:
         yield from backward.refusals(spec.problem, spec.gradients, spec.deterministic)
     elif forward.gathers(spec.problem):
         yield from forward.gathering_refusals(spec.problem)
-        if not spec.target.asked_for:
-            yield _untried("codes, page sizes that are no multiple of 16, or pages with key starts", spec.target)
 
 
 def _sm80_refusals(spec: Spec) -> list[Refusal]:

@@ -11,10 +11,7 @@ from tests.api.plain import deterministic
 from tests.harness import DEVICE, Case, check, make_inputs
 from tests.harness.case import TARGET
 
-pytestmark = [
-    pytest.mark.target(*(f"sm_{each}" for each in (*CAPABILITIES, 90))),
-    pytest.mark.skipif(not TARGET.asked_for, reason="needs ATTN_TARGET"),
-]
+pytestmark = pytest.mark.target(*(f"sm_{each}" for each in (*CAPABILITIES, 90)))
 
 DENSE = Case(queries=270, keys=328, heads=2, head_dim=128)
 CAUSAL = DENSE.but(right=0)
