@@ -26,7 +26,7 @@ def vit(images: int, side: int) -> Model:
 def flux(side: int = 64, words: int = 512, heads: int = 24) -> Model:
     """diffusers' FLUX.1 with 3 of its 57 blocks, on `side` x `side` patches.
 
-    All are single-stream. The other kind's gradients have other strides, and with both torch 2.11's cuDNN kernel faults.
+    All are single-stream. The other kind's gradients have other strides, and with both, cuDNN faults in torch 2.11.
     """
     build = installed("diffusers").FluxTransformer2DModel
     model = build(num_layers=0, num_single_layers=3, num_attention_heads=heads).bfloat16()

@@ -59,7 +59,7 @@ def test_case(taken, name, spare):
         check(CASES[name], "split_k")
 
 
-@pytest.mark.hopper
+@pytest.mark.target("sm_90")
 @pytest.mark.parametrize("coded", [False, True], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("listed", [0, 200], ids=["dense", "top_k"])
 @pytest.mark.parametrize(("heads", "queries"), [(16, 1), (128, 2)])

@@ -18,12 +18,17 @@ struct KeyTables {
 template <class KvTile, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct BlockGatherer : KeyTables {
   static constexpr int ROWS = KvTile::ROWS / GATHERING_WARPS, EACH = ceil_div(ROWS, LANES);
   static constexpr bool CODED = FORMAT != ELEMENT, BY_KEY = GROUPS > 0, BY_HEAD = CODED && !BY_KEY;
-  static constexpr int PIECE = CODED ? 16 : 8;  // columns in 16 bytes
+  // Columns in 16 bytes, and the lanes that take a row. Codes need fewer, or two would meet in the same banks.
+  static constexpr int PIECE = CODED ? 16 : 8, ABREAST = CODED ? 4 : 8;
+  static constexpr int PIECES = ceil_div(KvTile::COLUMNS, ABREAST * PIECE);  // of each lane in a row
 
   const Strided &rows, &scales;
   Tile& tile;
   const int part;
-  int ids[EACH];  // of the pages that hold rows `lane()`, `lane() + LANES` and so on
+  // Of rows `lane()`, `lane() + LANES` and so on: their pages two blocks ahead, and from those their places one ahead.
+  int ids[EACH];
+  const char* sources[EACH];  // null for a row that must not be read
+  float factors[EACH];
 
   // A scale for a whole head is left to the consumers, so that the codes stay exact.
   static DEV float left_over(const Strided& scales, const Tile& of) {
@@ -34,18 +39,16 @@ template <class KvTile, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct Bloc
   template <int STAGES, class Before, class After>
   DEV void fill(Pipeline<STAGES>& pipeline, KvTile* tiles, u32& step, Before before, After after) {
     int block = uniform(tile.blocks) - 1;
-    look_up(block);
+    look_up(block), find_rows(block);
     for (; block >= 0; block--, step++) {
       before(block);
       KvTile& to = tiles[pipeline.reserve(step)];
-      float factors[EACH];
-      UNROLL for (int n = 0; n < EACH; n++) factors[n] = start_copies(to, block, n);
-      if (block > 0) look_up(block - 1);
+      float own_factors[EACH];
+      UNROLL for (int n = 0; n < EACH; n++) start_copies(to, n), own_factors[n] = factors[n];
+      if (block > 0) find_rows(block - 1);
       ptx::wait_for_copies();
-      if constexpr (CODED) {
-        if (block > 0) prefetch(block - 1);
-        UNROLL for (int n = 0; n < EACH; n++) convert(to, n, factors[n]);
-      }
+      if constexpr (CODED)
+        UNROLL for (int n = 0; n < EACH; n++) convert(to, n, own_factors[n]);
       ptx::fence_async();
       pipeline.publish(step);
       after(block);
@@ -53,75 +56,78 @@ template <class KvTile, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct Bloc
   }
 
  private:
-  DEV int own_key(int block, int n) const {
-    return schedule.column_of<KvTile::ROWS>(tile, block) + part * ROWS + n * LANES + lane();
-  }
-  // The other keys may hold NaN, or lie on pages that have been freed.
-  DEV bool is_seen(int key) const {
-    return (ROWS >= LANES || lane() < ROWS) && mask.band(tile.sequence).seen().holds(key);
+  // Calls `visit(n, column, is_seen)`. The keys that are not may hold NaN, or lie on pages that have been freed.
+  template <class Visit> DEV void for_each_key(int block, Visit visit) const {
+    const Range seen = mask.band(tile.sequence).seen();
+    const int first = schedule.column_of<KvTile::ROWS>(tile, block) + part * ROWS + lane();
+    UNROLL for (int n = 0; n < EACH; n++) {
+      const int key = first + n * LANES;
+      visit(n, tile.sequence.keys.start + key, (ROWS >= LANES || lane() < ROWS) && seen.holds(key));
+    }
   }
 
   DEV void look_up(int block) {
-    UNROLL for (int n = 0; n < EACH; n++) {
-      const int key = own_key(block, n);
-      ids[n] = PAGED && is_seen(key) ? pages.id(tile.sequence.index, tile.sequence.keys.start + key) : 0;
+    if constexpr (PAGED)
+      for_each_key(block, [&](int n, int column, bool is_seen) {
+        ids[n] = is_seen ? pages.id(tile.sequence.index, column) : 0;
+      });
+  }
+
+  DEV void find_rows(int block) {
+    const Head head = {PAGED ? 0 : tile.kv_head.batch, tile.kv_head.group, tile.kv_head.index};
+    const char *first = rows.at(head, 0), *first_scale = scales.at(head, 0);
+    bool missing = false;
+    for_each_key(block, [&](int n, int column, bool is_seen) {
+      const u32 page = PAGED ? ids[n] : 0, row = PAGED ? pages.size.remainder(column) : column;
+      const bool present = is_seen && (!PAGED || pages.exists(page));
+      missing |= is_seen && !present;
+      sources[n] = present ? first + page * rows.batch_stride + row * rows.row_stride : nullptr;
+      if constexpr (BY_KEY) {
+        const char* scale = first_scale + page * scales.batch_stride + row * scales.row_stride;
+        factors[n] = present ? ptx::element<COEFFICIENT>(scale) : 0.f;
+      }
+    });
+    if (missing) tile.sequence.bad_tables = true;
+    if (block > 0) look_up(block - 1);
+  }
+
+  // Of the 32 rows in `sources[n]`.
+  DEV void start_copies(KvTile& to, int n) const {
+    UNROLL for (int row = 0; row < min(ROWS, LANES); row += LANES / ABREAST) {
+      const char* source = (const char*)__shfl_sync(ALL_LANES, (u64)sources[n], row + own_row());
+      const char* from = source + lane() % ABREAST * 16;
+      UNROLL for (int piece = 0; piece < PIECES; piece++)
+        if (is_in(piece, ceil_div(KvTile::COLUMNS, 16) * 16))  // a product sums over 16 columns, which must be zeros
+          ptx::copy_past_l1(address(to) + offset(to, n, row, piece), from + piece * ABREAST * 16,
+                            source && is_in(piece, KvTile::COLUMNS) ? 16 : 0);
     }
   }
 
-  DEV bool has_page(int n) const { return !PAGED || pages.exists(ids[n]); }
-  DEV const char* own_row(const Strided& of, int block, int n) const {
-    const int column = tile.sequence.keys.start + own_key(block, n);
-    const Head head = {PAGED ? ids[n] : tile.kv_head.batch, tile.kv_head.group, tile.kv_head.index};
-    return of.at(head, PAGED ? pages.size.remainder(column) : column);
-  }
-
-  // To L2, while the block before it is converted.
-  DEV void prefetch(int block) const {
-    UNROLL for (int n = 0; n < EACH; n++)
-      if (has_page(n) && is_seen(own_key(block, n)))
-        UNROLL for (int byte = 0; byte < KvTile::COLUMNS; byte += 128) ptx::prefetch(own_row(rows, block, n) + byte);
-  }
-
-  // Of the 32 rows whose pages are in `ids[n]`. Gives the scale of this lane's.
-  DEV float start_copies(KvTile& to, int block, int n) {
-    const bool present = has_page(n) && is_seen(own_key(block, n));
-    if (!has_page(n)) tile.sequence.bad_tables = true;
-    const float scale = BY_KEY && present ? ptx::element<COEFFICIENT>(own_row(scales, block, n)) : 0.f;
-    const u64 own = present ? (u64)own_row(rows, block, n) : 0;
-    for_each_row(to, n, [&](int lane_of_row, u32 offset) {
-      const char* row = (const char*)__shfl_sync(ALL_LANES, own, lane_of_row);
-      const char* from = (row ? row : rows.data) + lane() % 4 * 16;
-      for_each_piece(offset, [&](int piece, u32 at, bool exists) {
-        ptx::copy_past_l1(address(to) + at, from + piece * 4 * 16, row && exists ? 16 : 0);
-      });
-    });
-    return scale;
-  }
-
-  DEV void convert(KvTile& in, int n, float own_factor) {
-    for_each_row(in, n, [&](int lane_of_row, u32 offset) {
-      const float factor = BY_KEY ? __shfl_sync(ALL_LANES, own_factor, lane_of_row) : 1.f;
-      for_each_piece(offset, [&](int, u32 at, bool) {
-        store_as_numbers<FORMAT, BY_KEY>(in.bytes, at, (const uint4&)in.bytes[at], factor);
-      });
-    });
-  }
-
-  // Four lanes take a row. The swizzles of rows r and r ^ 5 keep eight lanes in different banks, with codes or without.
-  template <class Visit> DEV void for_each_row(const KvTile& in, int n, Visit visit) const {
-    const int own = lane() / 8 ^ lane() / 4 % 2 * 5;
-    const u32 first = in.swizzled(part * ROWS + n * LANES + own, lane() % 4 * PIECE) - address(in);
+  // Each piece is read while the one before it is converted.
+  DEV void convert(KvTile& in, int n, float own_factor) const {
+    constexpr int LAST_ROW = (ROWS < LANES ? ROWS : LANES) - 8;
+    const auto read = [&](int row, int piece) { return (const uint4&)in.bytes[offset(in, n, row, piece)]; };
+    uint4 next = read(0, 0);
 #pragma unroll 1
-    for (int row = 0; row < min(ROWS, LANES); row += 8) visit(row + own, first + row * CHUNK_BYTES);
-  }
-  // A product sums over 16 columns at a time, so a row may end in a piece that does not exist and must be zeros.
-  template <class Visit> static DEV void for_each_piece(u32 first, Visit visit) {
-    UNROLL for (int column = 0; column < KvTile::COLUMNS; column += 4 * PIECE) {
-      const int own = column + lane() % 4 * PIECE;
-      const bool whole = column + 4 * PIECE <= KvTile::COLUMNS;
-      const u32 at = (first ^ column % CHUNK * 2) + KvTile::offset(0, column / CHUNK * CHUNK);
-      if (whole || own < ceil_div(KvTile::COLUMNS, 16) * 16)
-        visit(column / (4 * PIECE), at, whole || own < KvTile::COLUMNS);
+    for (int row = 0; row <= LAST_ROW; row += 8) {
+      const float factor = BY_KEY ? __shfl_sync(ALL_LANES, own_factor, row + own_row()) : 1.f;
+      UNROLL for (int piece = 0; piece < PIECES; piece++) {
+        const uint4 codes = next;
+        next = piece + 1 < PIECES ? read(row, piece + 1) : read(min(row + 8, LAST_ROW), 0);
+        if (is_in(piece, KvTile::COLUMNS))
+          store_as_numbers<FORMAT, BY_KEY>(in.bytes, offset(in, n, row, piece), codes, factor);
+      }
     }
+  }
+
+  // Among those that a warp takes at once. The swizzles of rows r and r ^ 5 keep eight lanes of codes in different banks.
+  static DEV int own_row() { return CODED ? lane() / 8 ^ lane() / 4 % 2 * 5 : lane() / 8; }
+  static DEV bool is_in(int piece, int columns) {
+    return (piece + 1) * ABREAST * PIECE <= columns || (piece * ABREAST + lane() % ABREAST) * PIECE < columns;
+  }
+  DEV u32 offset(const KvTile& in, int n, int row, int piece) const {
+    const int column = piece * ABREAST * PIECE, odd_rows = CODED ? 0 : row % 8;
+    const u32 first = in.swizzled(part * ROWS + own_row(), lane() % ABREAST * PIECE) - address(in);
+    return (first ^ column % CHUNK * 2 ^ odd_rows * 16) + KvTile::offset(n * LANES + row, column / CHUNK * CHUNK);
   }
 };

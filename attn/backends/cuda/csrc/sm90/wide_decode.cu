@@ -1,15 +1,20 @@
 // Decoding with many rows for each KV head, on Hopper: MLA, drafts, and queries that list their own keys.
 //
 // Blocks take equal ranges of all sequences' keys (stream_k.cuh), 64 rows of queries times heads at a time. A producer
-// warpgroup gathers the keys row by row, so they may lie in pages of any size or be named by a list. One consumer
-// warpgroup makes the scores and multiplies by V. Values wider than its registers hold get a second, which is handed
-// the probabilities and takes half the columns. A second kernel combines the splits of the units that were cut.
+// warpgroup gathers the keys row by row, so they may lie in pages of any size or be named by a list. A second kernel
+// combines the splits of the units that were cut.
+//
+// Values wider than a consumer warpgroup's registers hold are shared by two, with half the columns each. They score
+// alternate blocks and hand each other the probabilities, so that one's softmax falls under the other's products:
+//
+//     first group     S0   softmax   P0 V0             P1 V1   S2   softmax
+//     second group         S1        P0 V0, softmax    P1 V1        S3
 #include "common/epilogue.cuh"
 #include "common/split_rows.cuh"
 #include "sm90/gather.cuh"
 
 constexpr int ROWS = GROUP_ROWS, OWN_COLUMNS = VALUE_DIM / GROUPS, CONSUMER_THREADS = 4 * LANES * GROUPS;
-constexpr int PRODUCER_REGISTERS = 96, SCORING_REGISTERS = 224, SECOND_REGISTERS = 184;  // with two groups
+constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;  // with two groups
 constexpr int COMBINING_THREADS = 256;
 
 struct Cache {
@@ -40,6 +45,7 @@ struct Params {
 };
 
 using Keys = StreamK<ROWS, BLOCK_KEYS, 1>;
+using QTile = SharedTile<ROWS, HEAD_DIM>;
 using KTile = SharedTile<BLOCK_KEYS, HEAD_DIM>;
 using VTile = SharedTile<BLOCK_KEYS, VALUE_DIM>;
 
@@ -50,16 +56,16 @@ struct KeyFacts {
 };
 
 struct Shared {
-  SharedTile<ROWS, HEAD_DIM> q;
+  QTile q;
   KTile k[STAGES];
   Buffers<VTile, VALUE_IN_KEY ? 0 : STAGES> v;
   Buffers<SharedTile<ROWS, BLOCK_KEYS>, GROUPS - 1> probs;
-  float2 factors[GROUPS > 1 ? ROWS / 2 : 1];  // that come with them, for the rows' sums so far
+  float2 of_rows[GROUPS][GROUPS > 1 ? ROWS / 2 : 1];  // the maxima that come with them, and at the end the sums
   KeyFacts facts[STAGES];
   Split splits[2];  // one with no rows ends the queue
   Pipeline<STAGES> kv_pipeline;
   Pipeline<2> split_pipeline;
-  Pipeline<1> q_pipeline, probs_pipeline;
+  Pipeline<1> q_pipeline, from_group[GROUPS];
   Keys::Scratch scratch;
 
   DEV const VTile& values(u32 stage) { return VALUE_IN_KEY ? (const VTile&)k[stage] : v[stage]; }
@@ -78,64 +84,73 @@ template <int N> DEV void publish_gathered(Pipeline<N>& pipeline, u32 step) {
 template <bool LONG> struct Index { using Type = int; };
 template <> struct Index<true> { using Type = i64; };
 
-// A thread's rows of a block, on the way from places in the split through keys to pages. A load queues behind the
-// copies before it, so each step is begun a block ahead of the next.
-struct Lookup {
-  static constexpr int EACH = BLOCK_KEYS / ROWS_AT_ONCE;
-  Index<LONG_INDICES>::Type listed[EACH];
-  int columns[EACH], pages[EACH];  // a column of -1 is no key
+using KeyGather = Gather<KTile, KEY_FORMAT>;
 
-  DEV void read_list(const Params& p, const Split& split, int first) {
+// A thread's own key of each block, on its way from a place in the split through a column and a page to an address.
+// Each step waits for a load, and so is taken a block ahead of the next.
+struct Lookup {
+  using Entry = Index<LONG_INDICES>::Type;
+
+  const Params& p;
+  const Split& split;
+  const char *list, *first_key, *first_value;  // the last two in page 0
+  Range seen;
+
+  int place;
+  Entry listed;
+  int column, page;  // a column of -1 is no key
+  const char *key, *value;
+  bool missing_page;
+
+  DEV Lookup(const Params& p, const Split& split) : p(p), split(split), place(split.first_key + KeyGather::own_row()) {
     const Row row(p, split, 0);
-    const Head list = {row.head.batch, 0, TOP_K ? p.heads_per_list.quotient(row.flat_head) : 0};
-    UNROLL for (int n = 0; n < EACH; n++) {
-      const int place = first + gathered_row(n);
-      const auto* entry = (const Index<LONG_INDICES>::Type*)p.indices.at(list, row.in_tensor, place);
-      listed[n] = place >= split.end_key ? -1 : TOP_K ? __ldg(entry) : place;
+    if constexpr (TOP_K) {  // A list's keys are held against the band here, since it has only one query.
+      list = p.indices.at({row.head.batch, 0, p.heads_per_list.quotient(row.flat_head)}, row.in_tensor, 0);
+      seen = p.mask.band(split.sequence).reach<1>(row.query, 1);
     }
+    Head head = p.stored_head(split);
+    if constexpr (PAGED) head.batch = 0;
+    first_key = p.k.rows.at(head, 0), first_value = p.v.rows.at(head, 0);
+    read_list(), read_page(), read_list(), advance();
   }
-  // A list's keys are held against the band here, since it has only one query.
-  DEV void read_pages(const Params& p, const Split& split) {
-    const Range seen = TOP_K ? p.mask.band(split.sequence).reach<1>(Row(p, split, 0).query, 1) : Range{0, MAX_LENGTH};
-    UNROLL for (int n = 0; n < EACH; n++) {
-      columns[n] = listed[n] >= seen.start && listed[n] < seen.end() ? split.sequence.keys.start + (int)listed[n] : -1;
-      pages[n] = PAGED && columns[n] >= 0 ? p.pages.id(split.sequence.index, columns[n]) : split.kv_head.batch;
-    }
+
+  DEV void advance() { find_rows(), read_page(), read_list(); }
+
+ private:
+  DEV void read_list() {
+    listed = place >= split.end_key ? -1 : TOP_K ? __ldg((const Entry*)(list + place * p.indices.column_stride)) : place;
+    place += BLOCK_KEYS;
+  }
+  DEV void read_page() {
+    const bool is_seen = TOP_K ? listed >= seen.start && listed < seen.end() : listed >= 0;
+    column = is_seen ? split.sequence.keys.start + (int)listed : -1;
+    page = PAGED && is_seen ? p.pages.id(split.sequence.index, column) : 0;
+  }
+  DEV void find_rows() {
+    missing_page = PAGED && column >= 0 && !p.pages.exists(page);
+    const u32 row = PAGED ? p.pages.size.remainder(column) : column;
+    const auto in = [&](const char* first, const Strided& rows) {
+      return column < 0 || missing_page ? nullptr : first + (u32)page * rows.batch_stride + row * rows.row_stride;
+    };
+    key = in(first_key, p.k.rows), value = in(first_value, p.v.rows);
+    // With so few buffers, too little would be on its way from memory.
+    if constexpr (STAGES < 3) KeyGather::prefetch(key);
+    if constexpr (STAGES < 3 && !VALUE_IN_KEY) Gather<VTile>::prefetch(value);
   }
 };
 
-DEV void gather_block(const Params& p, Shared& shared, const Split& split, Lookup& lookup, int first, u32 step) {
-  constexpr int EACH = Lookup::EACH;
-  const Head head = p.stored_head(split);
-  int pages[EACH], rows[EACH];
-  bool missing = false;
-  UNROLL for (int n = 0; n < EACH; n++) {
-    pages[n] = lookup.pages[n], rows[n] = lookup.columns[n];
-    if (PAGED && rows[n] >= 0) {
-      missing |= !p.pages.exists(pages[n]);
-      rows[n] = p.pages.exists(pages[n]) ? p.pages.size.remainder(rows[n]) : -1;
-    }
-  }
-  lookup.read_pages(p, split);
-  lookup.read_list(p, split, first + 2 * BLOCK_KEYS);
-  const auto row_of = [&](const Cache& cache, int n) {
-    return cache.rows.at({rows[n] < 0 ? 0 : pages[n], head.group, head.index}, max(rows[n], 0));
-  };
-  // With few buffers, or through registers, too little would be on its way from memory.
-  if constexpr (STAGES < 3 || KEY_FORMAT != ELEMENT)
-    UNROLL for (int n = 0; n < EACH; n++) if (rows[n] >= 0) prefetch_row<KEY_FORMAT, HEAD_DIM>(row_of(p.k, n));
-
+DEV void gather_block(Shared& shared, Lookup& lookup, u32 step) {
   const u32 stage = shared.kv_pipeline.reserve(step);
-  UNROLL for (int n = 0; n < EACH; n++) {
-    gather_row<KEY_FORMAT>(shared.k[stage], n, row_of(p.k, n), rows[n] >= 0);
-    if constexpr (!VALUE_IN_KEY) gather_row<ELEMENT>(shared.v[stage], n, row_of(p.v, n), rows[n] >= 0);
-    if (TOP_K && lane() % 8 == 0) shared.facts[stage].present[gathered_row(n)] = rows[n] >= 0;
-  }
+  KeyGather::start(shared.k[stage], lookup.key);
+  if constexpr (!VALUE_IN_KEY) Gather<VTile>::start(shared.v[stage], lookup.value);
+  if (TOP_K && lane() % 8 < KeyGather::EACH) shared.facts[stage].present[KeyGather::own_row()] = lookup.key;
   if constexpr (PAGED) {
-    missing = __any_sync(ALL_LANES, missing);
+    const bool missing = __any_sync(ALL_LANES, lookup.missing_page);
     if (lane() == 0) shared.facts[stage].missing_page[threadIdx.x / LANES % 4] = missing;
   }
+  if constexpr (KEY_FORMAT != ELEMENT) lookup.advance(), KeyGather::convert(shared.k[stage]);
   publish_gathered(shared.kv_pipeline, step);
+  if constexpr (KEY_FORMAT == ELEMENT) lookup.advance();
 }
 
 DEV void produce(const Params& p, Shared& shared, const Keys& range) {
@@ -150,24 +165,17 @@ DEV void produce(const Params& p, Shared& shared, const Keys& range) {
   range.for_each_split([&](const Split& found) {
     const Split& split = post(found);
     if (leads && split.opener == shared.scratch.worker && split.closer != split.opener) p.opened[blockIdx.x] = split;
-    UNROLL for (int n = 0; n < ROWS / ROWS_AT_ONCE; n++) {
-      const Row row(p, split, gathered_row(n));
-      prefetch_row<ELEMENT, HEAD_DIM>(p.q.at(row.head, row.in_tensor));
-    }
+    const Row row(p, split, Gather<QTile>::own_row());
+    const char* query = p.q.at(row.head, row.in_tensor);
+    Gather<QTile>::prefetch(query);
+    Lookup lookup(p, split);
     int first = split.first_key;
-    Lookup lookup;
-    lookup.read_list(p, split, first);
-    lookup.read_pages(p, split);
-    lookup.read_list(p, split, first + BLOCK_KEYS);
     do {
       // A buffer for keys comes free before Q's does.
-      gather_block(p, shared, split, lookup, first, step++);
+      gather_block(shared, lookup, step++);
       if (first == split.first_key) {
         shared.q_pipeline.reserve(round);
-        UNROLL for (int n = 0; n < ROWS / ROWS_AT_ONCE; n++) {
-          const Row row(p, split, gathered_row(n));
-          gather_row<ELEMENT>(shared.q, n, p.q.at(row.head, row.in_tensor), true);
-        }
+        Gather<QTile>::start(shared.q, query);
         publish_gathered(shared.q_pipeline, round);
       }
     } while ((first += BLOCK_KEYS) < split.end_key);
@@ -179,80 +187,108 @@ DEV void produce(const Params& p, Shared& shared, const Keys& range) {
 
 // The consumers
 
-// The first group SCORES. Each block's probabilities, and after the last the rows' final factors, go to the second.
-template <bool SCORES> struct Consumer {
+template <int GROUP> struct Consumer {
+  using Scores = Accumulator<BLOCK_KEYS>;
+  using Probabilities = Packed<BLOCK_KEYS>;
+
   const Params& p;
   Shared& shared;
   const int warp;  // in its group
 
-  u32 round = 0, step = 0, handed = 0;
+  u32 round = 0, step = 0, handed = 0, taken = 0;
   Accumulator<OWN_COLUMNS> out;
-  Packed<BLOCK_KEYS> probs;
-  SpeculativeSoftmax softmax;
+  CheckedSoftmax softmax;  // the groups share its maxima, and each sums its own blocks
 
   DEV void run() {
     for (;; shared.split_pipeline.release_after_reads(round++)) {
       const Split& split = shared.splits[shared.split_pipeline.acquire(round)];
       if (uniform(split.rows) == 0) return;
-      if constexpr (SCORES) shared.q_pipeline.acquire(round);
+      shared.q_pipeline.acquire(round);
+      softmax.clear();
       const int first = uniform(split.first_key), end = uniform(split.end_key);
+      if (GROUP == 1 && first + BLOCK_KEYS >= end) shared.q_pipeline.release(round);
       int key = first;
-      do add_block(split, key, key == first, key + BLOCK_KEYS >= end);
-      while (step++, (key += BLOCK_KEYS) < end);
+      do add_blocks(split, key, end, key > first);
+      while ((key += GROUPS * BLOCK_KEYS) < end);
       store(split);
     }
   }
 
   DEV int own_row(int half) const { return warp * WARP_ROWS + row_in_warp(half); }
 
-  DEV void add_block(const Split& split, int key, bool is_first, bool is_last) {
-    const u32 stage = shared.kv_pipeline.acquire(step);
-    ptx::fence_async();
-    Rescale change{false, {1.f, 1.f}};
-    if constexpr (SCORES) {
-      Accumulator<BLOCK_KEYS> scores;
-      // Looked up each time, or Q's many descriptors are worked out once and spilled.
-      multiply_transposed(scores, Descriptor((&shared.q)[uniform(0)]), Descriptor(shared.k[stage]));
-      // Under the product, since it reads shared memory.
-      const Limits limits = limits_of(split, shared.facts[stage], key);
-      await(scores);
-      if (is_last) shared.q_pipeline.release(round);
-      prepare_scores(scores, split, shared.facts[stage], key, limits);
-      const float to_log2 = p.scoring.unit() * LOG2_E;
-      const auto kept = [](int, float probability) { return probability; };
-      if (is_first) {
-        softmax.start(scores);
-        softmax.add_exactly(scores, probs, to_log2, kept);
-      } else if (const Rescale found = softmax.add(scores, probs, to_log2, kept, false); found.needed) {
-        change = found;
-      }
-      if (limits.is_bad) softmax.sum[0] = softmax.sum[1] = NOT_A_NUMBER;
+  // One for each group, unless the split ends first.
+  DEV void add_blocks(const Split& split, int key, int end, bool has_sums) {
+    const bool has_second = GROUPS > 1 && key + BLOCK_KEYS < end;
+    Probabilities own, others;
+    if constexpr (GROUP == 0) {
+      const Rescale change = weigh(own, split, step, key, end, [](Scores& scores) { await(scores); });
+      start_values(own, change, has_sums), finish_values(own);
+      if (has_second) start_values(others, take_over(others), true), finish_values(others);
+    } else if (has_second) {
+      const Rescale change = weigh(own, split, step + 1, key + BLOCK_KEYS, end, [&](Scores& scores) {
+        start_values(others, take_over(others), has_sums);
+        await<1>(scores);
+      });
+      finish_values(others);
+      start_values(own, change, true), finish_values(own);
+    } else {
+      start_values(others, take_over(others), has_sums), finish_values(others);
     }
-    hand_over(change.factor, true);
-    if constexpr (!SCORES) change.needed = __any_sync(ALL_LANES, change.factor[0] != 1.f || change.factor[1] != 1.f);
-    if (change.needed) out.scale_rows(change.factor);
-    multiply_add(out, probs, Descriptor(shared.values(stage), 0, SCORES ? 0 : OWN_COLUMNS), !is_first);
-    await(out);
-    probs.pin();
-    shared.kv_pipeline.release_after_reads(step);
   }
 
-  // From each warp of the first group to the same warp of the second.
-  DEV void hand_over(float (&factor)[2], bool with_probs) {
-    if constexpr (GROUPS > 1) {
-      float2& factors = shared.factors[warp * WARP_ROWS / 2 + row_in_warp(0)];
-      if constexpr (SCORES) {
-        shared.probs_pipeline.reserve(handed);
-        if (with_probs) store_packed(probs, shared.probs[0], warp * WARP_ROWS);
-        if (first_column() == 0) factors = {factor[0], factor[1]};
-        shared.probs_pipeline.publish(handed++);
-      } else {
-        shared.probs_pipeline.acquire(handed);
-        if (with_probs) probs.load(shared.probs[0], warp * WARP_ROWS);
-        factor[0] = factors.x, factor[1] = factors.y;
-        shared.probs_pipeline.release_after_reads(handed++);
-      }
-    }
+  // Takes the block of step `own_step` as far as its probabilities, which the other group gets too.
+  template <class AwaitScores>
+  DEV Rescale weigh(Probabilities& probs, const Split& split, u32 own_step, int key, int end, AwaitScores await_scores) {
+    const u32 stage = shared.kv_pipeline.acquire(own_step);
+    ptx::fence_async();
+    Scores scores;
+    // Looked up each time, or Q's many descriptors are worked out once and spilled.
+    multiply_transposed(scores, Descriptor((&shared.q)[uniform(0)]), Descriptor(shared.k[stage]));
+    // Under the product, since it reads shared memory.
+    const Limits limits = limits_of(split, shared.facts[stage], key);
+    await_scores(scores);
+    if (key + GROUPS * BLOCK_KEYS >= end) shared.q_pipeline.release(round);
+    prepare_scores(scores, split, shared.facts[stage], key, limits);
+    Rescale change{false};
+    if (!__all_sync(ALL_LANES, softmax.serves(scores, to_log2()))) change = softmax.search(scores, to_log2());
+    softmax.add(scores, probs, to_log2(), [](int, float probability) { return probability; });
+    if (limits.is_bad) softmax.sum[0] = softmax.sum[1] = NOT_A_NUMBER;
+    if constexpr (GROUPS > 1) hand(softmax.max, [&] { store_packed(probs, shared.probs[0], warp * WARP_ROWS); });
+    return change;
+  }
+  DEV float to_log2() const { return p.scoring.unit() * LOG2_E; }
+
+  DEV Rescale take_over(Probabilities& probs) {
+    const float2 max = take([&] { probs.load(shared.probs[0], warp * WARP_ROWS); });
+    if (!__any_sync(ALL_LANES, max.x != softmax.max[0] || max.y != softmax.max[1])) return {false};
+    return softmax.raise({max.x, max.y}, to_log2());
+  }
+
+  DEV void start_values(Probabilities& probs, const Rescale& change, bool has_sums) {
+    if (change.needed) out.scale_rows(change.factor);
+    const VTile& values = shared.values(shared.kv_pipeline.stage(step));
+    multiply_add(out, probs, Descriptor(values, 0, GROUP * OWN_COLUMNS), has_sums);
+  }
+  DEV void finish_values(Probabilities& probs) {
+    await(out);
+    probs.pin();
+    shared.kv_pipeline.release_after_reads(step++);
+  }
+
+  // From each warp to the same warp of the other group. They write probabilities in turn, so one buffer serves both.
+  template <class Write> DEV void hand(const float (&of_rows)[2], Write write) {
+    shared.from_group[GROUP].reserve(handed);
+    write();
+    if (first_column() == 0) shared.of_rows[GROUP][warp * WARP_ROWS / 2 + row_in_warp(0)] = {of_rows[0], of_rows[1]};
+    shared.from_group[GROUP].publish(handed++);
+  }
+  template <class Read> DEV float2 take(Read read) {
+    constexpr int OTHER = GROUPS - 1 - GROUP;
+    shared.from_group[OTHER].acquire(taken);
+    read();
+    const float2 of_rows = shared.of_rows[OTHER][warp * WARP_ROWS / 2 + row_in_warp(0)];
+    shared.from_group[OTHER].release_after_reads(taken++);
+    return of_rows;
   }
 
   // Of the keys of a block that a thread's rows see.
@@ -278,8 +314,7 @@ template <bool SCORES> struct Consumer {
     return limits;
   }
 
-  DEV void prepare_scores(Accumulator<BLOCK_KEYS>& scores, const Split& split, const KeyFacts& facts, int key,
-                          const Limits& limits) const {
+  DEV void prepare_scores(Scores& scores, const Split& split, const KeyFacts& facts, int key, Limits limits) const {
     if constexpr (KEY_FORMAT != ELEMENT) {
       const float scale = scale_of_head<true, KEY_COEFFICIENT>(p.k.scale, p.stored_head(split));
       scores.scale_rows({scale, scale});
@@ -308,18 +343,23 @@ template <bool SCORES> struct Consumer {
     const Row rows[2] = {Row(p, split, own_row(0)), Row(p, split, own_row(1))};
     const bool exists[2] = {own_row(0) < split.rows, own_row(1) < split.rows};
     PartialRow* partials = p.partials_of(split, shared.scratch.worker, shared.scratch.column);
+    if constexpr (GROUPS > 1) {
+      hand({softmax.whole_sum(0), softmax.whole_sum(1)}, [] {});
+      const float2 others = take([] {});
+      if (first_column() == 0) softmax.sum[0] += others.x, softmax.sum[1] += others.y;
+    }
     float factor[2];
-    if constexpr (SCORES)
-      UNROLL for (int half = 0; half < 2; half++) {
-        const RowTotals totals = softmax.finish(half, p.scoring.unit(), SINKS ? p.sinks[rows[half].flat_head] : -INF);
+    UNROLL for (int half = 0; half < 2; half++) {
+      const RowTotals totals = softmax.finish(half, p.scoring.unit(), SINKS ? p.sinks[rows[half].flat_head] : -INF);
+      const float scale = scale_of_head<VALUE_FORMAT != ELEMENT, VALUE_COEFFICIENT>(p.v.scale, p.stored_head(split));
+      factor[half] = whole ? totals.inverse * scale : scale;
+      if constexpr (GROUP == 0) {
         const bool writes = exists[half] && first_column() == 0;
-        const float scale = scale_of_head<VALUE_FORMAT != ELEMENT, VALUE_COEFFICIENT>(p.v.scale, p.stored_head(split));
-        factor[half] = whole ? totals.inverse * scale : scale;
         ptx::store(writes && whole && p.lse, rows[half].lse(p), totals.lse);
         ptx::store(writes && !whole, &partials[own_row(half)].max, softmax.max[half], softmax.whole_sum(half));
       }
-    hand_over(factor, false);
-    constexpr int COLUMN = SCORES ? 0 : OWN_COLUMNS, OUT_BYTES = OUT_TYPE == FLOAT32 ? 4 : 2;
+    }
+    constexpr int COLUMN = GROUP * OWN_COLUMNS, OUT_BYTES = OUT_TYPE == FLOAT32 ? 4 : 2;
     if (whole)
       store_rows<OUT_TYPE>(out, factor, exists, [&](int half) {
         return p.out.at(rows[half].head, rows[half].in_tensor) + OUT_BYTES * COLUMN;
@@ -336,9 +376,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_wide_decode(const 
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
     shared.kv_pipeline.init(2 * GATHERERS, CONSUMER_THREADS);
-    shared.q_pipeline.init(2 * GATHERERS, 4);
+    shared.q_pipeline.init(2 * GATHERERS, 4 * GROUPS);
     shared.split_pipeline.init(GATHERERS, THREADS);
-    shared.probs_pipeline.init(4 * LANES, 4 * LANES);
+    for (auto& pipeline : shared.from_group) pipeline.init(4 * LANES, 4 * LANES);
   }
   ptx::await_earlier_kernels();
   if (threadIdx.x == CONSUMER_THREADS) p.opened[blockIdx.x].rows = 0;
@@ -350,11 +390,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_wide_decode(const 
     if constexpr (GROUPS > 1) ptx::set_registers<PRODUCER_REGISTERS>();
     produce(p, shared, range);
   } else if (warp < 4) {
-    if constexpr (GROUPS > 1) ptx::set_registers<SCORING_REGISTERS>();
-    Consumer<true>{p, shared, warp}.run();
+    if constexpr (GROUPS > 1) ptx::set_registers<CONSUMER_REGISTERS>();
+    Consumer<0>{p, shared, warp}.run();
   } else if constexpr (GROUPS > 1) {
-    ptx::set_registers<SECOND_REGISTERS>();
-    Consumer<false>{p, shared, warp - 4}.run();
+    ptx::set_registers<CONSUMER_REGISTERS>();
+    Consumer<1>{p, shared, warp - 4}.run();
   }
 }
 
