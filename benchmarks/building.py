@@ -28,11 +28,12 @@ class MaskBuildingLine(WorkloadLine, RacedLine):
             visible = mask.materialize((length, length), torch.float16, self.device).isfinite()
             return visible.view(length // rules.BLOCK, rules.BLOCK, -1, rules.BLOCK).any(3).any(1)
 
-        def theirs() -> Entry:
-            return _entry(flex.mask_builder(rule, length, self.device), lambda mask: mask.to_dense()[0, 0])
+        def theirs(eager: bool) -> Entry:
+            return _entry(flex.mask_builder(rule, length, self.device, eager), lambda mask: mask.to_dense()[0, 0])
 
         build = partial(attn.bias.FunctionMask, rule, length, length, device=self.device)
-        peers = {"flex": theirs} if "flex" in options.with_defaults([AUTO], self.peers).peers else {}
+        peers = {"flex": partial(theirs, eager=False), "flex, eager": partial(theirs, eager=True)}
+        peers = peers if "flex" in options.with_defaults([AUTO], self.peers).peers else {}
         ours = {AUTO: partial(_entry, build, blocks_of_ours)}
         yield Race("building a mask", "us", microseconds, ours, peers, tolerance=1e-6, with_host=True)
 

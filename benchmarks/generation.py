@@ -26,7 +26,7 @@ class GenerationLine(Line):
     batch: int
     shape: Llama = SMALL
     prompt: int = 700
-    new_tokens: int = 32
+    new_tokens: int = 16
     device: str = "cuda"
 
     @property
@@ -60,7 +60,8 @@ class GenerationLine(Line):
 
         lengths = partial(itertools.count, self.prompt, self.new_tokens)
         clocks = {name: HostClock(partial(turn, name, lengths())) for name in IMPLEMENTATIONS}
-        times = {name: each * 1000 / self.new_tokens for name, each in median_seconds(clocks, options.seconds).items()}
+        seconds = median_seconds(clocks, 8 * options.seconds)  # a turn is long, and turns differ by a tenth
+        times = {name: each * 1000 / self.new_tokens for name, each in seconds.items()}
         figure.value = times["attn"]
         yield Row(self.name, "for each new token", "ms", AUTO, figure, {"sdpa": Figure(times["sdpa"])})
 

@@ -37,7 +37,9 @@ def attention(inputs: Inputs, pass_name: str) -> Candidate:
     return Candidate(attend, heads_first=True)
 
 
-def mask_builder(rule: rules.MaskMod, length: int, device: str) -> Callable[[], BlockMask]:
-    """Compiled, as PyTorch advises for a mask that is made often."""
+def mask_builder(rule: rules.MaskMod, length: int, device: str, eager: bool) -> Callable[[], BlockMask]:
+    """PyTorch advises compiling it for a mask that is made often."""
     hardware.require_gpu(device)
-    return partial(compiled(create_block_mask), rule, None, None, length, length, device)
+    return partial(
+        create_block_mask if eager else compiled(create_block_mask), rule, None, None, length, length, device
+    )

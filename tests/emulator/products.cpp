@@ -34,8 +34,9 @@ float described(uint64_t descriptor, int outer, int k, bool transposed, Type typ
   const auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3fff) << 4; };
   const uint32_t offset = transposed ? outer / 64 * field(16) + outer % 64 * 2 + k / 8 * field(32) + k % 8 * 128
                                      : outer / 8 * field(32) + outer % 8 * 128 + k * size_of(type);
-  const uint32_t address = swizzled(field(0) + offset, 128);
-  if (descriptor >> 62 != 1 || address >= shared_size)
+  const uint32_t unswizzled = outer / 8 * field(32) + outer % 8 * 16 + k / 8 * field(16) + k % 8 * 2;
+  const uint32_t address = descriptor >> 62 ? swizzled(field(0) + offset, 128) : field(0) + unswizzled;
+  if (descriptor >> 63 || (transposed && !(descriptor >> 62)) || address >= shared_size)
     fail("a descriptor outside shared memory, or of another swizzle");
   uint16_t code;
   memcpy(&code, block->shared + address, 2);

@@ -30,6 +30,8 @@ class Backward(Variant):
     dbias: bool = False
     ordered: bool = False  # tiles add to dQ one after the other
     split: bool = False
+    folds_lse: bool = False  # into the product before it
+    folds_delta: bool = False
     block_queries: int = 64
     query_columns: int = 64  # of dQ at a time
     query_registers: int = 72
@@ -68,7 +70,10 @@ class Backward(Variant):
         keys, queries = self.block_keys, self.block_queries
         bias_stages = 2 if self.features.bias is Bias.TILED_BIAS else 0
         bits = 2 * self.features.bits_bytes(keys, queries)
-        facts_and_barriers = ceil_div(self.q_stages * 16 * (queries + 1) + bits + 912, 1024) * 1024
+        facts = 4 * (2 + _has_huge_terms(self.features) + self.features.dropout) + 16 * (
+            self.folds_lse + self.folds_delta
+        )
+        facts_and_barriers = ceil_div(self.q_stages * (facts * queries + 48) + bits + 944, 1024) * 1024
         return (
             tile_bytes(self.k_stages * keys + self.q_stages * queries, head_dim)
             + tile_bytes(self.v_stages * keys + self.dout_stages * queries, value_dim)
@@ -86,6 +91,10 @@ class Backward(Variant):
         sums = self.features.head_dim, self.features.value_dim
         pieces = [piece for width in sums if width > 2 * CHUNK for piece in (2 * CHUNK, width - 2 * CHUNK)]
         return self.block_queries, *sums, *pieces, *dq_widths
+
+
+def _has_huge_terms(features: Features) -> bool:
+    return features.bias is not Bias.NO_BIAS or features.score_mod is not None
 
 
 def splits(features: Features, dbias: bool) -> bool:
@@ -115,6 +124,14 @@ def choose(
         split=splits(features, dbias),
         block_queries=128 if narrow and plain else 64,
     )
+    if not variant.split:
+        raw = features.positive_scale and not (_has_huge_terms(features) or features.softcap or features.alibi)
+        folding = dataclasses.replace(
+            variant,
+            folds_lse=raw,
+            folds_delta=not features.dropout and (narrow or features.bias is not Bias.TILED_BIAS),
+        )
+        variant = folding if _fits(folding) else variant
     crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
     if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
         variant = dataclasses.replace(variant, query_registers=64, producer_registers=32)

@@ -12,7 +12,7 @@ def header(widths: Iterable[int], element: str) -> str:
 def _struct(width: int, element: str) -> str:
     size = width // 2
 
-    def wrapper(name: str, left_in_registers: bool) -> str:
+    def wrapper(name: str, left_in_registers: bool, element: str = element) -> str:
         a, b, c, d, e, f, g = (f"%{size + i}" for i in range(7))
         # `assign` must not read the accumulator, or its registers would be live from the kernel's start.
         outputs = ", ".join(f'"{"=" if name == "assign" else "+"}f"(c[{i}])' for i in range(size))
@@ -35,6 +35,7 @@ def _struct(width: int, element: str) -> str:
         )
 
     wrappers = "".join(wrapper(name, left) for name in ("assign", "add") for left in (False, True))
+    wrappers += wrapper("add_bfloat16", True, "bf16")
     return f"template <> struct Wgmma<{width}> {{\n{wrappers}}};\n"
 
 

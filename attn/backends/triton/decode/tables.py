@@ -15,8 +15,8 @@ HOPPER: Table = {
 
 # For 100 KB of shared memory on a multiprocessor.
 NVIDIA: Table = {
-    "plain": Tuning(16 * KB, 4, 3, 2),
-    "coded": Tuning(16 * KB, 4, 3, 2),
+    "plain": Tuning(16 * KB, 4, 3, 2, least_rows=8),
+    "coded": Tuning(16 * KB, 4, 3, 2, least_rows=8),
     "large": Tuning(18 * KB, 4, 3, 1),
 }
 

@@ -16,8 +16,8 @@ constexpr bool SIGNED_BY_DROPOUT = DROPOUT && !SCORE_MOD;  // a score function's
 struct alignas(16) QueryFacts {
   static constexpr int EACH = ceil_div(BLOCK_QUERIES, LANES), SLOTS = EACH * LANES;
   float lse[SLOTS];  // in powers of two if `fusable`
-  float residual[SLOTS], delta[SLOTS];
-  u32 dropout_words[SLOTS];
+  float delta[SLOTS], residual[HUGE_TERMS ? SLOTS : 4];
+  u32 dropout_words[DROPOUT ? SLOTS : 4];
   int fusable;
 };
 
@@ -64,6 +64,12 @@ template <int AHEAD> struct ColumnFacts {
   }
   // For element i of the scores.
   DEV float operator[](int i) const { return i / 4 * 2 < AHEAD ? ahead[i / 4 * 2 + i % 2] : own[i / 4 * 8 + i % 2]; }
+};
+
+// In place of a fact that has been taken away already.
+struct Subtracted {
+  DEV explicit Subtracted(const float*) {}
+  DEV float operator[](int) const { return 0.f; }
 };
 
 // Whether dropout keeps score i of a block.
@@ -120,7 +126,7 @@ struct Recomputation {
       UNROLL for (int i = 0; i < scores.SIZE; i++) scores[i] = ptx::exp2(scores[i] * (unit * LOG2_E) - lse[i]);
     } else {
       UNROLL for (int i = 0; i < scores.SIZE; i++) {
-        float below = __fmul_rn(scores[i], unit) - lse[i];
+        float below = __fmul_rn(scores[i], unit) - facts.lse[first_column() + scores.column(i)];
         if constexpr (HUGE_TERMS) below -= residual[scores.column(i)];
         // Another backend's LSE may lie a rounding below this score, which at this size would overflow.
         scores[i] = ptx::exp2(ptx::at_most(below, 0.f) * LOG2_E);

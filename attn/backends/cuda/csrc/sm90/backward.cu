@@ -10,6 +10,8 @@
 // SPLIT the work on the same keys: one takes the left half of that line, and the other the right. A third group gets
 // dS through shared memory, multiplies dQ = dS^T K and adds it to sums in global memory. A fourth loads.
 //
+// Where nothing comes between a product and the subtraction after it, lse and delta are FOLDED into the product.
+//
 // On so few keys at a time, those additions would be more than L2 can take. Where there is room, blocks are then
 // CLUSTERED: two take neighbouring keys and trade their dS, and each makes half of dQ from the keys of both.
 //
@@ -28,6 +30,7 @@ constexpr int TILE_KEYS = CLUSTER_SIZE * BLOCK_KEYS;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
 constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
+static_assert(!(FOLDS_LSE && TRUE_SCORES) && !(FOLDS_DELTA && (DROPOUT || SPLIT)), "these come between");
 static_assert(!ORDERED || !LISTED, "only a band tells a tile which of its neighbours visit a block");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 
@@ -58,10 +61,12 @@ struct Shared {
   SharedTile<TILE_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
   Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
   QueryFacts facts[Q_STAGES];
+  Buffers<ColumnTerms<BLOCK_QUERIES>, FOLDS_LSE * Q_STAGES> lse_terms;
+  Buffers<ColumnTerms<BLOCK_QUERIES>, FOLDS_DELTA * Q_STAGES> delta_terms;
   Buffers<BlockBits<WARPS_PER_PRODUCT, BLOCK_QUERIES>, LISTED ? 2 : 0> bits;
   Pipeline<K_STAGES> k_pipeline;
   Pipeline<V_STAGES> v_pipeline;
-  Pipeline<Q_STAGES> q_pipeline;  // of `facts` too
+  Pipeline<Q_STAGES> q_pipeline;  // of `facts` and the terms too
   Pipeline<DOUT_STAGES> dout_pipeline;
   ClusterPipeline<DS_STAGES> ds_pipeline;
   Pipeline<DS_STAGES> weights_pipeline;  // when SPLIT, a buffer carries the weights before it carries dS
@@ -173,13 +178,22 @@ DEV void load_keys_and_values(const Params& p, Shared& shared) {
 }
 
 DEV void load_query_facts(const Params& p, Shared& shared) {
+  const float to_products = ptx::reciprocal(p.scoring.scale);
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
     for_each_block(p, tile, step, [&](int head, int query, bool) {
       QueryTotals totals;
       totals.read(p, tile, head, query);
       const bool fusable = totals.is_fusable();
-      totals.write(shared.facts[shared.q_pipeline.reserve(step)], fusable, p.scoring, tile, head, query);
+      const u32 stage = shared.q_pipeline.reserve(step);
+      totals.write(shared.facts[stage], fusable, p.scoring, tile, head, query);
+      UNROLL for (int n = 0; n < totals.EACH; n++) {
+        // A query that sees no key takes the lowest finite number, since infinity cannot be cut into parts.
+        const float lse = totals.lse[n] == -INF ? 0x1.fffffep127f : totals.lse[n] * to_products;
+        if constexpr (FOLDS_LSE) shared.lse_terms[stage].set(LANES * n + lane(), fusable ? -lse : 0.f);
+        if constexpr (FOLDS_DELTA) shared.delta_terms[stage].set(LANES * n + lane(), -totals.delta[n]);
+      }
+      if constexpr (FOLDS_LSE || FOLDS_DELTA) ptx::fence_async();
       shared.q_pipeline.publish(step);
     });
   });
@@ -228,6 +242,11 @@ DEV void take_turns(const Params& p, Shared& shared) {
 
 // The warps that own keys
 
+template <bool FOLDED, int AHEAD> DEV auto unless_folded(const float* facts) {
+  if constexpr (FOLDED) return Subtracted(facts);
+  else return ColumnFacts<AHEAD>(facts);
+}
+
 template <bool FOR_V, bool FOR_K> struct KeyOwner {
   const Params& p;
   Shared& shared;
@@ -268,17 +287,18 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     PackedScores weights, own_probs, dscores;
     Unmodified unmodified;
     PackedScores& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
-    const auto& q = shared.q[shared.q_pipeline.stage(step)];
+    const u32 stage = shared.q_pipeline.stage(step);
+    const auto& q = shared.q[stage];
     const auto& dout = shared.dout[shared.dout_pipeline.stage(step)];
     auto& ds = shared.ds[shared.ds_pipeline.stage(step)];
     const int ds_row = cta_rank() * BLOCK_KEYS + warp * WARP_ROWS;
-    const QueryFacts& facts = shared.facts[shared.q_pipeline.stage(step)];
+    const QueryFacts& facts = shared.facts[stage];
 
     if constexpr (FOR_V) {
       timeline.mark(WAIT);
       shared.q_pipeline.acquire(step);
       timeline.mark(MULTIPLY);
-      multiply_transposed(scores, k, Descriptor(q));
+      multiply_transposed<0, FOLDS_LSE>(scores, k, Descriptor(q), nullptr, &shared.lse_terms[stage]);
       if constexpr (!SPLIT) shared.dout_pipeline.acquire(step);  // early, as even an open barrier is a read
       recompute(scores, probs, weights, unmodified, facts, place);
     }
@@ -303,10 +323,10 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     }
     if constexpr (!FOR_K) return shared.dout_pipeline.release(step);
 
-    multiply_transposed(dprobs, v, Descriptor(dout));
+    multiply_transposed<0, FOLDS_DELTA>(dprobs, v, Descriptor(dout), nullptr, &shared.delta_terms[stage]);
     if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
     if constexpr (SPLIT) shared.q_pipeline.acquire(step);
-    const ColumnFacts<SPLIT ? 0 : 16> delta(facts.delta);
+    const auto delta = unless_folded<FOLDS_DELTA, SPLIT ? 0 : 16>(facts.delta);
     await<OVERLAP>(dprobs);
     if constexpr (!OVERLAP) shared.dout_pipeline.release(step);
     if constexpr (SPLIT) {
@@ -337,7 +357,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   DEV void recompute(Scores& scores, PackedScores& probs, PackedScores& weights, Unmodified& unmodified,
                      const QueryFacts& facts, const Place<true>& place) {
     const bool fusable = MAY_FUSE && facts.fusable;
-    const ColumnFacts<!SPLIT && !HUGE_TERMS && !KEEP && !LISTED ? 16 : 0> lse(facts.lse);
+    const auto lse = unless_folded<FOLDS_LSE, !SPLIT && !HUGE_TERMS && !KEEP && !LISTED ? 16 : 0>(facts.lse);
     Recomputation block(p.scoring, place);
     if constexpr (TILED) {
       block.bias.load_transposed(shared.bias[shared.bias_pipeline.acquire(step)], warp * WARP_ROWS);

@@ -41,11 +41,31 @@ template <int N, class Tile> DEV void store_packed(const Packed<N>& words, Tile&
     ptx::store_matrices(tile.swizzled(row + lane() % 16, c + lane() / 16 * 8), words.x + c / 4);
 }
 
+// A float for each column of a product, which the tensor cores add to it: one more step of their sum takes less time
+// than reading and adding the terms. Each is cut into three bfloat16s, and the left operand is constant.
+template <int COLUMNS> struct ColumnTerms {
+  uint4 parts[COLUMNS];
+
+  DEV void set(int column, float term) {
+    u32 cut[3];
+    UNROLL for (int n = 0; n < 3; n++) cut[n] = __float_as_uint(term) & 0xffff0000, term -= __uint_as_float(cut[n]);
+    parts[column] = {cut[0], cut[1], cut[2], 0};
+  }
+  // Unswizzled, and with a stride of 0 along the sum. So each part counts twice, and is multiplied by a half.
+  DEV u64 descriptor() const { return sizeof(uint4) * 8ull >> 4 << 32 | (address(*this) & 0x3ffff) >> 4; }
+  static constexpr u32 HALVES = 0x3f003f00;
+};
+
 // Each product below is asynchronous: it is one group, which `await` completes.
 
-// c = a b^T. The first HELD columns of `a` are taken from registers, which spares shared memory's bandwidth.
-template <int HELD = 0, int N, class A, class B>
-DEV void multiply_transposed(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b, const u32* held = nullptr) {
+// c = a b^T, and with ADDS, plus `terms`. Those come last, since each later step would truncate a sum of their size.
+// The first HELD columns of `a` are taken from registers, which spares shared memory's bandwidth.
+template <int HELD = 0, bool ADDS = false, int N, class A, class B>
+DEV void multiply_transposed(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b, const u32* held = nullptr,
+                             const ColumnTerms<N>* terms = nullptr) {
+  constexpr u32 HALVES = ColumnTerms<N>::HALVES;
+  Packed<16> halves = {HALVES, HALVES, HALVES, HALVES};
+  if constexpr (ADDS) halves.pin();
   ptx::mma_fence();
   if constexpr (HELD > 0) Wgmma<N>::template assign<0>(c.x, held, b.at(0, 0));
   else Wgmma<N>::template assign<0, 0>(c.x, a.at(0, 0), b.at(0, 0));
@@ -53,6 +73,7 @@ DEV void multiply_transposed(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b
     if (k < HELD) Wgmma<N>::template add<0>(c.x, held + k / 4, b.at(0, k));
     else Wgmma<N>::template add<0, 0>(c.x, a.at(0, k), b.at(0, k));
   }
+  if constexpr (ADDS) Wgmma<N>::template add_bfloat16<0>(c.x, halves.x, terms->descriptor());
   ptx::mma_commit();
 }
 
