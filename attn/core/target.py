@@ -21,7 +21,6 @@ class Target(NamedTuple):
     platform: str  # "cuda", "rocm", or torch's name for another device type
     arch: str = ""  # "sm_90", "gfx942"
     here: bool = True  # False for another machine, which is taken to have its packages installed
-    asked_for: bool = False  # by ATTN_TARGET
 
     @property
     def is_gpu(self) -> bool:
@@ -53,7 +52,7 @@ def target_of(device: torch.device) -> Target:
     if name not in runnable:
         choices = f"It can run {', '.join(runnable)}" if runnable else "Only NVIDIA GPUs stand in for others"
         raise ValueError(f"ATTN_TARGET is {name!r}, which this {own} GPU cannot run. {choices}.")
-    return Target("cuda", name, asked_for=True)
+    return Target("cuda", name)
 
 
 @functools.cache
@@ -75,7 +74,7 @@ def multiprocessors_of(device: torch.device) -> int:
 
 def target_named(name: str) -> Target:
     if re.fullmatch(r"sm_\d{2,3}", name):
-        return Target("cuda", name, here=False, asked_for=name == os.environ.get("ATTN_TARGET"))
+        return Target("cuda", name, here=False)
     if re.fullmatch(r"gfx[0-9a-f]{3,4}", name):
         return Target("rocm", name, here=False)
     if name in ("cpu", "mps"):

@@ -154,15 +154,15 @@ def _has_kernels(device: torch.device, dtype: torch.dtype, *widths: int) -> bool
     has_triton, has_cuda = _ready_on(device)
     if has_triton:
         return dtype is not torch.float64 and max(widths) <= tiled.MAX_HEAD_DIM
-    return has_cuda and cuda_backend.has_both_passes(dtype, widths)
+    return has_cuda and cuda_backend.has_both_passes(target_of(device), dtype, widths)
 
 
 @functools.cache
 def _ready_on(device: torch.device) -> tuple[bool, bool]:
-    """Whether the Triton kernels can run, and else whether Hopper's can, which need no C compiler."""
+    """Whether the Triton kernels can run, and else whether the CUDA ones can, which need no C compiler."""
     target = target_of(device)
     has_triton = not list(tiled.TILED.machine_refusals(target))
-    return has_triton, not has_triton and not list(cuda_backend.machine_refusals(target))
+    return has_triton, not has_triton and cuda_backend.can_run_on(target)
 
 
 def _count_as_torchs() -> None:

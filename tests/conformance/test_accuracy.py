@@ -5,10 +5,9 @@ import torch
 
 import attn
 from tests.harness import BACKENDS, DEVICE, GPU
-from tests.harness.case import TARGET
+from tests.harness.case import HALF
 
 KERNELS = [name for name in BACKENDS if name != "reference"]
-BFLOAT16 = torch.float16 if TARGET.arch == "sm_75" else torch.bfloat16
 DECODER = "split_k" if "split_k" in BACKENDS else None  # or on Turing, whatever dispatch picks
 
 
@@ -41,9 +40,7 @@ def peaked(kind, queries, keys, width, dtype):
 
 
 @pytest.mark.parametrize("kind", ["sharp", "first", "middle"])
-@pytest.mark.parametrize(
-    ("width", "dtype"), [(64, torch.float16), *([(128, BFLOAT16), (256, BFLOAT16)] if GPU else [])]
-)
+@pytest.mark.parametrize(("width", "dtype"), [(64, torch.float16), *([(128, HALF), (256, HALF)] if GPU else [])])
 @pytest.mark.parametrize("backend", KERNELS)
 def test_peaked_scores_err_as_correctly_rounded_probabilities_do(backend, width, dtype, kind):
     queries = 16 if backend == "split_k" or not GPU else 512

@@ -24,7 +24,7 @@ def target_on(monkeypatch):
     ("own", "name"), [("sm_90", "sm_90"), ("sm_90", "sm_80"), ("sm_90", "sm_75"), ("sm_120", "sm_89")]
 )
 def test_a_gpu_stands_in_for_itself_and_for_older_cards(target_on, own, name):
-    assert target_on(own, name) == Target("cuda", name, asked_for=True)
+    assert target_on(own, name) == Target("cuda", name)
 
 
 @pytest.mark.parametrize(
@@ -54,11 +54,8 @@ def kernels_on(card, dtype=torch.float16, head_dim=128, **options):
 
 
 @pytest.mark.parametrize("card", ["sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_120", "sm_121"])
-def test_kernels_that_have_not_passed_on_a_gpu_run_only_when_asked_for(monkeypatch, card):
-    monkeypatch.delenv("ATTN_TARGET", raising=False)
-    assert "cuda_tiled_sm80" not in kernels_on(card)
-    monkeypatch.setenv("ATTN_TARGET", card)
-    assert kernels_on(card) == ("cuda_tiled_sm80", "cuda_tiled_sm80")
+def test_cards_with_mma_sync_train_on_the_cuda_kernels(card):
+    assert kernels_on(card) == kernels_on(card, head_dim=256) == ("cuda_tiled_sm80", "cuda_tiled_sm80")
 
 
 @pytest.mark.parametrize(
@@ -70,17 +67,16 @@ def test_kernels_that_have_not_passed_on_a_gpu_run_only_when_asked_for(monkeypat
         ("sm_86", {"deterministic": True}, ("cuda_tiled_sm80", "triton_tiled")),
         ("sm_75", {"dtype": torch.bfloat16}, ("reference", "reference")),
         ("sm_75", {"output_dtype": torch.bfloat16}, ("reference", "reference")),
-        ("sm_75", {"head_dim": 256}, ("cuda_tiled_sm80", "reference")),
+        ("sm_75", {"head_dim": 264}, ("reference", "reference")),
     ],
 )
-def test_what_they_leave_to_other_backends(monkeypatch, card, options, expected):
-    monkeypatch.setenv("ATTN_TARGET", card)
+def test_what_they_leave_to_other_backends(card, options, expected):
     assert kernels_on(card, **options) == expected
 
 
 def test_blackwell_needs_a_compiler_that_knows_it(monkeypatch):
     monkeypatch.setattr(cuda, "_installation_refusals", tuple)
     monkeypatch.setattr(cuda.nvrtc, "load", lambda: Nvrtc("CuPy", (12, 6), None))
-    (refusal,) = cuda.TILED_SM80.machine_refusals(Target("cuda", "sm_120", asked_for=True))
+    (refusal,) = cuda.TILED_SM80.machine_refusals(Target("cuda", "sm_120"))
     assert "NVRTC 12.8 or later for sm_120, not 12.6" in refusal[0]
-    assert not list(cuda.TILED_SM80.machine_refusals(Target("cuda", "sm_89", asked_for=True)))
+    assert not list(cuda.TILED_SM80.machine_refusals(Target("cuda", "sm_89")))

@@ -50,7 +50,7 @@ class Driver:
 
 def emulate(arch, patch=setattr, multiprocessors=2):
     """Gives CPU tensors to that card's CUDA kernels. Pass `monkeypatch.setattr` unless it is for the whole process."""
-    target = Target("cuda", arch, here=False, asked_for=True)
+    target = Target("cuda", arch, here=False)
     pretend_to_be(target, Driver(), multiprocessors, patch)
     patch(launch, "_kernel_of", lambda variant, name, *_: getattr(translate.kernels_of(variant), f"run_{name}"))
     patch(params, "_anchor", lambda device: ANCHOR)

@@ -35,16 +35,10 @@ def machine_refusals(target: Target) -> Iterator[Refusal]:
 def _sm80_machine_refusals(target: Target) -> Iterator[Refusal]:
     if target.capability not in sm80_tiles.CAPABILITIES:
         yield Refusal(f"needs an NVIDIA GPU from Turing to Hopper, or a consumer Blackwell one, not {target}")
-    elif not target.asked_for:
-        yield _untried(str(target), target)
     elif target.here:
         yield from (missing := list(_installation_refusals()))
         if not missing and target.capability >= 120 and (version := nvrtc.load().version) < (12, 8):
             yield Refusal("needs NVRTC 12.8 or later for {}, not {}.{}".format(target, *version))
-
-
-def _untried(what: str, target: Target) -> Refusal:
-    return Refusal(f"has not passed on a GPU for {what} yet, and runs only with ATTN_TARGET={target}")
 
 
 def _installation_refusals() -> Iterator[Refusal]:
@@ -63,8 +57,14 @@ def _compiler_refusals() -> tuple[Refusal, ...]:
     return ()
 
 
-def has_both_passes(dtype: torch.dtype, widths: Iterable[int]) -> bool:
-    return dtype in _HALVES and all(width % 8 == 0 and width <= _WIDEST_BACKWARD for width in widths)
+def can_run_on(target: Target) -> bool:
+    return any(each.built_for(target) and not list(each.machine_refusals(target)) for each in (TILED, TILED_SM80))
+
+
+def has_both_passes(target: Target, dtype: torch.dtype, widths: Iterable[int]) -> bool:
+    """Under any tensor mask, for which Turing has no room beside wide heads."""
+    dtypes, widest = (_HALVES, _WIDEST_BACKWARD) if target.capability >= 80 else ((torch.float16,), 128)
+    return dtype in dtypes and all(width % 8 == 0 and width <= widest for width in widths)
 
 
 def _operand_refusals(spec: Spec) -> Iterator[Refusal]:

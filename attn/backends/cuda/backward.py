@@ -109,9 +109,10 @@ def _semaphores_per_head(problem: Problem, rows: int) -> int:
 def _query_scratch(problem: Problem, variant: Backward) -> tuple[params.Fields, params.Fields]:
     """dQ's sums and their semaphores, in one allocation. One tile of keys leaves nothing to sum."""
     batches, rows, groups, heads, _ = problem.query.shape
+    if variant.ordered and most(problem.key_capacity) <= variant.tile_keys:
+        return {"rows": rows}, {}
     all_heads, per_head = batches * groups * heads, _semaphores_per_head(problem, rows) if variant.ordered else 0
-    is_summed = not variant.ordered or most(problem.key_capacity) > variant.tile_keys
-    sums_bytes = all_heads * rows * (4 * variant.summed_columns if is_summed else 0)
+    sums_bytes = all_heads * rows * (4 * variant.summed_columns)
     start = problem.query.new_empty((sums_bytes + 8 * all_heads * per_head) // problem.query.itemsize).data_ptr()
     return {"data": start, "rows": rows}, {"data": start + sums_bytes, "per_head": per_head}
 

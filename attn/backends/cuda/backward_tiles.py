@@ -128,7 +128,7 @@ def choose(
         raw = features.positive_scale and not (_has_huge_terms(features) or features.softcap or features.alibi)
         folding = dataclasses.replace(
             variant,
-            folds_lse=raw,
+            folds_lse=raw and not narrow,
             folds_delta=not features.dropout and (narrow or features.bias is not Bias.TILED_BIAS),
         )
         variant = folding if _fits(folding) else variant

@@ -142,7 +142,7 @@ class Variant:
         element = "bf16" if self.features.element is torch.bfloat16 else "f16"
         generated = {"config.cuh": "\n".join(config), "wgmma.cuh": wgmma.header(self.product_widths, element)}
         generated["modify.cuh"] = self._printed().text
-        return compiler.Source(self.FILE, shipped_files() | generated, compiled_for(self.capability))
+        return compiler.Source(self.FILE, _files_of(self.FILE) | generated, compiled_for(self.capability))
 
 
 def compiled_for(capability: int) -> str:
@@ -161,11 +161,17 @@ def shipped_files() -> dict[str, str]:
     return {path.relative_to(_CSRC).as_posix(): path.read_text(encoding="utf-8") for path in _CSRC.rglob("*.cu*")}
 
 
+def _files_of(main: str) -> dict[str, str]:
+    """It, and then the headers that it may include."""
+    files, folders = shipped_files(), ("common/", main.partition("/")[0])
+    return {main: files[main]} | {
+        path: files[path] for path in files if path.startswith(folders) and path.endswith(".cuh")
+    }
+
+
 @functools.cache
 def _struct(name: str, main: str, lengths: tuple[tuple[str, int], ...]) -> structs.Type:
-    folders = "common/", main.partition("/")[0]
-    headers = [text for path, text in shipped_files().items() if path.startswith(folders) and path.endswith(".cuh")]
-    return structs.declared(name, "\n".join([shipped_files()[main], *headers]), dict(lengths))
+    return structs.declared(name, "\n".join(_files_of(main).values()), dict(lengths))
 
 
 def tile_bytes(rows: int, columns: int) -> int:

@@ -1,6 +1,7 @@
 """The decoding kernel for many rows: which calls it takes, its variants, and its launch."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,7 @@ from attn.backends.base import Refusal
 from attn.backends.cuda import decode, launch, params
 from attn.backends.cuda.codings import Coding, codings
 from attn.backends.cuda.decode_tiles import partial_row_bytes
+from attn.backends.cuda.forward import gathers as forward_gathers
 from attn.backends.cuda.variants import BOOKKEEPING_BYTES, GROUP_ROWS, SHARED_LIMIT, Variant, tile_bytes
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import most
@@ -32,6 +34,8 @@ class WideDecode(Variant):
     long_indices: bool = False
     block_keys: int = 64
     stages: int = 2
+    run: int = 0  # rows that one load by TMA takes; with 0 they are gathered
+    overlap: bool = True
 
     @property
     def groups(self) -> int:
@@ -107,7 +111,14 @@ def _variant_for(problem: Problem, outputs: Outputs) -> WideDecode:
         paged=mask.paged,
         long_indices=mask.indices is not None and mask.indices.dtype is torch.int64,
     )
-    return with_stages(variant)
+    longer = with_stages(dataclasses.replace(variant, block_keys=128))
+    roomy = longer.stages > 2 and mask.indices is None
+    variant = longer if roomy else with_stages(variant)
+    # TMA bounds only the end of a run, and reads no codes.
+    in_runs = not (features.top_k or features.left_bound or problem.quantized or forward_gathers(problem))
+    run = math.gcd(mask.page_size, variant.block_keys) if in_runs else 0
+    # With only two buffers, there is no time to issue many short loads.
+    return dataclasses.replace(variant, run=run if variant.stages > 2 or run == variant.block_keys else 0)
 
 
 def _heads_in_a_tile(problem: Problem) -> int:
@@ -128,8 +139,8 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     stream_k["cut_cost"] = 2 * min(problem.likely_queries * heads, GROUP_ROWS) * value_dim * 8 // variant.stage_bytes
     scratch = query.new_empty(blocks * (partial_bytes + _SPLIT_BYTES) // query.itemsize).data_ptr()
     fields = {
-        "k": _cache(key, problem.key_coefficients),
-        "v": _cache(value, problem.value_coefficients),
+        "k": _cache(key, problem.key_coefficients, variant.run),
+        "v": _cache(value, problem.value_coefficients, 0 if variant.value_in_key else variant.run),
         "q": params.strided(query),
         "out": params.strided(outputs.out),
         "mask": params.mask(problem),
@@ -154,5 +165,5 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     )
 
 
-def _cache(rows: torch.Tensor, coefficients: Coefficients | None) -> params.Fields:
-    return {"rows": params.strided(rows), "scale": params.scales(coefficients)}
+def _cache(rows: torch.Tensor, coefficients: Coefficients | None, run: int) -> params.Fields:
+    return {"rows": params.operand(rows, run), "scale": params.scales(coefficients)}

@@ -20,13 +20,18 @@ MLA = {"head_dim": 576, "value_dim": 512}
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("features", "coding"),
-    [(MLA, PLAIN), (MLA | {"top_k": True}, FP8), ({"left_bound": True, "alibi": True}, PLAIN)],
+    ("features", "coding", "tiles"),
+    [
+        (MLA, PLAIN, {"run": 64}),
+        (MLA | {"top_k": True}, FP8, {}),
+        ({"left_bound": True, "alibi": True}, PLAIN, {"block_keys": 128}),
+    ],
     ids=["mla", "mla_top_k_fp8", "window"],
 )
-def test_compiles_cleanly(nvrtc, features, coding):
+def test_compiles_cleanly(nvrtc, features, coding, tiles):
     is_mla, features = "head_dim" in features, Features(**PACKED, **features)
-    assert_clean(with_stages(WideDecode(features=features, key=coding, value=coding, value_in_key=is_mla, paged=True)))
+    variant = WideDecode(features=features, key=coding, value=coding, value_in_key=is_mla, paged=True, **tiles)
+    assert_clean(with_stages(variant))
 
 
 @pytest.fixture

@@ -99,11 +99,14 @@ def fitting(
     one_head = features.has_key_facts or features.bias is Bias.TILED_BIAS
     heads = 1 if one_head or decoding_heads is None else math.gcd(decoding_heads, 4)
     shapes = _SHAPES if decoding_heads is None else _DECODING_SHAPES
-    stagings = (True, False) if capability < 80 else (False,)
     depths = (1,) if one_head or outline.paged or capability < 80 else (2, 1)
-    widths = (64, 32, 16) if capability < 80 and not one_head else (64, 32)
+    # Turing gains more from staging than from any shape, even where that leaves room for only 16 keys.
+    stagings = [(True, (64, 32)), (True, () if one_head else (16,))] if capability < 80 else []
+    ways = [
+        (staged, *rest) for staged, keys in (*stagings, (False, (64, 32))) for rest in itertools.product(shapes, keys)
+    ]
     first = MmaForward(features=features, capability=capability, heads=heads, **outline._asdict())
-    for (warps, strips, blocks), staged, keys in itertools.product(shapes, stagings, widths):
+    for staged, (warps, strips, blocks), keys in ways:
         shaped = dataclasses.replace(first, warps=warps, strips=strips, resident_blocks=blocks, block_keys=keys)
         for stages, held in itertools.product(depths, held_choices(features.head_dim)):
             variant = dataclasses.replace(shaped, staged=staged, stages=stages, held_columns=held)

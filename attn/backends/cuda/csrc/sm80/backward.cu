@@ -137,6 +137,8 @@ struct ValueWarp : Pair {
       PackedRows<STRIPS, BLOCK_QUERIES> probs;
       if constexpr (!TURING) start_next_queries();
       multiply<HEAD_DIM>(scores, k, by_rows(shared.q[stage]));
+      // For dO. A barrier of the key warps alone would do, but racecheck cannot follow one.
+      if constexpr (DOUT_STAGES == 1) sync_block();
       UNROLL for (int m = 0; m < STRIPS; m++) recompute(m, scores[m], probs[m], shared.facts[stage], place_of(step, m));
       sync_block();
 
@@ -205,7 +207,7 @@ struct KeyWarp : Pair {
       if (last.head >= 0) add_query_gradients(last);
       last = step;
       if (exists(copied) && (TURING || DOUT_STAGES == 1)) dout_copy.finish(copied_to);
-      if constexpr (DOUT_STAGES == 1) ptx::named_sync(1, ROLE_THREADS);
+      if constexpr (DOUT_STAGES == 1) sync_block();
       Scores dprobs[STRIPS];
       multiply<VALUE_DIM>(dprobs, v, by_rows(shared.dout[stage % DOUT_STAGES]));
       sync_block();

@@ -188,6 +188,7 @@ DEV void gather_and_load(const Params& p, Shared& shared, bool disordered, int w
       values.fill(shared.v_pipeline, shared.v, step, load_others, [](int) {});
     });
   }
+  ptx::wait_for_copies();
 }
 
 // The consumer warps
@@ -246,6 +247,7 @@ struct Consumer {
       };
       step++, round++;
       if (!open_tile()) {
+        admit_gathered();
         ping_pong.wait();
         issue_output(probs, has_output);
         ping_pong.signal();
@@ -282,12 +284,21 @@ struct Consumer {
     return true;
   }
 
+  // Gathered numbers come with no fence of their writers'. One serves K and V, before any product that it would await.
+  DEV void admit_gathered() {
+    if constexpr (GATHERED && !(KeyGatherer::CODED && ValueGatherer::CODED)) {
+      if (step > 0) shared.v_pipeline.acquire(step - 1);
+      ptx::fence_async();
+    }
+  }
+
   DEV void issue_scores() {
     timeline.mark(WAIT);
     if constexpr (CLUSTERED) shared.mailboxes[warp].invite();
     // Looked up each time for wide heads, whose many descriptors would spill if they were hoisted out of the loop.
     const Descriptor queries(shared.q[HEAD_DIM > 128 ? uniform(group) : group]);
     const Descriptor keys(shared.k[shared.k_pipeline.acquire(step)]);
+    admit_gathered();
     ping_pong.wait();
     timeline.mark(MULTIPLY);
     multiply_transposed<HELD_COLUMNS>(scores, queries, keys, held_q.x);
@@ -403,8 +414,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward(const __gr
   if (threadIdx.x == 0) {
     ptx::barrier_init(address(shared.landed), 1);
     for (auto& pipeline : shared.q_pipeline) pipeline.init(1, 4);
-    shared.k_pipeline.init(GATHERED ? GATHERING_WARPS * LANES : 1, CONSUMER_WARPS);
-    shared.v_pipeline.init(GATHERED ? GATHERING_WARPS * LANES : 1, CONSUMER_WARPS);
+    shared.k_pipeline.init(GATHERED ? KeyGatherer::ARRIVALS : 1, CONSUMER_WARPS);
+    shared.v_pipeline.init(GATHERED ? ValueGatherer::ARRIVALS : 1, CONSUMER_WARPS);
     shared.bias_pipeline.init(1, LANES * CONSUMER_WARPS);
     shared.facts_pipeline.init(LANES * (1 + RULE), LANES * CONSUMER_WARPS);
     for (int warp = 0; warp < CLUSTERED * CONSUMER_WARPS; warp++) shared.mailboxes[warp].init();

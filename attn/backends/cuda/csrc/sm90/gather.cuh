@@ -7,6 +7,12 @@
 
 constexpr int GATHERERS = 4 * LANES, ROWS_AT_ONCE = GATHERERS / 8;
 
+// What a thread has written, and what it will have once its copies land: two arrivals. The reader must fence.
+template <int N> DEV void publish_gathered(Pipeline<N>& pipeline, u32 step) {
+  ptx::arrive_after_copies(pipeline.barrier(step));
+  pipeline.publish(step);
+}
+
 // Sixteen codes as the numbers that they count, in a swizzled row: at `own`, and in the piece beside it.
 template <Dtype FORMAT, bool SCALED = false>
 DEV void store_as_numbers(char* to, u32 own, uint4 codes, float scale = 1.f) {

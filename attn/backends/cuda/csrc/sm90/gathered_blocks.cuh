@@ -18,6 +18,7 @@ struct KeyTables {
 template <class KvTile, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct BlockGatherer : KeyTables {
   static constexpr int ROWS = KvTile::ROWS / GATHERING_WARPS, EACH = ceil_div(ROWS, LANES);
   static constexpr bool CODED = FORMAT != ELEMENT, BY_KEY = GROUPS > 0, BY_HEAD = CODED && !BY_KEY;
+  static constexpr int ARRIVALS = (CODED ? 1 : 2) * GATHERING_WARPS * LANES;  // that fill a buffer
   // Columns in 16 bytes, and the lanes that take a row. Codes need fewer, or two would meet in the same banks.
   static constexpr int PIECE = CODED ? 16 : 8, ABREAST = CODED ? 4 : 8;
   static constexpr int PIECES = ceil_div(KvTile::COLUMNS, ABREAST * PIECE);  // of each lane in a row
@@ -45,12 +46,14 @@ template <class KvTile, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct Bloc
       KvTile& to = tiles[pipeline.reserve(step)];
       float own_factors[EACH];
       UNROLL for (int n = 0; n < EACH; n++) start_copies(to, n), own_factors[n] = factors[n];
+      if constexpr (!CODED) publish_gathered(pipeline, step);
       if (block > 0) find_rows(block - 1);
-      ptx::wait_for_copies();
-      if constexpr (CODED)
+      if constexpr (CODED) {
+        ptx::wait_for_copies();
         UNROLL for (int n = 0; n < EACH; n++) convert(to, n, own_factors[n]);
-      ptx::fence_async();
-      pipeline.publish(step);
+        ptx::fence_async();
+        pipeline.publish(step);
+      }
       after(block);
     }
   }
@@ -120,7 +123,7 @@ template <class KvTile, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct Bloc
     }
   }
 
-  // Among those that a warp takes at once. The swizzles of rows r and r ^ 5 keep eight lanes of codes in different banks.
+  // Among those that a warp takes at once. The swizzles of rows r and r ^ 5 keep eight lanes in different banks.
   static DEV int own_row() { return CODED ? lane() / 8 ^ lane() / 4 % 2 * 5 : lane() / 8; }
   static DEV bool is_in(int piece, int columns) {
     return (piece + 1) * ABREAST * PIECE <= columns || (piece * ABREAST + lane() % ABREAST) * PIECE < columns;

@@ -11,6 +11,10 @@ struct Slice {
   int first_row, low, high;
 
   DEV int4 box(int row, int column) const { return {column, first_row + row, low, high}; }
+  // A load whose operands differ from lane to lane takes several times as long to issue.
+  DEV Slice of_lane(int n) const {
+    return {map, __shfl_sync(ALL_LANES, first_row, n), __shfl_sync(ALL_LANES, low, n), __shfl_sync(ALL_LANES, high, n)};
+  }
 
   // Rows from `row` and columns from `column` go to the tile's rows from `to_row`: as many as the map's box has.
   template <class Tile> DEV void load(Tile& tile, u32 barrier, int row, int column = 0, int to_row = 0) const {

@@ -1,8 +1,8 @@
 // Decoding with many rows for each KV head, on Hopper: MLA, drafts, and queries that list their own keys.
 //
 // Blocks take equal ranges of all sequences' keys (stream_k.cuh), 64 rows of queries times heads at a time. A producer
-// warpgroup gathers the keys row by row, so they may lie in pages of any size or be named by a list. A second kernel
-// combines the splits of the units that were cut.
+// warpgroup has TMA bring the keys, or gathers them row by row where they lie in small pages or are named by a list.
+// A second kernel combines the splits of the units that were cut.
 //
 // Values wider than a consumer warpgroup's registers hold are shared by two, with half the columns each. They score
 // alternate blocks and hand each other the probabilities, so that one's softmax falls under the other's products:
@@ -18,7 +18,8 @@ constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;  // with two gr
 constexpr int COMBINING_THREADS = 256;
 
 struct Cache {
-  Strided rows, scale;  // codes have one scale for each head
+  Operand rows;
+  Strided scale;  // codes have one for each head
 };
 
 struct Params {
@@ -75,12 +76,6 @@ static_assert(sizeof(Split) <= SPLIT_BYTES, "the host's sizes are off");
 
 // The producer
 
-// What a thread has written, or will have once its copies land, goes to the tensor cores.
-template <int N> DEV void publish_gathered(Pipeline<N>& pipeline, u32 step) {
-  ptx::arrive_after_copies(pipeline.barrier(step));
-  pipeline.publish(step);
-}
-
 template <bool LONG> struct Index { using Type = int; };
 template <> struct Index<true> { using Type = i64; };
 
@@ -110,7 +105,7 @@ struct Lookup {
     }
     Head head = p.stored_head(split);
     if constexpr (PAGED) head.batch = 0;
-    first_key = p.k.rows.at(head, 0), first_value = p.v.rows.at(head, 0);
+    first_key = p.k.rows.tensor.at(head, 0), first_value = p.v.rows.tensor.at(head, 0);
     read_list(), read_page(), read_list(), advance();
   }
 
@@ -118,7 +113,8 @@ struct Lookup {
 
  private:
   DEV void read_list() {
-    listed = place >= split.end_key ? -1 : TOP_K ? __ldg((const Entry*)(list + place * p.indices.column_stride)) : place;
+    if (place >= split.end_key) listed = -1;
+    else listed = TOP_K ? __ldg((const Entry*)(list + place * p.indices.column_stride)) : place;
     place += BLOCK_KEYS;
   }
   DEV void read_page() {
@@ -132,14 +128,12 @@ struct Lookup {
     const auto in = [&](const char* first, const Strided& rows) {
       return column < 0 || missing_page ? nullptr : first + (u32)page * rows.batch_stride + row * rows.row_stride;
     };
-    key = in(first_key, p.k.rows), value = in(first_value, p.v.rows);
-    // With so few buffers, too little would be on its way from memory.
-    if constexpr (STAGES < 3) KeyGather::prefetch(key);
-    if constexpr (STAGES < 3 && !VALUE_IN_KEY) Gather<VTile>::prefetch(value);
+    key = in(first_key, p.k.rows.tensor), value = in(first_value, p.v.rows.tensor);
+    if constexpr (KEY_FORMAT != ELEMENT) KeyGather::prefetch(key);  // since the producer waits for codes
   }
 };
 
-DEV void gather_block(Shared& shared, Lookup& lookup, u32 step) {
+DEV void fill_block(Shared& shared, Lookup& lookup, u32 step) {
   const u32 stage = shared.kv_pipeline.reserve(step);
   KeyGather::start(shared.k[stage], lookup.key);
   if constexpr (!VALUE_IN_KEY) Gather<VTile>::start(shared.v[stage], lookup.value);
@@ -151,6 +145,47 @@ DEV void gather_block(Shared& shared, Lookup& lookup, u32 step) {
   if constexpr (KEY_FORMAT != ELEMENT) lookup.advance(), KeyGather::convert(shared.k[stage]);
   publish_gathered(shared.kv_pipeline, step);
   if constexpr (KEY_FORMAT == ELEMENT) lookup.advance();
+}
+
+// Where keys lie in runs of RUN rows, one warp has TMA bring them. Each lane looks up a run's page, a block ahead.
+struct Runs {
+  const Params& p;
+  const Split& split;
+  int key = split.first_key + lane() * RUN, page;
+
+  DEV Runs(const Params& p, const Split& split) : p(p), split(split) { read_page(); }
+  DEV int rows() const { return lane() * RUN < BLOCK_KEYS ? clamp(split.end_key - key, 0, RUN) : 0; }
+  DEV void read_page() { page = !PAGED ? split.kv_head.batch : rows() > 0 ? p.pages.id(split.sequence.index, key) : 0; }
+};
+
+DEV void fill_block(Shared& shared, Runs& runs, u32 step) {
+  if (warp_index() > 4 * GROUPS) return;
+  const Params& p = runs.p;
+  const bool exists = !PAGED || p.pages.exists(runs.page);
+  Head head = p.stored_head(runs.split);
+  head.batch = exists ? runs.page : 0;
+  const int start = PAGED ? p.pages.size.remainder(runs.key) : runs.split.sequence.keys.start + runs.key;
+  const int rows = exists ? runs.rows() : 0;
+  const Slice k = p.k.rows.slice(head, start, rows), v = p.v.rows.slice(head, start, rows);
+  runs.key += BLOCK_KEYS, runs.read_page();
+
+  const u32 stage = shared.kv_pipeline.reserve(step), barrier = shared.kv_pipeline.barrier(step);
+  const u32 missing = __any_sync(ALL_LANES, !exists);
+  if (lane() == 0) (u32&)shared.facts[stage].missing_page = missing;
+  ptx::barrier_expect(lane() == 0, barrier, KTile::BYTES + !VALUE_IN_KEY * VTile::BYTES);
+#pragma unroll 1
+  for (int run = 0; run * RUN < BLOCK_KEYS; run++) {
+    const Slice keys = k.of_lane(run), values = VALUE_IN_KEY ? v : v.of_lane(run);
+    if (ptx::elect_one()) {
+      keys.load(shared.k[stage], barrier, 0, 0, run * RUN);
+      if constexpr (!VALUE_IN_KEY) values.load(shared.v[stage], barrier, 0, 0, run * RUN);
+    }
+  }
+}
+
+DEV auto source_of(const Params& p, const Split& split) {
+  if constexpr (RUN > 0) return Runs(p, split);
+  else return Lookup(p, split);
 }
 
 DEV void produce(const Params& p, Shared& shared, const Keys& range) {
@@ -168,11 +203,11 @@ DEV void produce(const Params& p, Shared& shared, const Keys& range) {
     const Row row(p, split, Gather<QTile>::own_row());
     const char* query = p.q.at(row.head, row.in_tensor);
     Gather<QTile>::prefetch(query);
-    Lookup lookup(p, split);
+    auto source = source_of(p, split);
     int first = split.first_key;
     do {
       // A buffer for keys comes free before Q's does.
-      gather_block(shared, lookup, step++);
+      fill_block(shared, source, step++);
       if (first == split.first_key) {
         shared.q_pipeline.reserve(round);
         Gather<QTile>::start(shared.q, query);
@@ -204,6 +239,7 @@ template <int GROUP> struct Consumer {
       const Split& split = shared.splits[shared.split_pipeline.acquire(round)];
       if (uniform(split.rows) == 0) return;
       shared.q_pipeline.acquire(round);
+      ptx::fence_async();
       softmax.clear();
       const int first = uniform(split.first_key), end = uniform(split.end_key);
       if (GROUP == 1 && first + BLOCK_KEYS >= end) shared.q_pipeline.release(round);
@@ -224,7 +260,7 @@ template <int GROUP> struct Consumer {
       const Rescale change = weigh(own, split, step, key, end, [](Scores& scores) { await(scores); });
       start_values(own, change, has_sums), finish_values(own);
       if (has_second) start_values(others, take_over(others), true), finish_values(others);
-    } else if (has_second) {
+    } else if (OVERLAP && has_second) {
       const Rescale change = weigh(own, split, step + 1, key + BLOCK_KEYS, end, [&](Scores& scores) {
         start_values(others, take_over(others), has_sums);
         await<1>(scores);
@@ -233,14 +269,17 @@ template <int GROUP> struct Consumer {
       start_values(own, change, true), finish_values(own);
     } else {
       start_values(others, take_over(others), has_sums), finish_values(others);
+      if (OVERLAP || !has_second) return;
+      const Rescale change = weigh(own, split, step, key + BLOCK_KEYS, end, [](Scores& scores) { await(scores); });
+      start_values(own, change, true), finish_values(own);
     }
   }
 
   // Takes the block of step `own_step` as far as its probabilities, which the other group gets too.
-  template <class AwaitScores>
-  DEV Rescale weigh(Probabilities& probs, const Split& split, u32 own_step, int key, int end, AwaitScores await_scores) {
+  template <class Await>
+  DEV Rescale weigh(Probabilities& probs, const Split& split, u32 own_step, int key, int end, Await await_scores) {
     const u32 stage = shared.kv_pipeline.acquire(own_step);
-    ptx::fence_async();
+    if constexpr (RUN == 0) ptx::fence_async();
     Scores scores;
     // Looked up each time, or Q's many descriptors are worked out once and spilled.
     multiply_transposed(scores, Descriptor((&shared.q)[uniform(0)]), Descriptor(shared.k[stage]));
@@ -375,7 +414,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_wide_decode(const 
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
-    shared.kv_pipeline.init(2 * GATHERERS, CONSUMER_THREADS);
+    shared.kv_pipeline.init(RUN > 0 ? 1 : 2 * GATHERERS, CONSUMER_THREADS);
     shared.q_pipeline.init(2 * GATHERERS, 4 * GROUPS);
     shared.split_pipeline.init(GATHERERS, THREADS);
     for (auto& pipeline : shared.from_group) pipeline.init(4 * LANES, 4 * LANES);
