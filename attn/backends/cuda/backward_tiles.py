@@ -124,14 +124,7 @@ def choose(
         split=splits(features, dbias),
         block_queries=128 if narrow and plain else 64,
     )
-    if not variant.split:
-        raw = features.positive_scale and not (_has_huge_terms(features) or features.softcap or features.alibi)
-        folding = dataclasses.replace(
-            variant,
-            folds_lse=raw and not narrow,
-            folds_delta=not features.dropout and (narrow or features.bias is not Bias.TILED_BIAS),
-        )
-        variant = folding if _fits(folding) else variant
+    variant = _folding(variant, narrow)
     crowded = features.value_dim > 3 * CHUNK and features.gathers and features.softcap
     if crowded or not (variant.split or narrow):  # the owners of keys need every register that can be spared
         variant = dataclasses.replace(variant, query_registers=64, producer_registers=32)
@@ -143,6 +136,16 @@ def choose(
     if ordered and has_room and variant.dq_columns > CHUNK and variant.dq_columns % CHUNK:  # products of two widths
         variant = dataclasses.replace(variant, query_registers=variant.query_registers + 16)
     return with_stages(variant)
+
+
+def _folding(variant: Backward, narrow: bool) -> Backward:
+    """Folding the LSE lengthens the one product that a narrow head must wait for. A wide one has few registers."""
+    features = variant.features
+    raw = features.positive_scale and not (_has_huge_terms(features) or features.softcap or features.alibi)
+    folding = dataclasses.replace(
+        variant, folds_lse=raw and not narrow, folds_delta=(raw or narrow) and not features.dropout
+    )
+    return folding if not variant.split and _fits(folding) else variant
 
 
 def _fits(variant: Backward) -> bool:

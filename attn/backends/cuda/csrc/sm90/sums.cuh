@@ -16,15 +16,15 @@ struct QuerySums {
 
   // `to` is at the warp's first row, and `count` of its rows exist. The others hold zeros, and add them to the last.
   template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count) const {
-    u64 sums[2];  // as numbers, or the compiler works each address out from the start
-    UNROLL for (int half = 0; half < 2; half++) sums[half] = (u64)own(to + min(row_in_warp(half), count - 1) * 16, 0);
-    UNROLL for (int column = 0; column < N; column += 16)
-      UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      // As a number, or the compiler works each address out from the start.
+      u64 sum = (u64)own(to + min(row_in_warp(half), count - 1) * 16, 0);
+      UNROLL for (int column = 0; column < N; column += 16, sum += offset(16) * sizeof(float)) {
         const int i = column / 2 + 2 * half;
-        if (column + 8 < N) ptx::add_to((float*)sums[half], dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
-        else ptx::add_to((float*)sums[half], dq[i], dq[i + 1]);
-        sums[half] += offset(16) * sizeof(float);
+        if (column + 8 < N) ptx::add_to((float*)sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
+        else ptx::add_to((float*)sum, dq[i], dq[i + 1]);
       }
+    }
   }
   template <int N> DEV void store(const Accumulator<N>& dq, float* to, int count) const {
     UNROLL for (int column = 0; column < N; column += 16)
