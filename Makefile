@@ -30,7 +30,6 @@ LINUX := $(filter Linux,$(shell uname))
 # pip's arguments for torch, unless $(VENV) has one already. With no GPU it is the release that CI tests.
 TORCH ?= $(if $(NVIDIA_GPU)$(AMD_GPU),torch,torch==2.13.0)
 
-OWN_TARGET := $(BIN)/python -c 'import torch; print("sm_%d%d" % torch.cuda.get_device_capability())'
 installed = $(BIN)/python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("$(1)"))'
 
 # FILES holds names, which neither make nor the shell may read as code. `\ ` is a space within one.
@@ -68,12 +67,10 @@ xformers: build/xformers-$(XFORMERS).tar.gz $(VENV)/.dev
 release: $(VENV)/.dev
 	$(PYTEST) --maxprocesses 2 tests/release.py $(ARGS)
 
-# Naming the card's own target turns on the CUDA kernels that are written for it.
 nvidia: $(VENV)/.dev
 	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.version.cuda and torch.cuda.is_available() \
 		else "make nvidia needs an NVIDIA GPU and a CUDA build of torch.")'
-	export ATTN_TARGET="$${ATTN_TARGET:-$$($(OWN_TARGET))}" && \
-	$(PYTEST) --maxprocesses 4 tests/conformance tests/backends/cuda/test_tiled_paths.py && \
+	$(PYTEST) --maxprocesses 4 tests/conformance tests/backends/cuda/test_tiled_paths.py
 	$(BIN)/python -m benchmarks older --out results/nvidia.json
 
 rocm: $(VENV)/.dev

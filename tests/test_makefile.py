@@ -1,4 +1,4 @@
-"""`make nvidia`, with a stand-in for Python that plays an sm_86 card."""
+"""`make nvidia`, with a stand-in for Python."""
 
 import os
 import shutil
@@ -11,7 +11,6 @@ pytestmark = pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 
 PYTHON = """#!/bin/sh
 case "$*" in
-    *get_device_capability*) echo sm_86 ;;
     -m*) echo "$ATTN_TARGET $2"; test "$2" != "$FAILING" ;;
 esac
 """
@@ -28,10 +27,10 @@ def make_nvidia(folder, *arguments):
     return finished.returncode, finished.stdout.splitlines()
 
 
-@pytest.mark.parametrize(("arguments", "target"), [([], "sm_86"), (["ATTN_TARGET=sm_75"], "sm_75")])
-def test_the_target_is_the_cards_own_unless_it_is_given(tmp_path, arguments, target):
+@pytest.mark.parametrize(("arguments", "target"), [([], ""), (["ATTN_TARGET=sm_75"], "sm_75")])
+def test_the_tests_come_first_and_both_steps_get_the_target(tmp_path, arguments, target):
     assert make_nvidia(tmp_path, *arguments) == (0, [f"{target} pytest", f"{target} benchmarks"])
 
 
 def test_kernels_that_fail_their_tests_are_not_timed(tmp_path):
-    assert make_nvidia(tmp_path, "FAILING=pytest") == (2, ["sm_86 pytest"])
+    assert make_nvidia(tmp_path, "FAILING=pytest") == (2, [" pytest"])

@@ -18,6 +18,18 @@ VOCABULARY, NEW_TOKENS, TOKENS_PER_STEP = 128, 5, 48
 # Weights large enough that attention decides the tokens.
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"intermediate_size": 64, "max_position_embeddings": 256, "initializer_range": 0.12, "pad_token_id": 0}
+SETTINGS = {
+    "dtype": "float32",
+    "skip_tokenizer_init": True,
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": TOKENS_PER_STEP,
+    "block_size": 16,
+    "kv_cache_memory_bytes": 1 << 23,
+    "gpu_memory_utilization": 0.1,
+    "enforce_eager": not GPU,
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL"} if GPU else {"custom_ops": ["none"]},
+}
 
 
 def saved_model(folder, kind, auto=transformers.AutoModelForCausalLM, **options):
@@ -36,27 +48,20 @@ def prompts(*lengths):
 
 
 @contextlib.contextmanager
-def engine(folder, **options):
-    attn.integrations.vllm.register()
-    settings = {
-        "attention_backend": "CUSTOM",
-        "dtype": "float32",
-        "skip_tokenizer_init": True,
-        "max_model_len": 128,
-        "max_num_seqs": 4,
-        "max_num_batched_tokens": TOKENS_PER_STEP,
-        "block_size": 16,
-        "kv_cache_memory_bytes": 1 << 23,
-        "gpu_memory_utilization": 0.1,
-        "enforce_eager": not GPU,
-        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL"} if GPU else {"custom_ops": ["none"]},
-    }
+def new_engine():
     gc.collect()  # an earlier engine shuts down when it is collected
     # vLLM would spend most of the time collecting garbage, and importing itself anew to look at each kind of model.
     in_process = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
     with in_process, mock.patch("gc.collect"):
         cleanup_dist_env_and_memory()
-        yield LLM(str(folder), **settings | options)
+        yield
+
+
+@contextlib.contextmanager
+def engine(folder, **options):
+    attn.integrations.vllm.register()
+    with new_engine():
+        yield LLM(str(folder), **{"attention_backend": "CUSTOM"} | SETTINGS | options)
 
 
 def generate(llm, batch):

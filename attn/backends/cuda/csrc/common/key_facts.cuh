@@ -3,6 +3,7 @@
 #include "common/scores.cuh"
 
 constexpr bool MASKED_BY_FACTS = LISTED || KEY_TERMS, KEY_FACTS = MASKED_BY_FACTS || DROPOUT;
+static_assert(!KEY_FACTS || BLOCK_KEYS % LANES == 0, "each lane takes as many keys");
 
 // A block's key terms, on their way from global memory.
 struct KeyTerms {

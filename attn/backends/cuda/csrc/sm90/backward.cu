@@ -10,10 +10,10 @@
 // SPLIT the work on the same keys: one takes the left half of that line, and the other the right. A third group gets
 // dS through shared memory, multiplies dQ = dS^T K and adds it to sums in global memory. A fourth loads.
 //
-// Where nothing comes between a product and the subtraction after it, lse and delta are FOLDED into the product.
-//
 // On so few keys at a time, those additions would be more than L2 can take. Where there is room, blocks are then
 // CLUSTERED: two take neighbouring keys and trade their dS, and each makes half of dQ from the keys of both.
+//
+// Where nothing comes between a product and the subtraction after it, the kernel FOLDS lse and delta into the product.
 //
 // When ORDERED, the tiles of a head add to each block of dQ one after the other, so that the result is repeatable. The
 // first then stores in place of adding, and the last rounds the sum, which spares two passes over it. All go from

@@ -10,9 +10,9 @@ template <int STAGES> struct Pipeline {
   static DEV u32 stage(u32 step) { return step % STAGES; }
   static DEV u32 lap(u32 step) { return step / STAGES % 2; }
 
-  // Counts arrivals: one for each `expect` or `release`, and LANES for each `publish`, `release_after_reads` or
-  // `release_to_tma`. One lane could arrive for the rest after a __syncwarp, but that is no faster, and racecheck
-  // cannot follow it.
+  // Counts arrivals: one for each `expect` or `release`, and LANES for each `publish`, `arrive_after_copies`,
+  // `release_after_reads` or `release_to_tma`. One lane could arrive for the rest after a __syncwarp, but that is no
+  // faster, and racecheck cannot follow it.
   DEV void init(int to_fill, int to_drain) {
     for (int s = 0; s < STAGES; s++) {
       ptx::barrier_init(address(filled[s]), to_fill);

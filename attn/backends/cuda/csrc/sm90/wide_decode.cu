@@ -1,7 +1,7 @@
 // Decoding with many rows for each KV head, on Hopper: MLA, drafts, and queries that list their own keys.
 //
 // Blocks take equal ranges of all sequences' keys (stream_k.cuh), 64 rows of queries times heads at a time. A producer
-// warpgroup has TMA bring the keys, or gathers them row by row where they lie in small pages or are named by a list.
+// warpgroup has TMA bring the keys, or else gathers them row by row, as from small pages, by a list or as codes.
 // A second kernel combines the splits of the units that were cut.
 //
 // Values wider than a consumer warpgroup's registers hold are shared by two, with half the columns each. They score
@@ -161,7 +161,7 @@ struct Runs {
 DEV void fill_block(Shared& shared, Runs& runs, u32 step) {
   if (warp_index() > 4 * GROUPS) return;
   const Params& p = runs.p;
-  const bool exists = !PAGED || p.pages.exists(runs.page);
+  const bool exists = !PAGED || runs.rows() == 0 || p.pages.exists(runs.page);
   Head head = p.stored_head(runs.split);
   head.batch = exists ? runs.page : 0;
   const int start = PAGED ? p.pages.size.remainder(runs.key) : runs.split.sequence.keys.start + runs.key;
