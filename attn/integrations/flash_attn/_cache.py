@@ -9,7 +9,7 @@ from torch import Tensor
 import attn
 from attn.bias._checks import is_violated
 from attn.integrations.flash_attn._cache_records import Cache, Rotary
-from attn.integrations.flash_attn._checks import can_read, check_rank, check_table, describe
+from attn.integrations.flash_attn._checks import can_read, check_rank, check_table, describe, refuse_where_known
 from attn.integrations.flash_attn._masks import locate_rows
 from attn.integrations.flash_attn._rotary import check_tables, turn_at
 
@@ -82,9 +82,13 @@ def append(
         return _append_kernel.append(q, k, v, cache, lengths, rotary)
 
     ends = lengths + (k.shape[1] if cu_seqlens_k is None else cu_seqlens_k.diff())
+    sequence, index = locate_rows(k, cu_seqlens_k)
+    if cu_seqlens_k is not None:  # or the lengths would count keys that were never written
+        faulty = (cu_seqlens_k[:-1] < 0) | (cu_seqlens_k.diff() < 0) | (cu_seqlens_k[1:] > k.shape[0])
+        unusable = refuse_where_known(faulty, f"cu_seqlens_k_new does not ascend within k's {k.shape[0]} rows").any()
+        ends, index = ends.masked_fill(unusable, -1), index.masked_fill(unusable, -1)
     if can_read(ends) and (ends > cache.capacity).any():
         raise ValueError(f"cache_seqlens and k make {int(ends.max())} keys, but a sequence holds {cache.capacity}")
-    sequence, index = locate_rows(k, cu_seqlens_k)
     slots = _slots(cache, sequence, torch.where(index < 0, -1, lengths[sequence] + index))
     if rotary is not None:
         cos, sin, interleaved, advances, starts = rotary

@@ -51,6 +51,13 @@ def can_read(tensor: Tensor) -> bool:
     return tensor.is_cpu and type(tensor) is Tensor and not torch.compiler.is_compiling()
 
 
+def refuse_where_known(faulty: Tensor, fault: str) -> Tensor:
+    """`faulty` has a bool for each sequence. Where only the GPU knows them, the caller makes those sequences NaN."""
+    if can_read(faulty) and faulty.any():
+        raise ValueError(f"for sequence {int(faulty.nonzero()[0])}, {fault}")
+    return faulty
+
+
 def unpacked(name: str, tensor: Any, rank: int, parts: int) -> tuple[Tensor, ...]:
     if not isinstance(tensor, Tensor) or tensor.ndim != rank + 1 or tensor.shape[-3] != parts:
         layout = LAYOUTS[rank].replace("heads", f"{parts}, heads")

@@ -10,7 +10,7 @@ from attn.bias import ALiBi, AttentionBias, LowerTriangularFromBottomRightMask, 
 from attn.bias._checks import pages as check_pages
 from attn.bias._checks import table
 from attn.core.mask import UNBOUNDED, MaskSpec
-from attn.integrations.flash_attn._checks import can_read
+from attn.integrations.flash_attn._checks import can_read, refuse_where_known
 
 Window = Sequence[int]
 Longest = int | Tensor | None
@@ -56,6 +56,8 @@ def sequence_mask(
     elif cu_seqlens_k is not None and first is not None:
         starts = cu_seqlens_k[:-1]
         first, end = starts + first, cu_seqlens_k[1:] if end is None else starts + end
+        outside = outside_own_rows(first, end, starts, cu_seqlens_k[1:], cu_seqlens_q)
+        end = end.masked_fill(outside, -1)
         cu_seqlens_k = None
     left, right = _sides(causal, window_size)
     return SequenceMask(
@@ -72,6 +74,14 @@ def sequence_mask(
         max_seqlen_q=_hint(max_seqlen_q),
         max_seqlen_k=_hint(max_seqlen_k),
     )
+
+
+def outside_own_rows(first: Tensor, end: Tensor, low: Any, high: Any, cu_seqlens_q: Tensor | None) -> Tensor:
+    """Checks ranges of keys before they are restated, after which a neighbour's rows look like a sequence's own."""
+    outside = (first < low) | (end < first) | (end > high)
+    if cu_seqlens_q is not None:
+        outside = outside & (cu_seqlens_q.diff() != 0)  # one with no query is padding
+    return refuse_where_known(outside, "the lengths and left padding of the keys do not fit its own rows of k")
 
 
 class _Packed(AttentionBias):

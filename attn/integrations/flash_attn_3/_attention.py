@@ -10,8 +10,8 @@ from torch import Tensor
 from attn.bias import SequenceMask
 from attn.integrations.flash_attn import _attention as plain
 from attn.integrations.flash_attn._cache import readable
-from attn.integrations.flash_attn._checks import check_floats, check_rank, check_table
-from attn.integrations.flash_attn._masks import locate_rows
+from attn.integrations.flash_attn._checks import check_floats, check_rank, check_table, refuse_where_known
+from attn.integrations.flash_attn._masks import locate_rows, outside_own_rows
 
 FP8 = torch.float8_e4m3fn
 
@@ -71,9 +71,12 @@ def attend(
     if qv is not None:
         q, k = _with_qv(q, k, v, qv if cu_seqlens is None else qv.unsqueeze(0))
     if used is not None:
+        queries = q.shape[1] if cu_seqlens is None else cu_seqlens.diff()
+        faulty = ((used < 0) | (used > queries)) & (queries != 0)
+        refuse_where_known(faulty, "seqused_q is negative or more than its rows of q")
         unused = (index >= used[sequence])[..., None, None]
         q = q.masked_fill(unused, 0)  # a NaN there would reach dK
-        first, end = _key_range(mask, k, sequences)
+        first, end, _ = _key_range(mask, k, sequences)
         mask = dataclasses.replace(mask, offset=end - first - used)
     if chunk:
         q, k, v, mask = _in_chunks(q, k, v, mask, chunk, sequences)
@@ -84,6 +87,8 @@ def attend(
         out = _descaled(out, sequence, v_descale)
     if used is not None:
         out, lse = out.masked_fill(unused, 0), lse.masked_fill(unused[..., 0], -math.inf)
+        spoiled = (faulty[sequence] & (index >= 0))[..., None]
+        out, lse = out.masked_fill(spoiled[..., None], math.nan), lse.masked_fill(spoiled, math.nan)
     return (out, lse.mT.contiguous()) if return_lse else out
 
 
@@ -111,29 +116,33 @@ def _lie_side_by_side(v: Tensor, k: Tensor) -> bool:
     return alike and v.storage_offset() + v.shape[-1] == k.storage_offset()
 
 
-def _key_range(mask: SequenceMask, k: Tensor, sequences: int) -> tuple[Tensor, Tensor]:
+def _key_range(mask: SequenceMask, k: Tensor, sequences: int) -> tuple[Tensor, Tensor, Tensor | int]:
+    """Each sequence's first key, the end of its keys, and the furthest that this may be."""
+    capacity = k.shape[1] * (1 if mask.block_tables is None else mask.block_tables.shape[1])
+    limit: Tensor | int = capacity
     if mask.cu_seqlens_k is not None:
         first, end = mask.cu_seqlens_k[:-1], mask.cu_seqlens_k[1:]
+        limit = end.clamp(max=capacity)
     else:
         zeros = torch.zeros(sequences, dtype=torch.int32, device=k.device)
         first = zeros if mask.key_starts is None else mask.key_starts
-        capacity = k.shape[1] * (1 if mask.block_tables is None else mask.block_tables.shape[1])
         end = zeros + capacity if mask.key_ends is None else mask.key_ends
-    return first, end if mask.key_lengths is None else first + mask.key_lengths
+    return first, end if mask.key_lengths is None else first + mask.key_lengths, limit
 
 
 def _in_chunks(
     q: Tensor, k: Tensor, v: Tensor, mask: SequenceMask, chunk: int, sequences: int
 ) -> tuple[Tensor, Tensor, Tensor, SequenceMask]:
     """Makes each chunk of keys, with the queries whose diagonal falls in it, a packed sequence of its own."""
-    first, end = _key_range(mask, k, sequences)
+    first, end, limit = _key_range(mask, k, sequences)
+    outside = outside_own_rows(first, end, 0, limit, mask.cu_seqlens_q)[:, None]
     keys, q_starts, pages, longest = end - first, mask.cu_seqlens_q, mask.block_tables, q.shape[1]
     if q_starts is None:
         batch = torch.arange(sequences + 1, dtype=torch.int32, device=q.device)
         q, q_starts = q.flatten(0, 1)[None], batch * longest
         if pages is None:
             first, k, v = first + batch[:-1] * k.shape[1], k.flatten(0, 1)[None], v.flatten(0, 1)[None]
-    queries = q_starts.diff()
+    queries = q_starts.diff().clamp(min=0)  # so that a table that descends still does
     diagonal = (keys - queries if mask.offset is None else torch.as_tensor(mask.offset)).long()[:, None]
 
     pieces = math.ceil(longest / chunk) + 1
@@ -145,7 +154,7 @@ def _in_chunks(
         cu_seqlens_q=torch.cat(((q_starts[:-1, None] + q_edges).flatten().int(), q_starts[-1:])),
         cu_seqlens_k=None,
         key_starts=(first[:, None] + k_edges[:, :-1]).flatten().int(),
-        key_lengths=k_edges.diff().flatten().int(),
+        key_lengths=k_edges.diff().masked_fill(outside, -1).flatten().int(),
         key_ends=None,
         block_tables=None if pages is None else pages[:sequences].repeat_interleave(pieces, 0),
         offset=(q_edges + diagonal - k_edges[:, :-1]).flatten().int(),
