@@ -5,6 +5,8 @@ import torch
 
 from attn import dispatch
 from attn.integrations.transformers import register
+from attn.ops.call import Call
+from attn.ops.preparing import Prepared
 from tests.integrations.tiny_models import (
     CONFIGS,
     LENGTH,
@@ -255,3 +257,18 @@ def test_generation_on_a_gpu(cache):
     model = tiny("llama", "cuda", num_hidden_layers=1)
     # Masks would keep their tables alive in the graph's memory pool, which Inductor forbids.
     assert check_generation(model, batch("left", "cuda"), watch=dispatch.recording, cache_implementation=cache)
+
+
+@pytest.mark.parametrize(("asked", "compiled"), [(False, False), (True, False), (True, True)])
+def test_a_model_that_asks_for_repeatable_gradients_gets_them(asked, compiled, monkeypatch):
+    seen, run = [], Prepared.run
+
+    def spy(prepared, call, *arguments):
+        if any(direction == "backward" for direction, _ in prepared.launches):
+            seen.append(Call._make(call).deterministic)
+        return run(prepared, call, *arguments)
+
+    monkeypatch.setattr(Prepared, "run", spy)
+    model = tiny("modernbert", deterministic_flash_attn=asked)
+    logits_and_gradients(model, batch("left"), torch.compile(model, backend="aot_eager") if compiled else None)
+    assert seen == [asked or None] * 2

@@ -18,7 +18,8 @@ from attn.integrations.transformers._pattern import Pattern, end_to_end
 _ARGUMENTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor? offsets, Tensor? padding, "
     "Tensor? starts, Tensor? ends, Tensor? cu_seqlens_q, Tensor? key_starts, Tensor? key_ends, Tensor? extents, "
-    "Tensor? tally, SymInt? left, SymInt? right, SymInt offset, bool holes, float p, float? scale, float? softcap"
+    "Tensor? tally, SymInt? left, SymInt? right, SymInt offset, bool holes, float p, float? scale, float? softcap, "
+    "bool? deterministic"
 )
 _TENSORS = _ARGUMENTS.count("Tensor")
 _TAGS = (torch.Tag.cudagraph_unsafe,)  # a replay would keep the choice that was made at capture
@@ -33,6 +34,7 @@ def deferred_attention(
     scale: float | None,
     softcap: float | None,
     sinks: Tensor | None,
+    deterministic: bool | None,
 ) -> Tensor:
     if (dtype := autocast_dtype(query)) is not None and query.dtype is not torch.float64:
         query, key, value = query.to(dtype), cast_kv(key, dtype), cast_kv(value, dtype)
@@ -40,14 +42,14 @@ def deferred_attention(
     offsets, offset = (pattern.offset, 0) if isinstance(pattern.offset, Tensor) else (None, pattern.offset)
     documents = (None, None, None) if pattern.documents is None else pattern.documents
     tables = pattern.padding, pattern.starts, pattern.ends, *documents, pattern.extents, pattern.tally
-    options = pattern.left, pattern.right, offset, pattern.holes, float(p), scale, softcap
+    options = pattern.left, pattern.right, offset, pattern.holes, float(p), scale, softcap, deterministic
     return torch.ops.attn.deferred_forward(query, key, value, sinks, seed, offsets, *tables, *options)[0]
 
 
 def _resolve(arguments: tuple[Any, ...], *others: Tensor) -> tuple[list[Tensor], dict[str, Any]]:
     """`others`, Q, K and V in the layout of the chosen mask, and the rest of the call."""
     query, key, value, sinks, seed, offsets, padding, starts, ends, *tables, extents, tally = arguments[:_TENSORS]
-    left, right, offset, holes, p, scale, softcap = arguments[_TENSORS:]
+    left, right, offset, holes, p, scale, softcap, _ = arguments[_TENSORS:]
     band = left, right, offset if offsets is None else offsets
     documents = None if tables[0] is None else Documents(*tables)
     shape = query.shape[0], query.shape[1], key.shape[1]
@@ -76,7 +78,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward(dout: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
     (dout, out, query, key, value), options = _resolve(arguments, dout, out)
     lse = lse.view(query.shape[0], query.shape[2], query.shape[1])
-    dq, dk, dv, _, dsinks = attention_backward(dout, out, lse, query, key, value, **options)
+    dq, dk, dv, _, dsinks = attention_backward(
+        dout, out, lse, query, key, value, **options, deterministic=arguments[-1]
+    )
     pairs = zip((dq, dk, dv, dsinks), arguments, strict=False)
     return [gradient.contiguous().view(given.shape) for gradient, given in pairs if gradient is not None]
 
