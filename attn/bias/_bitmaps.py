@@ -31,15 +31,16 @@ _LOW_BITS_TO_TOP_BYTE = 0x0102040810204080
 
 
 def evaluated(
-    rule: Callable[..., Any], batch: int, heads: int, queries: int, keys: int, device: torch.device
+    rule: Callable[..., Any], batch: int, heads: int, queries: int, keys: int, device: torch.device, unread: set[int]
 ) -> tuple[Tensor, Tensor]:
+    """`unread` keeps only the places of arguments that the rule does not read."""
     shape = batch, heads, ceil_div(queries, RULE_BLOCK), ceil_div(keys, RULE_BLOCK)
     _check_size(shape, device)
 
     def words(box: Box) -> Tensor:
         b, h = [_indices(cut, device) for cut in box[:2]]
         i, j = _positions(box[2], queries, device), _positions(box[3], keys, device)
-        seen = on_grid(rule, b, h, i.view(-1, RULE_BLOCK).squeeze(0) if shape[2] <= SHORT else i, j)
+        seen = on_grid(rule, b, h, i.view(-1, RULE_BLOCK).squeeze(0) if shape[2] <= SHORT else i, j, unread=unread)
         sizes = [cut.stop - cut.start for cut in box]
         return _packed(seen.reshape(*sizes[:3], RULE_BLOCK, -1)).transpose(3, 4)
 

@@ -25,13 +25,15 @@ class FunctionMask(AttentionBias):
     Args:
         mask_mod: Any torch code that takes four 0-d int64 tensors, as under `torch.vmap`, and returns a bool.
         queries, keys: The lengths of the longest sequence. Shorter ones use the top left of the mask.
-        batch, heads: The number of sequences and of query heads. If None all share a pattern, and `b` or `h` is 0.
+        batch, heads: The number of sequences and of query heads. With 1, all share the pattern of index 0. With None
+            too, but then a call that has several is refused if the rule reads `b` or `h`.
         device: Where the rule runs and the mask lies. If None, beside the tensors that the rule indexes, or else on
             the current GPU if there is one; and then it also serves other devices, for a copy at each call.
     """
 
     _is_mask: ClassVar[bool] = False
     _by_blocks: ClassVar[bool] = True
+    _unsized = ""  # which of "b" and "h" the rule has read although it was not told how many there are
 
     def __init__(
         self,
@@ -47,13 +49,19 @@ class FunctionMask(AttentionBias):
             raise MaskError(f"mask_mod must be a function of (b, h, i, j), got {type(mask_mod).__name__}")
         self.queries = checks.integer("queries", queries, 0, MAX_LENGTH)
         self.keys = checks.integer("keys", keys, 0, MAX_LENGTH)
+        if torch.jit.is_tracing():
+            raise NotImplementedError("torch.jit.trace cannot record how a FunctionMask is made: use torch.export")
+        unsized = [place for place, size in enumerate((batch, heads)) if size is None]
+        unread = set(unsized)
         batch = 1 if batch is None else checks.integer("batch", batch, 0)
         heads = 1 if heads is None else checks.integer("heads", heads, 0)
         self._follows_inputs = device is None
         where = torch.empty(0, device=_device_for(mask_mod) if device is None else device).device
         # A mask that is made in inference mode may later be saved for a backward pass.
         with torch.inference_mode(False), torch.no_grad():
-            self._blocks, self._bitmaps = bitmaps.evaluated(mask_mod, batch, heads, self.queries, self.keys, where)
+            sizes = batch, heads, self.queries, self.keys
+            self._blocks, self._bitmaps = bitmaps.evaluated(mask_mod, *sizes, where, unread)
+        self._unsized = "".join(["bh"[place] for place in unsized if place not in unread])
 
     def __repr__(self) -> str:
         batch, heads = self._blocks.shape[:2]
@@ -84,6 +92,7 @@ class FunctionMask(AttentionBias):
         both = FunctionMask.__new__(FunctionMask)
         both.queries, both.keys = min(self.queries, other.queries), min(self.keys, other.keys)
         both._follows_inputs = self._follows_inputs and other._follows_inputs
+        both._unsized = self._unsized + other._unsized
         with torch.inference_mode(False):
             both._blocks, both._bitmaps = bitmaps.intersected(own, others)
         return both

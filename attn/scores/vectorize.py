@@ -12,6 +12,12 @@ from attn.core.torch_private import call_with_side_effects
 from attn.scores.errors import FunctionError, first_line, located, raised_at
 
 _GetItem = Callable[[Tensor, Any], Tensor]
+# Their first argument gives only a shape, a dtype or a device, as `b` does in torch's `and_masks`.
+_TEMPLATES = frozenset(
+    [getattr(Tensor, f"new_{fill}") for fill in ("zeros", "ones", "full", "tensor")]
+    + [getattr(torch, f"{fill}_like") for fill in ("zeros", "ones", "full")]
+    + [getattr(Tensor, name).__get__ for name in ("device", "dtype", "shape")]
+)
 
 
 def take(tensor: Tensor, index: Any) -> Tensor:
@@ -35,32 +41,43 @@ def _is_scalar(item: Any) -> bool:
     return isinstance(item, Tensor) and item.ndim == 0 and item.dtype is not torch.bool and not item.is_floating_point()
 
 
-def call_on_scalars(function: Callable[..., Any], scalars: Sequence[Any], getitem: _GetItem = take) -> Any:
-    """With `getitem` in place of a tensor's own indexing."""
+def call_on_scalars(
+    function: Callable[..., Any], scalars: Sequence[Any], getitem: _GetItem = take, unread: set[int] | None = None
+) -> Any:
+    """With `getitem` in place of a tensor's own indexing. The places of the scalars that it reads leave `unread`."""
 
     def call() -> Any:
-        with _IndexingBy(getitem):
+        with _IndexingBy(getitem, scalars, unread):
             return function(*scalars)
 
     return call_with_side_effects(call) if torch.compiler.is_dynamo_compiling() else call()
 
 
 class _IndexingBy(TorchFunctionMode):
-    def __init__(self, getitem: _GetItem) -> None:
+    def __init__(self, getitem: _GetItem, scalars: Sequence[Any], unread: set[int] | None) -> None:
         super().__init__()
-        self._getitem = getitem
+        self._getitem, self._scalars, self._unread = getitem, scalars, unread
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._unread:
+            given = _flat((args[1:] if func in _TEMPLATES else args, tuple(kwargs.values()) if kwargs else ()))
+            for place in list(self._unread):
+                if any(each is self._scalars[place] for each in given):
+                    self._unread.remove(place)
         if func is Tensor.__getitem__ or func is operator.getitem:  # the second under a strict export
             return self._getitem(*args)
         return func(*args, **(kwargs or {}))
 
 
-def on_grid(rule: Callable[..., Any], *axes: Tensor) -> Tensor:
+def _flat(values: Any) -> list[Any]:
+    return [leaf for each in values for leaf in (_flat(each) if isinstance(each, tuple | list) else (each,))]
+
+
+def on_grid(rule: Callable[..., Any], *axes: Tensor, unread: set[int] | None = None) -> Tensor:
     """A bool for every combination of the axes' entries, with all their dimensions. The rule may write to them."""
 
     def on_scalars(*indices: Tensor) -> Tensor:
-        seen = call_on_scalars(rule, indices)
+        seen = call_on_scalars(rule, indices, take, unread)
         if isinstance(seen, bool):
             return torch.full((), seen, device=axes[0].device)
         if not isinstance(seen, Tensor) or seen.dtype is not torch.bool or seen.numel() != 1:

@@ -148,7 +148,7 @@ def test_a_mask_that_does_not_fit_is_named_after_one_that_does():
         (FunctionMask(prefix, 39, 40, batch=3, heads=2), "covers 39 queries, but the call has 40"),
         (FunctionMask(prefix, 40, 40, batch=2, heads=2), r"is for \[2, 2\] sequences and heads"),
         (FunctionMask(prefix, 40, 40, batch=3, heads=4), r"is for \[3, 4\] sequences and heads"),
-        (FunctionMask(prefix, 40, 40, device=DEVICE).to("meta"), "is on meta"),
+        (FunctionMask(prefix, 40, 40, batch=3, heads=2, device=DEVICE).to("meta"), "is on meta"),
         (BlockSparseMask(coins(3, 2, 3, 2), 16), "covers 32 keys, but the call has 40"),
         (BlockSparseMask(coins(3, 3), 32), r"has \[3, 3\] blocks, but 40 queries and 40 keys make \[2, 2\]"),
         (BlockSparseMask(coins(3, 3, 3).to(DEVICE), 16), r"is for \[3\] sequences and heads"),
@@ -157,9 +157,9 @@ def test_a_mask_that_does_not_fit_is_named_after_one_that_does():
         with pytest.raises(ValueError, match=message):
             attend(*qkv, mask)
     with pytest.raises(ValueError, match="covers 20 queries, but a sequence has 30"):
-        attend(*qkv[:, :1], bias.BlockDiagonalMask.from_seqlens([10, 30]) & FunctionMask(prefix, 20, 40))
+        attend(*qkv[:, :1], bias.BlockDiagonalMask.from_seqlens([10, 30]) & FunctionMask(stripes, 20, 40))
     with pytest.raises(NotImplementedError, match="does not take a FunctionMask"):
-        attend(*qkv.detach().repeat(1, 1, 1, 1, 4).bfloat16(), FunctionMask(prefix, 40, 40), precision="fp8")
+        attend(*qkv.detach().repeat(1, 1, 1, 1, 4).bfloat16(), FunctionMask(stripes, 40, 40), precision="fp8")
 
 
 def test_they_combine_with_everything():
@@ -180,7 +180,7 @@ def test_indices_count_inside_packed_sequences():
     lengths, blocks = [70, 0, 33], coins(3, 1, 5, 5)
     mask = (
         bias.BlockDiagonalMask.from_seqlens(lengths)
-        & FunctionMask(prefix, 70, 70, batch=3)
+        & FunctionMask(prefix, 70, 70, batch=3, heads=1)
         & BlockSparseMask(blocks, 16)
     )
     each = dense(prefix, 3, 1, 70, 70) & enlarged(blocks, 16, 16, 70, 70)
@@ -237,7 +237,7 @@ def test_they_are_plotted():
 
 def test_a_mask_from_inference_mode_can_be_trained_with():
     with torch.inference_mode():
-        mask = FunctionMask(prefix, 40, 40) & FunctionMask(stripes, 40, 40)
+        mask = FunctionMask(prefix, 40, 40, heads=1) & FunctionMask(stripes, 40, 40)
     qkv, keep = inputs(1, 40), (dense(prefix, 1, 1, 40, 40) & dense(stripes, 1, 1, 40, 40)).to(DEVICE)
     assert_same(*[with_gradient(attend(*qkv, each), qkv) for each in (mask, keep)])
 
@@ -247,7 +247,7 @@ def test_one_graph_serves_masks_that_are_made_outside():
     compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows, rule, stance in ((135, stripes, "default"), (270, prefix, "fail_on_recompile")):
         blocks = BlockSparseMask(coins(rows // 16 + 1, rows // 16 + 1).to(DEVICE), 16)
-        qkv, mask = inputs(1, rows), FunctionMask(rule, rows, rows) & blocks
+        qkv, mask = inputs(1, rows), FunctionMask(rule, rows, rows, batch=1, heads=1) & blocks
         query = qkv[0].detach().clone()
         with torch.compiler.set_stance(stance):
             assert_same(compiled(query, query, query, mask), attend(query, query, query, mask))
@@ -277,7 +277,7 @@ def test_they_are_inputs_of_an_exported_program():
 
     x = inputs(1, 40)[0].detach()
     masks = [
-        FunctionMask(rule, 40, 40, device=DEVICE) & BlockSparseMask(coins(2, 2).to(DEVICE), 32)
+        FunctionMask(rule, 40, 40, batch=1, heads=1, device=DEVICE) & BlockSparseMask(coins(2, 2).to(DEVICE), 32)
         for rule in (prefix, stripes)
     ]
     assert_same(torch.export.export(Layer(), (x, masks[0])).module()(x, masks[1]), Layer()(x, masks[1]))
@@ -309,3 +309,40 @@ def test_a_long_rule_is_built_in_under_a_gigabyte():
     )
     assert torch.cuda.max_memory_allocated() - before < 10**9
     assert len(mask._bitmaps) == 5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("sizes", "missing"), [({"batch": 2}, "heads=3"), ({"heads": 3}, "batch=2")])
+def test_a_rule_that_reads_an_index_of_unknown_size_is_refused_by_a_call_with_several(sizes, missing, compiled):
+    def run(x):
+        both = FunctionMask(stripes, 40, 40, device=DEVICE) & FunctionMask(prefix, 40, 40, **sizes, device=DEVICE)
+        return attend(x, x, x, LowerTriangularMask() & both)
+
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match=missing):
+        (torch.compile(run, backend="aot_eager") if compiled else run)(torch.ones(2, 40, 3, 16, device=DEVICE))
+
+
+def test_packed_sequences_count_as_a_batch_for_a_rule():
+    x = torch.ones(1, 40, 1, 16, device=DEVICE)
+    with pytest.raises(ValueError, match="batch=2"):
+        attend(x, x, x, bias.BlockDiagonalMask.from_seqlens([10, 30]) & FunctionMask(prefix, 40, 40))
+
+
+def test_a_pattern_is_shared_if_that_is_asked_for_or_the_rule_reads_neither_index():
+    from torch.nn.attention.flex_attention import and_masks
+
+    def first(b, h, i, j):
+        return prefix(0, 0, i, j) & torch.ones_like(h, dtype=torch.bool, device=b.device)
+
+    x = torch.randn(2, 40, 3, 16, device=DEVICE)
+    expected = attend(x, x, x, dense(prefix, 1, 1, 40, 40).to(DEVICE))
+    for mask in (FunctionMask(prefix, 40, 40, batch=1, heads=1), FunctionMask(and_masks(first), 40, 40)):
+        torch.testing.assert_close(attend(x, x, x, mask), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_told_that_it_cannot_record_a_rule():
+    x = torch.ones(1, 40, 1, 16, device=DEVICE)
+    with pytest.raises(NotImplementedError, match=r"use torch\.export"):
+        torch.jit.trace(lambda x: attend(x, x, x, FunctionMask(stripes, 40, 40)), x)

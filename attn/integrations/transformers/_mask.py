@@ -95,7 +95,7 @@ def _function_mask(
         padding = masking_utils.prepare_padding_mask(padding, keys, kv_offset).to(device, torch.bool).expand(batch, -1)
         function = masking_utils.and_masks(function, masking_utils.padding_mask_function(padding))
     function = masking_utils.add_offsets_to_mask_function(function, q_offset, kv_offset)
-    return FunctionMask(function, queries, keys, batch=batch, device=device)
+    return FunctionMask(function, queries, keys, batch=batch, heads=1, device=device)
 
 
 def build_mask(
