@@ -42,7 +42,7 @@ def run_scored(function: _Pass, score_mod: ScoreFunction, call: Call, *tensors: 
     import attn.ops.dynamo  # noqa: F401 (see `attn.ops.opaque`)
 
     for _ in range(1):  # Dynamo does not split a graph inside a loop, but gives up the whole frame
-        inputs = _inputs(call.query)
+        inputs = _inputs(call.query, call.needs_gradient)
         result = call_on_scalars(score_mod, inputs, _getitem)
         results = _run(function.__name__, inputs[0], result, tensors, *flatten(call))
     return results
@@ -70,13 +70,13 @@ def with_score_mod(call: Call, score_mod: ScoreMod) -> Call:
 
 
 @opaque_to_dynamo
-def _inputs(query: Tensor) -> tuple[Any, ...]:
+def _inputs(query: Tensor, needs_gradient: bool) -> tuple[Any, ...]:
     tape = tracing.new_tape(query)
     if not is_dynamo_inferring_shapes():
         return tape.inputs()
-    return tuple(
-        torch.zeros((), dtype=each, device=query.device) for each in (tape.dtype, *[torch.int64] * (INPUTS - 1))
-    )
+    # Dynamo would replace an `autograd.Function` by its forward pass if no argument required grad.
+    score = torch.zeros((), dtype=tape.dtype, device=query.device, requires_grad=needs_gradient).clone()
+    return score, *[torch.zeros((), dtype=torch.int64, device=query.device) for _ in range(INPUTS - 1)]
 
 
 @opaque_to_dynamo
@@ -92,7 +92,7 @@ def _run(name: str, score: Any, result: Any, tensors: tuple[Tensor | None, ...],
         raise FunctionError("this compiler has cut a score_mod out of its graph, which attn cannot follow")
     elif drawn := [each for each in functions_traced_since(_inputs) if each.startswith("rand")]:  # no tape sees these
         raise FunctionError(f"score_mod draws random numbers with `{drawn[-1]}`")
-    elif isinstance(result, Tensor) and result.requires_grad:
+    elif isinstance(result, Tensor) and result.requires_grad and name != "_backward":  # which asks when it runs
         score_mod = ScoreMod(_UNCHANGED, (result,), (), 1)
     else:
         score_mod = ScoreMod(_UNCHANGED)

@@ -26,6 +26,16 @@ def users_line() -> Line:
     return frame.f_code.co_filename, frame.f_lineno
 
 
+def is_applying_function() -> bool:
+    """Whether the caller was called by torch alone, on its way into an `autograd.Function`."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_OURS[0]):
+        if frame.f_code is torch.autograd.Function.apply.__code__:
+            return True
+        frame = frame.f_back
+    return False
+
+
 def first_line(function: Any) -> Line:
     code = getattr(function, "__code__", None)
     return users_line() if code is None else (code.co_filename, code.co_firstlineno)

@@ -9,12 +9,19 @@ from attn.core.mask import MAX_LENGTH
 from attn.scores.derivative import derivative
 from attn.scores.expression import COMPARISONS, FUNCTIONS, INDICES, INTEGERS, MAX_DIMS, MAX_NODES, Expression, Node
 from attn.scores.operations import OPERATIONS, BeyondKernels, type_of
-from attn.scores.tape import TapeStep
-from attn.scores.terms import Program, Term, TooLarge
+from attn.scores.tape import INPUTS, TapeStep
+from attn.scores.terms import Program, Term, TooLarge, narrowed
+
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
+# Operations that rounding an operand to float32 changes by little more than that rounding.
+_WELL_CONDITIONED = frozenset(
+    "getitem embedding clone detach where masked_fill to type type_as float double half bfloat16 mul multiply truediv "  # noqa: SIM905
+    "neg abs square reciprocal sqrt rsqrt exp exp2 tanh sigmoid".split()
+)
 
 
 class Unlowered(Exception):
-    """Its argument is the step at which a tape leaves what the kernels have, or None for its result."""
+    """Its arguments are the step at which a tape leaves what the kernels have, or None for its result, and how."""
 
 
 class _Part(NamedTuple):
@@ -25,8 +32,8 @@ class _Part(NamedTuple):
     indices: tuple[Term | None, ...]
 
 
-def lower(steps: Sequence[TapeStep], result: Any, number_types: Sequence[str]) -> Expression:
-    """`result` is noted as an argument is. One that is no float is converted."""
+def lower(steps: Sequence[TapeStep], result: Any, number_types: Sequence[str], dtypes: Sequence[Any]) -> Expression:
+    """`result` is noted as an argument is, and is converted if it is no float. `dtypes` are torch's, for each place."""
     program = Program()
     score = program.term("score", "float")
     values: list[Any] = [score, *[program.term(name, "int32", within=(0, 2 * MAX_LENGTH)) for name in INDICES]]
@@ -46,20 +53,45 @@ def lower(steps: Sequence[TapeStep], result: Any, number_types: Sequence[str]) -
         return tuple(map(value_of, rest)) if kind == "tuple" else slice(*map(value_of, rest))
 
     for place, (name, function, arguments, keywords) in enumerate(steps):
+        dtype, given = dtypes[INPUTS + place], (*arguments, *[each for _, each in keywords])
+        if dtypes[0] is not torch.float64 and _needs_float64(name, dtype, [_dtype_of(each, dtypes) for each in given]):
+            raise Unlowered(place, " in float64, which")
         try:
             operands, options = list(map(value_of, arguments)), {key: value_of(each) for key, each in keywords}
-            values.append(
-                _lowered(program, "Tensor.where" if function is torch.Tensor.where else name, operands, options)
-            )
+            value = _lowered(program, "Tensor.where" if function is torch.Tensor.where else name, operands, options)
         except (BeyondKernels, AttributeError, KeyError, TypeError) as error:  # torch will say if the use is wrong
-            raise Unlowered(place) from error
+            raise Unlowered(place, ", in a way that" if name in (*OPERATIONS, "getitem") else ", which") from error
+        values.append(_wrapped(value, dtype) if isinstance(value, Term) and dtype in _NARROW else value)
     if not isinstance(value := value_of(result), Term):
-        raise Unlowered(None)
+        raise Unlowered(None, " in a way that")
     value = value.to("float")
     loads = [term for term in program.terms.values() if term.node.op == "load" and term.type == "float"]
     dloads = [(load, by_load) for load in loads if (by_load := derivative(value, load))]
     numbers = [program.term("number", kind, literal=slot) for slot, kind in enumerate(number_types)]
     return _finished(value, derivative(value, score) or program.of(0.0), dloads, numbers)
+
+
+def _dtype_of(noted: Any, dtypes: Sequence[Any]) -> Any:
+    return dtypes[noted] if type(noted) is int else noted[2] if noted[0] == "tensor" else None
+
+
+def _needs_float64(name: str, result: Any, operands: list[Any]) -> bool:
+    """A difference of timestamps does, or a comparison of them. A table that is added to the score does not."""
+    if torch.float64 not in operands:
+        return False
+    if name in ("add", "sub"):
+        return torch.float32 not in operands
+    return name not in _WELL_CONDITIONED or not getattr(result, "is_floating_point", False)
+
+
+def _wrapped(term: Term, dtype: torch.dtype) -> Term:
+    """Torch's narrow integers overflow."""
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    if term.type not in INTEGERS or low <= term.low <= term.high <= high:
+        return term
+    if dtype is torch.int32:
+        return term.to("int32")
+    return narrowed((term - low) & (high - low), 0, high - low).to("int32") + low
 
 
 def _lowered(program: Program, name: str, operands: list[Any], options: dict[str, Any]) -> Term | _Part:

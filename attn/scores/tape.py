@@ -15,7 +15,7 @@ from torch import Tensor
 
 from attn.core.mask import MAX_LENGTH
 from attn.core.torch_private import example_of, unwatched
-from attn.scores.errors import FunctionError, located, users_line
+from attn.scores.errors import FunctionError, is_applying_function, located, users_line
 from attn.scores.vectorize import take
 
 MAX_STEPS = 256
@@ -37,6 +37,7 @@ class TapeStep(NamedTuple):
 class Tape:
     def __init__(self, role: str, device: torch.device, dtype: torch.dtype) -> None:
         self.role, self.device, self.dtype = role, device, dtype  # the argument's name, and the scores' own
+        self.has_gradients = torch.is_grad_enabled()
         self.steps: list[Any] = []  # plain tuples, equal to TapeSteps
         self.lines: list[tuple[str, int]] = []
         self.tensors: list[Tensor] = []
@@ -47,6 +48,14 @@ class Tape:
         return tuple([Scalar(self, place) for place in range(INPUTS)])
 
     def record(self, name: str, function: Any, arguments: Sequence[Any], keywords: Any = None) -> "Scalar":
+        result = self._append(name, function, arguments, keywords)
+        return self._append("detach", _detached, (result,)) if self.stops_gradients() else result
+
+    def stops_gradients(self) -> bool:
+        """Whether the function has entered a `torch.no_grad()` of its own."""
+        return self.has_gradients and not torch.is_grad_enabled()
+
+    def _append(self, name: str, function: Any, arguments: Sequence[Any], keywords: Any = None) -> "Scalar":
         if len(self.steps) == MAX_STEPS:
             self.refuse(f"has more than {MAX_STEPS} operations, the most that it may")
         noted = tuple([self.noted(each, name) for each in arguments])
@@ -111,6 +120,12 @@ class Tape:
         except _Refused as refused:
             step, error = refused.args
         self.refuse(f"fails in `{steps[step][0]}`: {error}", step)
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, tuple):  # as `max` and `unbind` give
+        return type(value)([each.detach() for each in value])
+    return value.detach()
 
 
 class _Refused(Exception):
@@ -199,8 +214,17 @@ class Scalar:
 
     def _become(self, result: "Scalar") -> "Scalar":
         """An operation in place, which every name for this value sees."""
+        if self.tape.stops_gradients():
+            self.tape.refuse("changes a value in place under `torch.no_grad()`: use `detach`")
         self.place = result.place
         return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Torch tells an `autograd.Function`'s arguments nothing, but asks whether they are tensors."""
+        if self.tape.has_gradients and is_applying_function():
+            self.tape.refuse("applies an `autograd.Function`, whose backward it cannot run: use `detach`")
+        return Scalar
 
     @property
     def device(self) -> torch.device:

@@ -14,7 +14,6 @@ from attn.scores import evaluate
 from attn.scores.errors import FunctionError, RefusingRandomness, first_line, is_random, located
 from attn.scores.expression import MAX_NODES, MAX_NUMBERS, MAX_TENSORS, Expression, Node, ScoreMod
 from attn.scores.lowering import Unlowered, lower
-from attn.scores.operations import OPERATIONS
 from attn.scores.tape import INPUTS, Scalar, Tape, replay, tape_in
 from attn.scores.terms import TooLarge
 
@@ -58,7 +57,7 @@ def _refuse(fault: str, function: Any) -> NoReturn:
 def finish(tape: Tape, result: Any, function: Any = None) -> ScoreMod:
     if not isinstance(result, Scalar | Tensor | float):
         _refuse(f"must return one float, not {type(result).__name__}", function)
-    key = tape.noted(result, "return"), *tape.steps
+    key = tape.noted(result, "return"), tape.dtype, *tape.steps
     if (expression := _expressions.get(key)) is None:
         expression = _expression_of(tape, key[0], function)
         if len(_expressions) >= CAPACITY:
@@ -91,10 +90,11 @@ def _expression_of(tape: Tape, result: Any, function: Any) -> Expression:
         if is_random(name) and ("training", ("literal", False, bool)) not in keywords:
             tape.refuse(f"draws random numbers with `{name}`", step)
     _check_result(tape, result, function)
+    dtypes = [getattr(each, "dtype", None) for each in tape.example(("tuple", *range(INPUTS + len(tape.steps))))]
     try:
-        return lower(tape.steps, result, tape.number_types)
+        return lower(tape.steps, result, tape.number_types, dtypes)
     except Unlowered as unlowered:
-        return _beyond_kernels(tape, result, unlowered.args[0] or 0)
+        return _beyond_kernels(tape, result, unlowered.args[0] or 0, unlowered.args[1])
     except TooLarge:
         pass
     _refuse(f"and its derivatives come to more than {MAX_NODES} primitive operations, the most that they may", function)
@@ -110,15 +110,14 @@ def _check_result(tape: Tape, result: Any, function: Any) -> None:
     _refuse(f"must return one float, not {given}", function)
 
 
-def _beyond_kernels(tape: Tape, result: Any, place: int) -> Expression:
+def _beyond_kernels(tape: Tape, result: Any, place: int, usage: str) -> Expression:
     """Only its name can cross a torch op. That is a digest, so that no other function ever answers to it."""
     steps = tuple(tape.steps)
     described = [(name, getattr(function, "__qualname__", name), *rest) for name, function, *rest in steps]
     name = hashlib.sha256(repr((result, described)).encode()).hexdigest()
     if name not in evaluate.BEYOND_KERNELS:
         operation = steps[place][0] if steps else "return"
-        usage = "in a way that" if operation in (*OPERATIONS, "getitem") else "which"
-        fault = f"uses `{operation}`, {usage} the kernels lack, so it runs on the far slower reference backend"
+        fault = f"uses `{operation}`{usage} the kernels lack, so it runs on the far slower reference backend"
         warnings.warn(tape.located(fault, place if steps else None), stacklevel=2)
         evaluate.BEYOND_KERNELS[name] = lambda *arguments: replay(steps, result, *arguments)
     numbers = tuple(Node("number", kind, (), slot) for slot, kind in enumerate(tape.number_types))

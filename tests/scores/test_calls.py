@@ -252,3 +252,78 @@ def test_a_cuda_graph_follows_the_captured_tensors(qkv, table):
     table.neg_()
     graph.replay()
     assert_same(out, textbook(qkv, relative(table)))
+
+
+def gated_without_gradient(s, b, h, i, j):
+    with torch.no_grad():
+        gate = torch.sigmoid(3 * s)
+    return s * gate
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def run_eagerly_or_compiled(compiled, score_mod, qkv):
+    def run(qkv):
+        return attend(*qkv.unbind(), CAUSAL, score_mod=score_mod)
+
+    torch.compiler.reset()
+    return (torch.compile(run, backend="aot_eager") if compiled else run)(qkv)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_no_gradient_passes_through_a_functions_own_no_grad(compiled):
+    qkv = random(3, 2, 9, 2, 16)
+    found = run_eagerly_or_compiled(compiled, gated_without_gradient, qkv)
+    assert_same(found, textbook(qkv, gated_without_gradient), qkv)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_autograd_function_is_refused_and_not_replaced_by_its_forward_pass(compiled):
+    with pytest.raises(Exception, match=r"autograd\.Function"):
+        run_eagerly_or_compiled(compiled, lambda s, b, h, i, j: Reversal.apply(s), random(3, 2, 9, 2, 16))
+
+
+def test_a_change_in_place_under_no_grad_is_refused():
+    def halved(s, b, h, i, j):
+        with torch.no_grad():
+            s *= 0.5
+        return s
+
+    with pytest.raises(ValueError, match="in place under"):
+        run_eagerly_or_compiled(False, halved, random(3, 2, 9, 2, 16))
+
+
+@pytest.mark.parametrize(
+    "by_time",
+    [
+        lambda s, first, second: s - (first - second).abs().float(),
+        lambda s, first, second: (s + first - second).float(),
+        lambda s, first, second: torch.where(first > second + 2, -math.inf, s),
+        lambda s, first, second: s + second.long() % 3,
+    ],
+)
+def test_float64_timestamps_are_not_rounded_to_float32(by_time):
+    qkv, times = random(3, 2, 9, 2, 16), torch.arange(9, dtype=torch.float64, device=DEVICE) + 1.7e9
+
+    def score_mod(s, b, h, i, j):
+        return by_time(s, times[i], times[j])
+
+    with pytest.warns(UserWarning, match="in float64"):
+        found = run_eagerly_or_compiled(False, score_mod, qkv)
+    assert_same(found, textbook(qkv, score_mod), qkv)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.float64])
+def test_narrow_integers_overflow_and_float64_tables_stay_on_the_kernels(dtype):
+    qkv, table = random(3, 2, 9, 2, 16), (torch.arange(9, device=DEVICE) * 1_234_567_891).to(dtype)
+
+    def score_mod(s, b, h, i, j):
+        if dtype is torch.float64:
+            return (s + table[j] * 1e-10).float()
+        return s + (table[j] * table[i] - table[i]) % 7 + ~table[j] % 3
+
+    assert_same(run_eagerly_or_compiled(False, score_mod, qkv), textbook(qkv, score_mod), qkv)
