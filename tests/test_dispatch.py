@@ -207,8 +207,9 @@ def explained(target, dtype=torch.bfloat16, head_dim=128, **options):
 @pytest.mark.parametrize(
     ("target", "options", "backend"),
     [
-        ("sm_80", {}, "triton_tiled"),
-        ("sm_89", {"p": 0.1, "softcap": 30}, "triton_tiled"),
+        ("sm_80", {}, "cuda_tiled"),
+        ("sm_100", {}, "triton_tiled"),
+        ("sm_89", {"p": 0.1, "softcap": 30}, "cuda_tiled"),
         ("sm_120", {"head_dim": 512}, "triton_tiled"),
         ("sm_90", {"dtype": torch.float32}, "triton_tiled"),
         ("gfx942", {"dtype": torch.float32}, "triton_tiled"),

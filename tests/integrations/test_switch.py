@@ -220,7 +220,8 @@ def pretend_to_have(monkeypatch, card, has_c_compiler):
         ("sm_90", torch.float32, 128, False),
         ("sm_90", torch.float16, 20, False),
         ("sm_90", torch.float16, 512, False),
-        ("sm_80", torch.float16, 128, False),
+        ("sm_80", torch.float16, 128, True),
+        ("sm_100", torch.float16, 128, False),
     ],
 )
 def test_without_a_c_compiler_it_takes_what_the_cuda_kernels_run(monkeypatch, card, dtype, head_dim, is_taken):

@@ -199,7 +199,7 @@ MIXED = PAGED.but(queries=(1, 70, 3, 17, 16), keys=(LONG, 90, 0, 17, 300))
 @pytest.mark.parametrize("invariant", [False, True])
 def test_mixed_batch(invariant, monkeypatch):
     if not GPU:  # dispatch would pass over the interpreter
-        monkeypatch.setattr(preparing, "target_of", lambda device: target_named("sm_80"))
+        monkeypatch.setattr(preparing, "target_of", lambda device: target_named("sm_100"))
     inputs = make_inputs(MIXED)
     with dispatch.recording() as launches:
         keywords = arguments(MIXED, inputs)[1]

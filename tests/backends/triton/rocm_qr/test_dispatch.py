@@ -73,7 +73,7 @@ def test_forcing_it_on_an_unfit_call_says_why(options, words):
     assert words in explanation.forward_reasons["rocm_qr"][0]
 
 
-@pytest.mark.parametrize(("target", "head_dim", "words"), [("sm_80", 128, "AMD"), ("gfx942", 64, "above 64")])
+@pytest.mark.parametrize(("target", "head_dim", "words"), [("sm_100", 128, "AMD"), ("gfx942", 64, "above 64")])
 def test_op_runs_it_where_dispatch_would_not(target, head_dim, words):
     assert words in explained(target, head_dim).forward_reasons["rocm_qr"][0]
     explanation = explained(target, head_dim, op=("rocm_qr", None), training=True)

@@ -86,4 +86,4 @@ def test_cpu_needs_the_interpreter_and_is_never_chosen(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert not said(TILED.machine_refusals(cpu))
     assert "interpreter" in said(explained(None).forward_reasons["triton_tiled"])
-    assert explained("sm_80").forward == "triton_tiled"
+    assert explained("sm_100").forward == "triton_tiled"
