@@ -9,6 +9,7 @@ from torch import Tensor
 from attn.core import kinds
 from attn.core.bound import most
 from attn.core.kinds import ANY_TENSOR, BOUND, KEYED, SMALL_TENSOR
+from attn.core.records import replaceable
 
 _Rows = Annotated[Tensor | None, kinds.tensor(lambda rows: kinds.tensor_class(rows, 1 if rows.ndim == 3 else 2))]
 _Coefficients = Annotated[Tensor | None, kinds.tensor(lambda each: kinds.tensor_class(each, max(each.ndim - 1, 0)))]
@@ -42,6 +43,7 @@ class Destinations(NamedTuple):
     first_positions: _Table = None
 
 
+@replaceable
 class Rotation(NamedTuple):
     """A `Rope`'s fields, for the query and the key."""
 
@@ -51,6 +53,7 @@ class Rotation(NamedTuple):
     magnitude: Annotated[float, BOUND] = 1.0
 
 
+@replaceable
 class Job(NamedTuple):
     query: Transfer
     key: Transfer

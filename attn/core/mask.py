@@ -10,6 +10,7 @@ from attn.core import kinds
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import Bound, most
 from attn.core.kinds import ANY_TENSOR, BOUND, KEYED, LENGTH
+from attn.core.records import replaceable
 
 # Lengths and offsets up to MAX_LENGTH, with band sides up to UNBOUNDED, keep `i + o + right` inside int32.
 MAX_LENGTH = 1 << 28
@@ -62,6 +63,7 @@ _Dense = Annotated[Tensor | None, kinds.tensor(_dense_class, "query", "key", "bl
 _Blocks = Annotated[Tensor | None, kinds.tensor(_blocks_class, "query", "q_starts")]
 
 
+@replaceable
 class MaskSpec(NamedTuple):
     """Which keys each query sees, and what is added to their scores.
 

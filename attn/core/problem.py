@@ -10,6 +10,7 @@ from attn.core.bound import Bound, least, most, smallest
 from attn.core.dropout import Dropout
 from attn.core.kinds import SMALLEST_LATE_SCALE
 from attn.core.mask import MAX_LENGTH, MaskSpec
+from attn.core.records import replaceable
 from attn.core.tables import Span, read_tables
 from attn.scores.expression import ScoreMod
 
@@ -130,6 +131,7 @@ class Problem(NamedTuple):
         return read_tables(self.mask, self.sequences, self.query.shape[1], self.key_capacity, self.key.shape[0])
 
 
+@replaceable
 class Outputs(NamedTuple):
     """What a forward pass fills, every element of it, and what a backward pass reads.
 

@@ -15,6 +15,7 @@ from attn.core import kinds
 from attn.core.kinds import BOUND, KEYED, SCALE, SMALL_TENSOR
 from attn.core.mask import MaskSpec
 from attn.core.quantized import features_in
+from attn.core.records import replaceable
 from attn.scores.expression import SCORE_MOD, ScoreMod, parse
 
 
@@ -46,6 +47,7 @@ _Name = Annotated[str | None, KEYED]
 LIKE_QUERY = kinds.tensor(_rows_class, "query")
 
 
+@replaceable
 class Call(NamedTuple):
     query: Annotated[Tensor, kinds.tensor(lambda query: kinds.tensor_class(query, 2))]
     key: Annotated[Tensor, kinds.tensor(_key_class, "query", "page_size")]

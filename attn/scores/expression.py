@@ -39,6 +39,7 @@ from torch import Tensor
 
 from attn.core import kinds
 from attn.core.bound import Bound
+from attn.core.records import replaceable
 
 MAX_NODES = 1024  # with the derivatives
 MAX_TENSORS = 16
@@ -114,6 +115,7 @@ class Expression:
         return [kind for _, kind in sorted((node.literal, node.type) for node in self.nodes if node.op == "number")]
 
 
+@replaceable
 class ScoreMod(NamedTuple):
     """A traced `score_mod`, with what it captured. In a Problem the tensors and numbers are bound."""
 

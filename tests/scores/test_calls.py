@@ -327,3 +327,18 @@ def test_narrow_integers_overflow_and_float64_tables_stay_on_the_kernels(dtype):
         return s + (table[j] * table[i] - table[i]) % 7 + ~table[j] % 3
 
     assert_same(run_eagerly_or_compiled(False, score_mod, qkv), textbook(qkv, score_mod), qkv)
+
+
+def test_a_combined_mask_outlives_a_graph_break():
+    def broken(s, b, h, i, j):
+        torch._dynamo.graph_break()
+        return s * 0.5
+
+    def run(qkv, slopes):
+        mask = CAUSAL + attn.bias.ALiBi(slopes)
+        return attend(*qkv.unbind(), mask, score_mod=broken), attend(*qkv.unbind(), mask, score_mod=relative(table))
+
+    torch.compiler.reset()
+    qkv, table, slopes = random(3, 2, 9, 2, 16), random(2, 8), torch.full((2,), 0.1, device=DEVICE)
+    found, expected = torch.compile(run, backend="aot_eager")(qkv, slopes), run(qkv, slopes)
+    assert_same(torch.stack(found), torch.stack(expected), qkv, table)

@@ -7,9 +7,11 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from attn.bias import AttentionBias, SequenceMask
+from attn.core.records import replaceable
 from attn.integrations.transformers._documents import Documents, cu_seqlens_from, in_cache, or_whole_rows
 
 
+@replaceable
 class Pattern(NamedTuple):
     batch: int
     queries: int
