@@ -11,7 +11,7 @@ from attn.backends.base import Refusal
 from attn.backends.cuda import backward_tiles, block_lists, division, launch, params, row_passes, timeline
 from attn.backends.cuda.backward_tiles import Backward
 from attn.backends.cuda.division import Division
-from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
+from attn.backends.cuda.variants import GROUP_ROWS, SHARED_LIMIT, WARP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, most
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
@@ -82,7 +82,10 @@ def _launch(
     of_rows = {"sums": dq_sums, "semaphores": dq_semaphores, "has_empty_rows": _may_have_empty_rows(problem)}
     row_pass = row_passes.launcher(variant, problem, saved, output_gradients, gradients, **of_rows)
     row_pass("attn_backward_start")
-    launch.launch_persistent(variant, "attn_backward", problem, divided.tiles(problem, variant.tile_keys), fields)
+    # compute-sanitizer ignores the stride of 0 with which the folded terms are read, and counts twice their bytes.
+    shared_bytes = min(variant.shared_bytes + 16 * variant.block_queries, SHARED_LIMIT)
+    tiles = divided.tiles(problem, variant.tile_keys)
+    launch.launch_persistent(variant, "attn_backward", problem, tiles, fields, shared_bytes)
     if not ordered:
         row_pass("attn_backward_finish")
     if dbias is not None and bias_sums is not None:

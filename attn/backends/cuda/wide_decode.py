@@ -35,7 +35,6 @@ class WideDecode(Variant):
     block_keys: int = 64
     stages: int = 2
     run: int = 0  # rows that one load by TMA takes; with 0 they are gathered
-    overlap: bool = True
 
     @property
     def groups(self) -> int:

@@ -260,7 +260,7 @@ template <int GROUP> struct Consumer {
       const Rescale change = weigh(own, split, step, key, end, [](Scores& scores) { await(scores); });
       start_values(own, change, has_sums), finish_values(own);
       if (has_second) start_values(others, take_over(others), true), finish_values(others);
-    } else if (OVERLAP && has_second) {
+    } else if (has_second) {
       const Rescale change = weigh(own, split, step + 1, key + BLOCK_KEYS, end, [&](Scores& scores) {
         start_values(others, take_over(others), has_sums);
         await<1>(scores);
@@ -269,9 +269,6 @@ template <int GROUP> struct Consumer {
       start_values(own, change, true), finish_values(own);
     } else {
       start_values(others, take_over(others), has_sums), finish_values(others);
-      if (OVERLAP || !has_second) return;
-      const Rescale change = weigh(own, split, step, key + BLOCK_KEYS, end, [](Scores& scores) { await(scores); });
-      start_values(own, change, true), finish_values(own);
     }
   }
 
