@@ -1,6 +1,7 @@
 """`AttentionBias`, and what `+` and `&` make of biases and tensors."""
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class AttentionBias:
         if not dtype.is_floating_point:
             raise MaskError(f"dtype must be a float dtype, got {dtype}")
         spec, sizes = self._dense_spec(sizes, dtype, device)
+        check_sized(self, spec, sizes[0] if len(sizes) > 2 else 1, sizes[1:-2])
         return render(spec, sizes, self._dense_dtype(dtype), device)
 
     def to(self: _Bias, device: Destination) -> _Bias:
@@ -204,6 +206,19 @@ class _CombinedBias(AttentionBias):
 def term_columns(spec: MaskSpec, k_len: int) -> int:
     """Under a paged mask a term's columns are positions in the sequence, not rows of the cache."""
     return k_len if spec.block_tables is None else spec.block_tables.shape[1] * spec.page_size
+
+
+def check_sized(bias: Any, spec: MaskSpec, batch: int, heads: Sequence[int]) -> None:
+    """Refuses to give several sequences or heads a rule's pattern for the first, unless that was asked for."""
+    parts = bias.terms if isinstance(bias, _CombinedBias) else (bias,)
+    unsized = "".join([getattr(part, "_unsized", "") for part in parts])
+    sequences = batch if spec.q_starts is None else spec.q_starts.shape[0] - 1
+    for index, keyword, count in (("b", "batch", sequences), ("h", "heads", math.prod(heads))):
+        if index in unsized and count > 1:
+            raise MaskError(
+                f"the rule of attn_bias's FunctionMask reads `{index}`, but was evaluated for {index} = 0 alone: "
+                f"make it with {keyword}={count}, or with {keyword}=1 if all are to share that pattern"
+            )
 
 
 def _has_blocks(bias: AttentionBias) -> bool:

@@ -1,13 +1,20 @@
 """`lower`: any `attn_bias` argument as one `MaskSpec`."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn.bias._base import NO_MASK, AttentionBias, _CombinedBias, is_user_defined, tensor_spec, term_columns
-from attn.bias._blocks import BlockSparseMask, FunctionMask
+from attn.bias._base import (
+    NO_MASK,
+    AttentionBias,
+    _CombinedBias,
+    check_sized,
+    is_user_defined,
+    tensor_spec,
+    term_columns,
+)
+from attn.bias._blocks import BlockSparseMask
 from attn.bias._checks import MaskError
 from attn.bias._terms import overlay
 from attn.core.arithmetic import ceil_div
@@ -32,7 +39,8 @@ def lower(
     """
     spec = _lowered(attn_bias, batch, q_len, k_len, device, query, scored)
     if spec.rule_blocks is not None or spec.sparse_blocks is not None:
-        _check_covered(attn_bias, spec, batch, q_len, k_len, query)
+        _check_covered(attn_bias, spec, q_len, k_len)
+        check_sized(attn_bias, spec, batch, () if query is None else query.shape[2:-1])
     return spec
 
 
@@ -65,8 +73,8 @@ def _lowered(
     return spec
 
 
-def _check_covered(attn_bias: Any, spec: MaskSpec, batch: int, q_len: int, k_len: int, query: Tensor | None) -> None:
-    """Against the sizes that the host knows."""
+def _check_covered(attn_bias: Any, spec: MaskSpec, q_len: int, k_len: int) -> None:
+    """Against the lengths that the host knows."""
     mask, terms = (attn_bias.mask, attn_bias.terms) if isinstance(attn_bias, _CombinedBias) else (None, (attn_bias,))
     queries = _longest(getattr(mask, "q_seqinfo", None)) if spec.packed else q_len
     keys = _longest(getattr(mask, "k_seqinfo", None)) if spec.ragged_keys or spec.paged else k_len
@@ -74,18 +82,6 @@ def _check_covered(attn_bias: Any, spec: MaskSpec, batch: int, q_len: int, k_len
     for term in terms:
         if isinstance(term, BlockSparseMask) and not spec.places_rows:
             _check_no_spare_blocks(term._spec(0, 0, 0, None), q_len, k_len)
-        elif isinstance(term, FunctionMask) and term._unsized:
-            sequences = batch if spec.q_starts is None else spec.q_starts.shape[0] - 1
-            _check_sized(term._unsized, sequences, 1 if query is None else math.prod(query.shape[2:-1]))
-
-
-def _check_sized(unsized: str, sequences: int, heads: int) -> None:
-    for index, keyword, count in (("b", "batch", sequences), ("h", "heads", heads)):
-        if index in unsized and count > 1:
-            raise MaskError(
-                f"the rule of attn_bias's FunctionMask reads `{index}`, but was evaluated for {index} = 0 alone: "
-                f"make it with {keyword}={count}, or with {keyword}=1 if all are to share that pattern"
-            )
 
 
 def _check_no_spare_blocks(spec: Any, q_len: int, k_len: int) -> None:

@@ -15,8 +15,9 @@ from attn.scores.terms import Program, Term, TooLarge, narrowed
 _NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 # Operations that rounding an operand to float32 changes by little more than that rounding.
 _WELL_CONDITIONED = frozenset(
-    "getitem embedding clone detach where masked_fill to type type_as float double half bfloat16 mul multiply truediv "  # noqa: SIM905
-    "neg abs square reciprocal sqrt rsqrt exp exp2 tanh sigmoid".split()
+    "getitem embedding clone detach where masked_fill to type type_as float double half bfloat16 "  # noqa: SIM905
+    "mul multiply truediv div divide neg abs square reciprocal sqrt rsqrt exp exp2 log log2 tanh sigmoid "
+    "clamp clip min max minimum maximum relu".split()
 )
 
 
@@ -52,10 +53,15 @@ def lower(steps: Sequence[TapeStep], result: Any, number_types: Sequence[str], d
             return program.of(rest[0]) if isinstance(rest[0], int | float) else rest[0]
         return tuple(map(value_of, rest)) if kind == "tuple" else slice(*map(value_of, rest))
 
+    from_score = {0}
     for place, (name, function, arguments, keywords) in enumerate(steps):
         dtype, given = dtypes[INPUTS + place], (*arguments, *[each for _, each in keywords])
-        if dtypes[0] is not torch.float64 and _needs_float64(name, dtype, [_dtype_of(each, dtypes) for each in given]):
-            raise Unlowered(place, " in float64, which")
+        scored = [each for each in given if type(each) is int and each in from_score]
+        from_score |= {INPUTS + place} if scored else set()
+        if dtypes[0] is not torch.float64 and torch.float64 in [_dtype_of(each, dtypes) for each in given]:
+            beside_score = torch.float32 in [dtypes[each] for each in scored]
+            if _needs_float64(steps[place], dtype, beside_score):
+                raise Unlowered(place, " in float64, which")
         try:
             operands, options = list(map(value_of, arguments)), {key: value_of(each) for key, each in keywords}
             value = _lowered(program, "Tensor.where" if function is torch.Tensor.where else name, operands, options)
@@ -75,13 +81,13 @@ def _dtype_of(noted: Any, dtypes: Sequence[Any]) -> Any:
     return dtypes[noted] if type(noted) is int else noted[2] if noted[0] == "tensor" else None
 
 
-def _needs_float64(name: str, result: Any, operands: list[Any]) -> bool:
-    """A difference of timestamps does, or a comparison of them. A table that is added to the score does not."""
-    if torch.float64 not in operands:
-        return False
+def _needs_float64(step: TapeStep, result: Any, beside_score: bool) -> bool:
+    """With a float64 operand: a difference of timestamps needs it, but a term of the score does not."""
+    name, _, _, keywords = step
     if name in ("add", "sub"):
-        return torch.float32 not in operands
-    return name not in _WELL_CONDITIONED or not getattr(result, "is_floating_point", False)
+        return not beside_score
+    rounds = "rounding_mode" in dict(keywords)
+    return rounds or name not in _WELL_CONDITIONED or not getattr(result, "is_floating_point", False)
 
 
 def _wrapped(term: Term, dtype: torch.dtype) -> Term:

@@ -23,6 +23,7 @@ INPUTS = 5  # the first places are the score, b, h, i and j
 SMALL_POWERS = frozenset((-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4))  # written into the program, since products are far quicker
 
 _BY_POSITIVE = frozenset(("floordiv", "floor_divide", "mod", "remainder", "fmod", "div", "pow"))
+_CONVERSIONS = frozenset(("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "pos"))
 
 
 class TapeStep(NamedTuple):
@@ -49,7 +50,13 @@ class Tape:
 
     def record(self, name: str, function: Any, arguments: Sequence[Any], keywords: Any = None) -> "Scalar":
         result = self._append(name, function, arguments, keywords)
-        return self._append("detach", _detached, (result,)) if self.stops_gradients() else result
+        if not self.stops_gradients() or (name in _CONVERSIONS and self._is_unconverted(arguments[0], result)):
+            return result
+        return self._append("detach", _detached, (result,))
+
+    def _is_unconverted(self, given: Any, result: "Scalar") -> bool:
+        """Torch then returns the tensor itself, gradient and all."""
+        return given.dtype is result.dtype
 
     def stops_gradients(self) -> bool:
         """Whether the function has entered a `torch.no_grad()` of its own."""
@@ -214,7 +221,7 @@ class Scalar:
 
     def _become(self, result: "Scalar") -> "Scalar":
         """An operation in place, which every name for this value sees."""
-        if self.tape.stops_gradients():
+        if self.tape.stops_gradients() and self.is_floating_point():
             self.tape.refuse("changes a value in place under `torch.no_grad()`: use `detach`")
         self.place = result.place
         return self
@@ -222,7 +229,7 @@ class Scalar:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Torch tells an `autograd.Function`'s arguments nothing, but asks whether they are tensors."""
-        if self.tape.has_gradients and is_applying_function():
+        if self.tape.has_gradients and is_applying_function() and self.is_floating_point():
             self.tape.refuse("applies an `autograd.Function`, whose backward it cannot run: use `detach`")
         return Scalar
 

@@ -329,6 +329,12 @@ def test_packed_sequences_count_as_a_batch_for_a_rule():
         attend(x, x, x, bias.BlockDiagonalMask.from_seqlens([10, 30]) & FunctionMask(prefix, 40, 40))
 
 
+def test_materialize_does_not_share_the_first_pattern_either():
+    for shape, missing in (((2, 1, 9, 9), "batch=2"), ((1, 3, 9, 9), "heads=3")):
+        with pytest.raises(ValueError, match=missing):
+            FunctionMask(prefix, 9, 9).materialize(shape)
+
+
 def test_a_pattern_is_shared_if_that_is_asked_for_or_the_rule_reads_neither_index():
     from torch.nn.attention.flex_attention import and_masks
 

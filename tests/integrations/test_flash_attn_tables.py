@@ -72,3 +72,12 @@ def test_new_keys_that_are_not_there_are_neither_stored_nor_read(bounds):
     else:
         assert run().isnan().all()
     assert torch.equal(cache, before)
+
+
+def test_a_transform_may_hide_the_tables():
+    q, used = randn(2, 4, 2, 32), ints([[4, 2], [1, 3]])
+
+    def run(used):
+        return fa3.flash_attn_varlen_func(q, q, q, None, None, 4, 4, seqused_q=used)
+
+    torch.testing.assert_close(torch.vmap(run)(used), torch.stack([run(each) for each in used]))

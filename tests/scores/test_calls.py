@@ -256,8 +256,9 @@ def test_a_cuda_graph_follows_the_captured_tensors(qkv, table):
 
 def gated_without_gradient(s, b, h, i, j):
     with torch.no_grad():
-        gate = torch.sigmoid(3 * s)
-    return s * gate
+        gate, same, distance = torch.sigmoid(3 * s), s.float(), i - j
+        distance += 9
+    return same * gate + 1 / distance
 
 
 class Reversal(torch.autograd.Function):
@@ -303,6 +304,7 @@ def test_a_change_in_place_under_no_grad_is_refused():
         lambda s, first, second: (s + first - second).float(),
         lambda s, first, second: torch.where(first > second + 2, -math.inf, s),
         lambda s, first, second: s + second.long() % 3,
+        lambda s, first, second: s + (second - first.float()).float(),
     ],
 )
 def test_float64_timestamps_are_not_rounded_to_float32(by_time):
@@ -323,7 +325,7 @@ def test_narrow_integers_overflow_and_float64_tables_stay_on_the_kernels(dtype):
 
     def score_mod(s, b, h, i, j):
         if dtype is torch.float64:
-            return (s + table[j] * 1e-10).float()
+            return (s + torch.div(table[j], 1e10).clamp(0.1, 0.8).log()).float()
         return s + (table[j] * table[i] - table[i]) % 7 + ~table[j] % 3
 
     assert_same(run_eagerly_or_compiled(False, score_mod, qkv), textbook(qkv, score_mod), qkv)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.core.torch_private import hides_values
+
 LAYOUTS = {3: "[tokens, heads, head dim]", 4: "[batch, length, heads, head dim]"}
 
 
@@ -53,7 +55,7 @@ def can_read(tensor: Tensor) -> bool:
 
 def refuse_where_known(faulty: Tensor, fault: str) -> Tensor:
     """`faulty` has a bool for each sequence. Where only the GPU knows them, the caller makes those sequences NaN."""
-    if can_read(faulty) and faulty.any():
+    if can_read(faulty) and not hides_values() and faulty.any():
         raise ValueError(f"for sequence {int(faulty.nonzero()[0])}, {fault}")
     return faulty
 
