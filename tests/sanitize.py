@@ -166,7 +166,7 @@ FAMILIES = {
         **forward_only(pages_of_one=PAGED.but(keys=(70 * LONG, 5, 37), page_size=1)),
         **forward_only(**{"head_dim_512": RAGGED.but(heads=1, head_dim=512)} if HOPPER else {}),
     )
-    | ({"codes": (quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8)} if HOPPER else {}),
+    | ({"codes": (quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8)} if HOPPER and GPU else {}),
     "fp8": {
         "packed_fp8": (eight_bits, EIGHT, "fp8"),
         "dense_int8": (eight_bits, EIGHT.but(queries=133, keys=517, right=None, kv_heads=2), "int8_fp8"),

@@ -78,12 +78,14 @@ def test_generation_from_left_padded_prompts(implementation, name):
 def test_continuous_batching_decodes_through_the_paged_cache(implementation):
     (ours, eager), prompts = pair("llama", implementation), [tokens(1, length) for length in (5, 2, 9)]
     generation = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    size = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"  # in 5.17
+    size, asks_for_a_gpu = "page_size", "ensure_block_table_is_available"
+    if not hasattr(initialization, asks_for_a_gpu):  # transformers 5.17
+        size, asks_for_a_gpu = "block_size", "ensure_decode_fast_path_is_available"
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=16, max_batch_tokens=32, max_blocks_per_request=2, use_cuda_graph=False, **{size: 16}
     )
     with (
-        mock.patch.object(initialization, "ensure_block_table_is_available"),  # it asks for a GPU
+        mock.patch.object(initialization, asks_for_a_gpu),
         mock.patch.object(_cache, "_checked", wraps=_cache._checked) as appended,
     ):
         results = ours.generate_batch([ids[0].tolist() for ids in prompts], generation, batching, progress_bar=False)

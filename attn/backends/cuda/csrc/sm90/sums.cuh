@@ -16,13 +16,22 @@ struct QuerySums {
 
   // `to` is at the warp's first row, and `count` of its rows exist. The others hold zeros, and add them to the last.
   template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count) const {
-    UNROLL for (int half = 0; half < 2; half++) {
-      // As a number, or the compiler works each address out from the start.
-      u64 sum = (u64)own(to + min(row_in_warp(half), count - 1) * 16, 0);
-      UNROLL for (int column = 0; column < N; column += 16, sum += offset(16) * sizeof(float)) {
-        const int i = column / 2 + 2 * half;
-        if (column + 8 < N) ptx::add_to((float*)sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
-        else ptx::add_to((float*)sum, dq[i], dq[i + 1]);
+    // As numbers, or the compiler works each address out from the start.
+    const auto first = [&](int half) { return (u64)own(to + min(row_in_warp(half), count - 1) * 16, 0); };
+    const auto add_strip = [&](u64& sum, int column, int half) {
+      const int i = column / 2 + 2 * half;
+      if (column + 8 < N) ptx::add_to((float*)sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
+      else ptx::add_to((float*)sum, dq[i], dq[i + 1]);
+      sum += offset(16) * sizeof(float);
+    };
+    if constexpr (ORDERED && !(SPLIT && BIAS == TILED_BIAS)) {  // each order spills in the other's kernels
+      u64 sums[2] = {first(0), first(1)};
+      UNROLL for (int column = 0; column < N; column += 16)
+        UNROLL for (int half = 0; half < 2; half++) add_strip(sums[half], column, half);
+    } else {
+      UNROLL for (int half = 0; half < 2; half++) {
+        u64 sum = first(half);
+        UNROLL for (int column = 0; column < N; column += 16) add_strip(sum, column, half);
       }
     }
   }
