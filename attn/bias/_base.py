@@ -208,10 +208,14 @@ def term_columns(spec: MaskSpec, k_len: int) -> int:
     return k_len if spec.block_tables is None else spec.block_tables.shape[1] * spec.page_size
 
 
+def terms_of(bias: Any) -> tuple[Any, ...]:
+    """What a combined bias lays over its mask. Any other bias is its own only term."""
+    return bias.terms if isinstance(bias, _CombinedBias) else (bias,)
+
+
 def check_sized(bias: Any, spec: MaskSpec, batch: int, heads: Sequence[int]) -> None:
     """Refuses to give several sequences or heads a rule's pattern for the first, unless that was asked for."""
-    parts = bias.terms if isinstance(bias, _CombinedBias) else (bias,)
-    unsized = "".join([getattr(part, "_unsized", "") for part in parts])
+    unsized = "".join([getattr(term, "_unsized", "") for term in terms_of(bias)])
     sequences = batch if spec.q_starts is None else spec.q_starts.shape[0] - 1
     for index, keyword, count in (("b", "batch", sequences), ("h", "heads", math.prod(heads))):
         if index in unsized and count > 1:
@@ -222,8 +226,7 @@ def check_sized(bias: Any, spec: MaskSpec, batch: int, heads: Sequence[int]) -> 
 
 
 def _has_blocks(bias: AttentionBias) -> bool:
-    parts = bias.terms if isinstance(bias, _CombinedBias) else (bias,)
-    return any(isinstance(part, AttentionBias) and part._by_blocks for part in parts)
+    return any(isinstance(term, AttentionBias) and term._by_blocks for term in terms_of(bias))
 
 
 def _with_term(terms: list[AttentionBias | Tensor], new: AttentionBias | Tensor) -> list[AttentionBias | Tensor]:

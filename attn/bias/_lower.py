@@ -13,6 +13,7 @@ from attn.bias._base import (
     is_user_defined,
     tensor_spec,
     term_columns,
+    terms_of,
 )
 from attn.bias._blocks import BlockSparseMask
 from attn.bias._checks import MaskError
@@ -75,11 +76,11 @@ def _lowered(
 
 def _check_covered(attn_bias: Any, spec: MaskSpec, q_len: int, k_len: int) -> None:
     """Against the lengths that the host knows."""
-    mask, terms = (attn_bias.mask, attn_bias.terms) if isinstance(attn_bias, _CombinedBias) else (None, (attn_bias,))
+    mask = attn_bias.mask if isinstance(attn_bias, _CombinedBias) else None
     queries = _longest(getattr(mask, "q_seqinfo", None)) if spec.packed else q_len
     keys = _longest(getattr(mask, "k_seqinfo", None)) if spec.ragged_keys or spec.paged else k_len
     check_covered(spec, queries, keys, "a sequence" if spec.places_rows else "the call")
-    for term in terms:
+    for term in terms_of(attn_bias):
         if isinstance(term, BlockSparseMask) and not spec.places_rows:
             _check_no_spare_blocks(term._spec(0, 0, 0, None), q_len, k_len)
 
