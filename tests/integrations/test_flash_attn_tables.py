@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from attn.integrations.flash_attn import _checks
 from attn.integrations.flash_attn.flash_attn_interface import _flash_attn_varlen_forward
@@ -81,3 +82,14 @@ def test_a_transform_may_hide_the_tables():
         return fa3.flash_attn_varlen_func(q, q, q, None, None, 4, 4, seqused_q=used)
 
     torch.testing.assert_close(torch.vmap(run)(used), torch.stack([run(each) for each in used]))
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU's lengths are read")
+def test_a_tracer_is_not_asked_whether_new_keys_fit():
+    q, new, cache = randn(2, 1, 2, 32), randn(2, 2, 1, 2, 32), randn(2, 2, 8, 2, 32)
+
+    def run(cache, lengths):
+        return fa3.flash_attn_with_kvcache(q, cache[0], cache[1], *new, cache_seqlens=lengths)
+
+    traced = make_fx(run)(cache.clone(), ints([1, 2]))
+    assert torch.equal(traced(cache.clone(), ints([7, 3])), run(cache.clone(), ints([7, 3])))

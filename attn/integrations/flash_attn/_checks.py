@@ -50,12 +50,12 @@ def check_floats(name: str, tensor: Any, device: torch.device, *shapes: tuple[in
 
 def can_read(tensor: Tensor) -> bool:
     """Whether its values can be checked with no wait for a GPU and no break in a graph."""
-    return tensor.is_cpu and type(tensor) is Tensor and not torch.compiler.is_compiling()
+    return tensor.is_cpu and type(tensor) is Tensor and not hides_values()
 
 
 def refuse_where_known(faulty: Tensor, fault: str) -> Tensor:
     """`faulty` has a bool for each sequence. Where only the GPU knows them, the caller makes those sequences NaN."""
-    if can_read(faulty) and not hides_values() and faulty.any():
+    if can_read(faulty) and faulty.any():
         raise ValueError(f"for sequence {int(faulty.nonzero()[0])}, {fault}")
     return faulty
 
