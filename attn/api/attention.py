@@ -339,10 +339,11 @@ def attention_backward(
     if call.mask.second_bias is not None and call.mask.second_bias.requires_grad:  # dbias is that of their sum
         call = call._replace(mask=with_one_bias(call.mask))
     call = _with_seed(call, seed)._replace(out_dtype=output.dtype, needs_gradient=True)
+    tensors = grad, output, lse, grad_lse
+    if score_mod is None:
+        return AttentionGradients(*_backward(call, *tensors))
     with torch.enable_grad():  # so that a captured tensor is seen to require grad
-        tensors = grad, output, lse, grad_lse
-        found = _backward(call, *tensors) if score_mod is None else run_scored(_backward, score_mod, call, *tensors)
-    return AttentionGradients(*found)
+        return AttentionGradients(*run_scored(_backward, score_mod, call, *tensors, learns=False))
 
 
 @takes_score_mod

@@ -35,8 +35,13 @@ def takes_score_mod(function: _Function) -> _Function:
     return function
 
 
-def run_scored(function: _Pass, score_mod: ScoreFunction, call: Call, *tensors: Tensor | None) -> tuple[Any, ...]:
-    """`function(call, *tensors)`, with the call's `score_mod` set."""
+def run_scored(
+    function: _Pass, score_mod: ScoreFunction, call: Call, *tensors: Tensor | None, learns: bool = True
+) -> tuple[Any, ...]:
+    """`function(call, *tensors)`, with the call's `score_mod` set.
+
+    Unless it `learns`, it refuses captured tensors that require grad, so Dynamo must not be given a guess at them.
+    """
     if not torch.compiler.is_dynamo_compiling():
         return function(with_score_mod(call, traced(score_mod, call.query)), *tensors)
     import attn.ops.dynamo  # noqa: F401 (see `attn.ops.opaque`)
@@ -44,7 +49,7 @@ def run_scored(function: _Pass, score_mod: ScoreFunction, call: Call, *tensors: 
     for _ in range(1):  # Dynamo does not split a graph inside a loop, but gives up the whole frame
         inputs = _inputs(call.query, call.needs_gradient)
         result = call_on_scalars(score_mod, inputs, _getitem)
-        results = _run(function.__name__, inputs[0], result, tensors, *flatten(call))
+        results = _run(function.__name__, learns, inputs[0], result, tensors, *flatten(call))
     return results
 
 
@@ -85,14 +90,16 @@ def _getitem(tensor: Any, index: Any) -> Any:
 
 
 @opaque_to_dynamo
-def _run(name: str, score: Any, result: Any, tensors: tuple[Tensor | None, ...], *flat: Any) -> tuple[Any, ...]:
+def _run(
+    name: str, learns: bool, score: Any, result: Any, tensors: tuple[Tensor | None, ...], *flat: Any
+) -> tuple[Any, ...]:
     if isinstance(score, Scalar):
         score_mod = tracing.finish(score.tape, result)
     elif not is_dynamo_inferring_shapes():
         raise FunctionError("this compiler has cut a score_mod out of its graph, which attn cannot follow")
     elif drawn := [each for each in functions_traced_since(_inputs) if each.startswith("rand")]:  # no tape sees these
         raise FunctionError(f"score_mod draws random numbers with `{drawn[-1]}`")
-    elif isinstance(result, Tensor) and result.requires_grad and name != "_backward":  # which asks when it runs
+    elif learns and isinstance(result, Tensor) and result.requires_grad:
         score_mod = ScoreMod(_UNCHANGED, (result,), (), 1)
     else:
         score_mod = ScoreMod(_UNCHANGED)

@@ -53,15 +53,11 @@ def lower(steps: Sequence[TapeStep], result: Any, number_types: Sequence[str], d
             return program.of(rest[0]) if isinstance(rest[0], int | float) else rest[0]
         return tuple(map(value_of, rest)) if kind == "tuple" else slice(*map(value_of, rest))
 
-    from_score = {0}
+    too_wide = _first_in_float64(steps, dtypes)
     for place, (name, function, arguments, keywords) in enumerate(steps):
-        dtype, given = dtypes[INPUTS + place], (*arguments, *[each for _, each in keywords])
-        scored = [each for each in given if type(each) is int and each in from_score]
-        from_score |= {INPUTS + place} if scored else set()
-        if dtypes[0] is not torch.float64 and torch.float64 in [_dtype_of(each, dtypes) for each in given]:
-            beside_score = torch.float32 in [dtypes[each] for each in scored]
-            if _needs_float64(steps[place], dtype, beside_score):
-                raise Unlowered(place, " in float64, which")
+        if place == too_wide:  # only now, so that an earlier fault is named first
+            raise Unlowered(place, " in float64, which")
+        dtype = dtypes[INPUTS + place]
         try:
             operands, options = list(map(value_of, arguments)), {key: value_of(each) for key, each in keywords}
             value = _lowered(program, "Tensor.where" if function is torch.Tensor.where else name, operands, options)
@@ -75,6 +71,23 @@ def lower(steps: Sequence[TapeStep], result: Any, number_types: Sequence[str], d
     dloads = [(load, by_load) for load in loads if (by_load := derivative(value, load))]
     numbers = [program.term("number", kind, literal=slot) for slot, kind in enumerate(number_types)]
     return _finished(value, derivative(value, score) or program.of(0.0), dloads, numbers)
+
+
+def _first_in_float64(steps: Sequence[TapeStep], dtypes: Sequence[Any]) -> int | None:
+    """The first step that needs more precision than the scores have."""
+    if dtypes[0] is torch.float64:
+        return None
+    from_score = {0}
+    for place, step in enumerate(steps):
+        _, _, arguments, keywords = step
+        given = (*arguments, *[each for _, each in keywords])
+        if scored := [each for each in given if type(each) is int and each in from_score]:
+            from_score.add(INPUTS + place)
+        if torch.float64 in [_dtype_of(each, dtypes) for each in given]:
+            beside_score = torch.float32 in [dtypes[each] for each in scored]
+            if _needs_float64(step, dtypes[INPUTS + place], beside_score):
+                return place
+    return None
 
 
 def _dtype_of(noted: Any, dtypes: Sequence[Any]) -> Any:

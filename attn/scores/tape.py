@@ -50,13 +50,10 @@ class Tape:
 
     def record(self, name: str, function: Any, arguments: Sequence[Any], keywords: Any = None) -> "Scalar":
         result = self._append(name, function, arguments, keywords)
-        if not self.stops_gradients() or (name in _CONVERSIONS and self._is_unconverted(arguments[0], result)):
+        # A conversion to the same dtype returns the tensor itself, gradient and all.
+        if not self.stops_gradients() or (name in _CONVERSIONS and arguments[0].dtype is result.dtype):
             return result
         return self._append("detach", _detached, (result,))
-
-    def _is_unconverted(self, given: Any, result: "Scalar") -> bool:
-        """Torch then returns the tensor itself, gradient and all."""
-        return given.dtype is result.dtype
 
     def stops_gradients(self) -> bool:
         """Whether the function has entered a `torch.no_grad()` of its own."""
