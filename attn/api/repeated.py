@@ -30,7 +30,15 @@ class RepeatedAttention:
         self.mask = mask
         self._last: tuple[Hashable, Any, Prepared] | None = None
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None) -> Tensor:
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        softcap: float | None,
+        deterministic: bool | None = None,  # only a backward pass reads it, and the short way has none
+    ) -> Tensor:
         plain = type(query) is type(key) is type(value) is Tensor and {type(scale), type(softcap)} <= _NUMBERS
         likeness = None
         if plain and not (torch.is_grad_enabled() or is_watched() or is_any_autocast_enabled()):
@@ -46,7 +54,7 @@ class RepeatedAttention:
                 raise_pending()
                 _, options, prepared = self._last = likeness, call[3:], passes.prepared_heads_first(call)
                 return prepared.run((query, key, value, *options), None).out
-        return memory_efficient_attention(*operands, self.mask, 0, scale, softcap=softcap)
+        return memory_efficient_attention(*operands, self.mask, 0, scale, softcap=softcap, deterministic=deterministic)
 
 
 def _layout(tensor: Tensor) -> Hashable:

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from attn import dispatch
-from attn.integrations.transformers import register
-from attn.ops.call import Call
-from attn.ops.preparing import Prepared
+from attn.api import repeated
+from attn.integrations.transformers import _attention, register
 from tests.integrations.tiny_models import (
     CONFIGS,
     LENGTH,
@@ -15,6 +14,7 @@ from tests.integrations.tiny_models import (
     batch,
     check_against_eager,
     check_generation,
+    fields_seen,
     is_linear,
     logits_and_gradients,
     masks_seen,
@@ -260,15 +260,16 @@ def test_generation_on_a_gpu(cache):
 
 
 @pytest.mark.parametrize(("asked", "compiled"), [(False, False), (True, False), (True, True)])
-def test_a_model_that_asks_for_repeatable_gradients_gets_them(asked, compiled, monkeypatch):
-    seen, run = [], Prepared.run
-
-    def spy(prepared, call, *arguments):
-        if any(direction == "backward" for direction, _ in prepared.launches):
-            seen.append(Call._make(call).deterministic)
-        return run(prepared, call, *arguments)
-
-    monkeypatch.setattr(Prepared, "run", spy)
+def test_a_model_that_asks_for_repeatable_gradients_gets_them(asked, compiled):
     model = tiny("modernbert", deterministic_flash_attn=asked)
-    logits_and_gradients(model, batch("left"), torch.compile(model, backend="aot_eager") if compiled else None)
+    with fields_seen("deterministic", "backward") as seen:
+        logits_and_gradients(model, batch("left"), torch.compile(model, backend="aot_eager") if compiled else None)
     assert seen == [asked or None] * 2
+
+
+def test_repeatable_gradients_do_not_slow_inference(monkeypatch):
+    monkeypatch.setattr(_attention, "memory_efficient_attention", None)
+    monkeypatch.setattr(repeated, "memory_efficient_attention", None)
+    with torch.no_grad(), masks_seen() as masks:
+        tiny("modernbert", deterministic_flash_attn=True)(**batch("left"))
+    assert len(masks) == 2

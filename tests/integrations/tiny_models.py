@@ -77,17 +77,21 @@ def using(model, implementation):
 
 
 @contextlib.contextmanager
-def masks_seen():
-    """The `MaskSpec` of every forward pass that is launched in the block, repeated or not."""
-    masks, run = [], Prepared.run
+def fields_seen(field, direction):
+    """That field of the `Call` of every pass in that direction that is launched in the block, repeated or not."""
+    seen, run = [], Prepared.run
 
     def spy(prepared, call, *arguments):
-        if any(direction == "forward" for direction, _ in prepared.launches):
-            masks.append(Call._make(call).mask)
+        if any(each == direction for each, _ in prepared.launches):
+            seen.append(getattr(Call._make(call), field))
         return run(prepared, call, *arguments)
 
     with mock.patch.object(Prepared, "run", spy):
-        yield masks
+        yield seen
+
+
+def masks_seen():
+    return fields_seen("mask", "forward")
 
 
 def is_linear(mask):

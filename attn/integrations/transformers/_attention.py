@@ -66,11 +66,12 @@ def attend(
     `s_aux` holds a sink for each head, and `sinks` one for each row.
     """
     deterministic = deterministic or None  # a model's False is only its default, and does not overrule torch's flag
-    options: dict[str, Any] = {"softcap": softcap, "sinks": s_aux, "deterministic": deterministic}
     if "read_index" in kwargs:
         key, value, mask = requests_of(module, key, value, cu_seq_lens_q, cu_seq_lens_k, sliding_window, kwargs)
-        query = query.transpose(1, 2)
-        return memory_efficient_attention(query, key, value, mask, dropout, scaling, **options), None
+        return memory_efficient_attention(
+            query.transpose(1, 2), key, value, mask, dropout, scaling,
+            softcap=softcap, sinks=s_aux, deterministic=deterministic,
+        ), None  # fmt: skip
     batch, _, queries, _ = query.shape
     # Layers that do not say, such as Splinter's and Mllama's cross-attention, see every key under eager attention.
     causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -88,8 +89,8 @@ def attend(
     bias: Any
     bias, flattens, deferred, repeated = _choose_once(module, attention_mask, layer, packing)
 
-    if repeated is not None and not dropout and s_aux is None and not deterministic:
-        return repeated(query, key, value, scaling, softcap), None
+    if repeated is not None and not dropout and s_aux is None:
+        return repeated(query, key, value, scaling, softcap, deterministic), None
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if deferred is not None:
         return deferred_attention(query, key, value, deferred, dropout, scaling, softcap, s_aux, deterministic), None
@@ -102,6 +103,7 @@ def attend(
     if wants_weights:
         counted = None if type(module).__name__.startswith("Granite") else s_aux  # it reports them before its sinks
         weights = attention_weights(query, key, bias, scaling, softcap=softcap, sinks=counted)
+    options: dict[str, Any] = {"softcap": softcap, "sinks": s_aux, "deterministic": deterministic}
     if sinks is None:
         out = memory_efficient_attention(query, key, value, bias, dropout, scaling, **options)
         return out.view(batch, queries, *out.shape[2:]) if flattens else out, weights
