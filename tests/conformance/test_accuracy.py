@@ -5,10 +5,10 @@ import torch
 
 import attn
 from tests.harness import BACKENDS, DEVICE, GPU
+from tests.harness.backends import DECODER
 from tests.harness.case import HALF
 
 KERNELS = [name for name in BACKENDS if name != "reference"]
-DECODER = "split_k" if "split_k" in BACKENDS else None  # or on Turing, whatever dispatch picks
 
 
 def rms(error):

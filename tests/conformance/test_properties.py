@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.harness import BACKENDS, GPU, check, on_backends, route
-from tests.harness.backends import interpreted
+from tests.harness.backends import DECODER, interpreted
 from tests.harness.catalogue import SMALL
 from tests.harness.checker import poison_freed_memory
 from tests.harness.recipes import by, check_recipe
@@ -53,17 +53,14 @@ def test_any_case(backend):
     holds()
 
 
-DECODER = "split_k" if "split_k" in BACKENDS else "cuda_tiled"  # on Turing, where it refuses bfloat16
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_decode(name):
     @settings(max_examples=settings.default.max_examples // 5 + 1)
     @given(as_decode(SMALL[name], 5000))
     def holds(example):
-        if route(example, DECODER) or DECODER == "split_k":
-            check(example, DECODER)
+        if DECODER or route(example, "cuda_tiled"):  # which on Turing refuses bfloat16
+            check(example, DECODER or "cuda_tiled")
 
     holds()
 

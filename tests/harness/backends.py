@@ -25,6 +25,7 @@ MACHINE_REFUSALS = {
     each.backend: list(each.machine_refusals(TARGET)) for each in dispatch.built_for(TARGET) if each.fp8 is None
 }
 BACKENDS = ["cuda_tiled"] if EMULATED else [name for name, refusals in MACHINE_REFUSALS.items() if not refusals]
+DECODER = "split_k" if "split_k" in BACKENDS else None  # Turing has none, and leaves decoding to the others
 
 
 class Route(NamedTuple):

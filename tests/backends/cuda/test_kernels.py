@@ -107,17 +107,6 @@ def test_deterministic_gradients_repeat_beside_a_competing_stream(name):
         torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("rise", [4.0, 12.0, 150.0])
-def test_a_maximum_that_keeps_rising(dtype, rise):
-    """Blocks run from the last keys to the first, and here each outgrows the one before."""
-    case = DENSE.but(dtype=dtype, batch=1, heads=2)
-    inputs = make_inputs(case)
-    inputs.query[..., 0] = case.head_dim**0.5
-    inputs.key[..., 0] = torch.arange(case.keys, 0, -1, device="cuda")[:, None] // 128 * rise
-    check(case, "cuda_tiled", inputs)
-
-
 @pytest.mark.parametrize("spare", [7, 131, 1000])
 def test_fewer_multiprocessors(spare):
     with ops.sparing_sms(spare):

@@ -83,12 +83,21 @@ def test_ordered_sums(case, launched, monkeypatch):
 
 
 @pytest.mark.parametrize("rise", [4.0, 12.0, 150.0])
-def test_a_maximum_that_keeps_rising(rise):
+@pytest.mark.parametrize(
+    ("case", "block"),
+    [
+        pytest.param(DENSE.but(queries=40, heads=1, dtype=torch.float16), 64, id="small"),
+        *[
+            pytest.param(DENSE.but(queries=700, keys=904, batch=1, dtype=dtype), 128, marks=pytest.mark.hopper, id=name)
+            for name, dtype in (("large_bfloat16", torch.bfloat16), ("large_float16", torch.float16))
+        ],
+    ],
+)
+def test_a_maximum_that_keeps_rising(case, block, rise):
     """Blocks run from the last keys to the first, and here each outgrows the one before."""
-    case = DENSE.but(queries=40, heads=1, dtype=torch.float16)
     inputs = make_inputs(case)
     inputs.query[..., 0] = case.head_dim**0.5
-    inputs.key[..., 0] = torch.arange(case.keys, 0, -1, device=DEVICE)[:, None] // 64 * rise
+    inputs.key[..., 0] = torch.arange(case.keys, 0, -1, device=DEVICE)[:, None] // block * rise
     check(case, "cuda_tiled", inputs)
 
 
