@@ -10,6 +10,7 @@ from attn.api import autocast
 from attn.bias import AttentionBias
 from attn.bias._base import NO_MASK
 from attn.bias._lower import lower
+from attn.bias._steps import check_same_window
 from attn.core import checks
 from attn.core.mask import MaskSpec
 from attn.core.quantized import QuantizedKV
@@ -160,6 +161,8 @@ def _lowered(attn_bias: Bias, query: Tensor, key: KV, value: KV, scored: bool = 
     try:
         shape = query.shape
         mask = lower(attn_bias, shape[0], shape[1], codes.shape[1], query.device, query, scored)
+        if mask.block_tables is not None:
+            check_same_window(mask.block_tables, codes)
         return (
             mask
             if len(shape) != 5 or (mask.bias is None and mask.keep is None)

@@ -39,3 +39,18 @@ def check_rows(q_starts: Tensor | None, rows: int) -> None:
         tokens = facts["q_starts"][-1]
         if not tokens <= rows <= facts["most_rows"]:
             raise MaskError(f"attn_bias is for a step of {tokens} tokens, but query has {rows} rows")
+
+
+def note_window(window: int | None, tensor: Tensor) -> None:
+    """On a page table or a layer's keys. It is text, which a compiler does not make symbolic."""
+    tensor._attn_window = f"window_left={window}"  # type: ignore[attr-defined]
+
+
+def check_same_window(table: Tensor, keys: Tensor) -> None:
+    """Each window numbers its pages for itself, so another's ids would name other sequences' keys."""
+    its, theirs = getattr(table, "_attn_window", None), getattr(keys, "_attn_window", None)
+    if its is not None and theirs is not None and its != theirs:
+        raise MaskError(
+            f"attn_bias has the page table of the layers with {its}, but key is from a layer with {theirs}: "
+            "use that layer's own mask, step[layer].mask"
+        )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from attn.bias._steps import note_window
 from attn.cache import _checks as checks
 from attn.cache._store import Quantization, Store, quantization_of
 from attn.cache._write import Cache
@@ -65,6 +66,7 @@ def allocate(kinds: list[LayerKind], page_size: int, dtype: torch.dtype, device:
     for layer, kind in enumerate(kinds):
         own, place = stores[kind], kinds[:layer].count(kind)
         keys = own["key"].layers[place]
+        note_window(kind.window_left, keys.codes if isinstance(keys, QuantizedKV) else keys)
         values = _first_features(keys, kind.value_dim) if kind.values_in_keys else own["value"].layers[place]
         layers.append(Layer(keys, values, own, place))
     return layers

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from attn.bias import AttentionBias, SequenceMask
-from attn.bias._steps import StepFacts, attach
+from attn.bias._steps import StepFacts, attach, note_window
 from attn.cache._pages import Pages
 from attn.cache._step import Step
 from attn.core.arithmetic import ceil_div
@@ -163,6 +163,7 @@ class Tables:
             else:  # Views of `sent` would differ in alignment, and so compile different kernels.
                 lists = Lists(*map(sent.new_empty, sizes))
         table = page_table.tensor[:sequences]
+        note_window(self.window, table)
         facts = StepFacts(ended=False, q_starts=q_starts, most_rows=most_rows)
         lent = lists.q_starts, lists.slots, table
         attach(facts, *lent)

@@ -239,6 +239,38 @@ def test_the_wrong_mask_or_slots_are_refused():
             cache.append(layer, token, token, step)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("format", [None, "int8"])
+@pytest.mark.parametrize("wider", [None, 9])
+def test_the_mask_of_another_window_is_refused(wider, format, compiled):
+    cache = hybrid(window_left=[5, wider], pages=32, max_length=64, key_format=format, device=DEVICE)
+    own, other, query = cache.allocate(), cache.allocate(), rows([0], DEVICE)
+    for _ in range(14):
+        extend(cache, {own: [1]})
+    extend(cache, {other: [100] * 8})  # into the pages that the first has given back
+    latest = cache, extend(cache, {own: [1]})
+    torch.compiler.reset()
+    attend = torch.compile(attention, backend="aot_eager") if compiled else attention
+    for cache, step in (latest, copy.deepcopy(latest)):
+        for layer, (its, theirs) in enumerate([(wider, 5), (5, wider)]):
+            assert_near(attend(query, *cache[layer], step[layer].mask), query + 1)
+            # Neither an equal band nor a term makes it this layer's table.
+            alike = dataclasses.replace(step[1 - layer].mask, window_left=theirs)
+            for mask in (step[1 - layer].mask, alike, alike + query.new_zeros(1)):
+                with pytest.raises(ValueError, match=f"window_left={its}, but key .* window_left={theirs}"):
+                    attend(query, *cache[layer], mask)
+
+
+def test_the_prefix_mask_of_another_window_is_refused():
+    cache, tree, drafts = hybrid(), TreeAttnMetadata.from_tree_choices([(0,)]), rows([1, 1])
+    extend(cache, {cache.allocate(): [1] * 9})
+    masks = cache.prefix_masks([0], tree)
+    for layer in range(2):
+        assert_near(tree_attention(drafts, drafts, drafts, *cache[layer], tree.attention_bias, masks[layer]), drafts)
+        with pytest.raises(ValueError, match="that layer's own mask"):
+            tree_attention(drafts, drafts, drafts, *cache[layer], tree.attention_bias, masks[1 - layer])
+
+
 @pytest.mark.parametrize("format", [None, INT8])
 def test_a_page_that_was_given_back_shows_nothing_to_its_next_holder(format):
     cache = hybrid(key_format=[format, None], value_format=[format, None], device=DEVICE)
