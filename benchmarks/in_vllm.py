@@ -1,15 +1,18 @@
 """`python -m benchmarks.in_vllm`: vLLM's tokens a second on attn and on its own FlashAttention backend.
 
-vLLM keeps a process's GPU memory, so each backend gets a process of its own. Weights are random.
+Each backend has a process of its own. They start together and then take turns, so that both meet the same clocks.
+Weights are random.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +25,8 @@ from benchmarks.workers import SPAWN
 
 BACKENDS = {"attn": "CUSTOM", "FlashAttention": "FLASH_ATTN"}
 SHAPE = Llama(num_hidden_layers=8, max_position_embeddings=1 << 15)
-ROUNDS = 3
+ROUNDS = 5
+CACHE_BYTES = 4 << 30  # holds the largest load
 OFFLINE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -46,27 +50,11 @@ class Load(NamedTuple):
 
 LOADS = [Load(4, 30000, 64), Load(32, 4096, 64), Load(256, 512, 64), Load(2, 30000), Load(16, 4096), Load(128, 512)]
 
-
-def tokens_a_second(llm: Any, load: Load, vocabulary: int, seed: int) -> float:
-    from vllm import SamplingParams
-
-    generator = torch.Generator().manual_seed(seed)
-    lengths = torch.randint(load.longest // 2, load.longest, (load.requests,), generator=generator).tolist()
-    prompts = [{"prompt_token_ids": torch.randint(vocabulary, (n,), generator=generator).tolist()} for n in lengths]
-
-    def seconds(new_tokens: int) -> float:
-        greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-        start = time.perf_counter()
-        llm.generate(prompts, greedy, use_tqdm=False)
-        return time.perf_counter() - start
-
-    prefill = seconds(1)
-    if load.new_tokens == 1:
-        return sum(lengths) / prefill
-    return load.requests * load.new_tokens / seconds(load.new_tokens)  # the prompts are in the prefix cache now
+_engine: Any = None  # of this process
 
 
-def measure(backend: str, shape: Llama, loads: list[Load], **options: Any) -> dict[str, float]:
+def start(backend: str, shape: Llama, most_requests: int, **options: Any) -> None:
+    global _engine
     os.environ.update(OFFLINE)
     from transformers import LlamaConfig
     from vllm import LLM
@@ -74,18 +62,50 @@ def measure(backend: str, shape: Llama, loads: list[Load], **options: Any) -> di
     from attn.integrations.vllm import register
 
     register()
+    settings = {
+        "dtype": "bfloat16",
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "max_num_seqs": most_requests,
+        # vLLM would otherwise size its cache by the free memory, which the other engine is changing.
+        "kv_cache_memory_bytes": CACHE_BYTES,
+        "gpu_memory_utilization": 0.1,
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+    }
     with tempfile.TemporaryDirectory() as folder:
         LlamaConfig(**shape._asdict(), architectures=["LlamaForCausalLM"]).save_pretrained(folder)
-        settings = {"dtype": "bfloat16", "load_format": "dummy", "skip_tokenizer_init": True}
-        settings["max_num_seqs"] = max(load.requests for load in loads)
-        settings["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-        llm = LLM(folder, attention_backend=backend, **settings | options)
-    rates = {}
-    for number, load in enumerate(loads):
-        seeds = range(number * (ROUNDS + 1), (number + 1) * (ROUNDS + 1))
-        _, *warm = (tokens_a_second(llm, load, shape.vocab_size, seed) for seed in seeds)
-        rates[str(load)] = statistics.median(warm)
-    return rates
+        _engine = LLM(folder, attention_backend=backend, **settings | options).llm_engine
+
+
+def tokens_a_second(load: Load) -> float:
+    """A decoding load is right from its second call, when the prefix cache lets all its requests start together."""
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    generator, vocabulary = torch.Generator().manual_seed(0), _engine.model_config.get_vocab_size()
+    lengths = torch.randint(load.longest // 2, load.longest, (load.requests,), generator=generator).tolist()
+    greedy = SamplingParams(temperature=0, max_tokens=load.new_tokens, ignore_eos=True, detokenize=False)
+    greedy.output_kind = RequestOutputKind.FINAL_ONLY
+    if load.new_tokens == 1:
+        _engine.reset_prefix_cache()
+    for number, length in enumerate(lengths):
+        prompt = torch.randint(vocabulary, (length,), generator=generator).tolist()
+        _engine.add_request(str(number), {"prompt_token_ids": prompt}, greedy.clone())
+    ends = [time.perf_counter()]
+    while _engine.has_unfinished_requests():
+        _engine.step()
+        ends.append(time.perf_counter())
+    if load.new_tokens == 1:
+        return sum(lengths) / (ends[-1] - ends[0])
+    steps = load.new_tokens - 1  # the first token comes from a prefill
+    return load.requests * steps / (ends[-1] - ends[-1 - steps])
+
+
+def take_turns(engines: list[ProcessPoolExecutor], loads: list[Load]) -> Iterator[tuple[Load, list[float]]]:
+    """Each engine's median, after a round that warms up."""
+    for load in loads:
+        _, *rounds = ([each.submit(tokens_a_second, load).result() for each in engines] for _ in range(ROUNDS + 1))
+        yield load, [statistics.median(rates) for rates in zip(*rounds, strict=True)]
 
 
 def main(argv: list[str]) -> None:
@@ -94,15 +114,19 @@ def main(argv: list[str]) -> None:
     out = parser.parse_args(argv).out
     if not torch.cuda.is_available():
         parser.error("needs a GPU, and PyTorch finds none")
-    rates = {}
-    for title, backend in BACKENDS.items():
-        with ProcessPoolExecutor(1, SPAWN) as pool:
-            rates[title] = pool.submit(measure, backend, SHAPE, LOADS).result()
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(rates, indent=1))
-    ours, theirs = rates.values()
-    rows = [[load, f"{ours[load]:.0f}", f"{theirs[load]:.0f}", f"{ours[load] / theirs[load]:.2f}"] for load in ours]
-    print(markdown([["Tokens a second", *BACKENDS, "Ratio"], *rows]))
+    rates, rows = {}, [["Tokens a second", *BACKENDS, "Ratio"]]
+    with contextlib.ExitStack() as stack:
+        engines = [stack.enter_context(ProcessPoolExecutor(1, SPAWN)) for _ in BACKENDS]
+        most = max(load.requests for load in LOADS)
+        pairs = zip(engines, BACKENDS.values(), strict=True)
+        for started in [engine.submit(start, backend, SHAPE, most) for engine, backend in pairs]:
+            started.result()
+        for load, (ours, theirs) in take_turns(engines, LOADS):
+            rates[str(load)] = dict(zip(BACKENDS, (ours, theirs), strict=True))
+            out.write_text(json.dumps(rates, indent=1))  # an interrupted run keeps what it has
+            rows.append([str(load), f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"])
+        print(markdown(rows))
 
 
 if __name__ == "__main__":
