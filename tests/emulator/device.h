@@ -78,6 +78,11 @@ inline float from_e4m3(uint8_t code) {
   const float size = (code & 0x7f) == 0x7f ? NAN : 256 * (float)bits<_Float16>(uint16_t((code & 0x7f) << 7));
   return code & 0x80 ? -size : size;
 }
+inline uint8_t to_e4m3(float x) {
+  const float size = fminf(fabsf(x), 448);
+  const int exponent = ilogbf(fmaxf(size, 0x1p-6f));
+  return x != x ? 0x7f : (signbit(x) ? 0x80 : 0) | 8 * (exponent + 6) + (int)rintf(ldexpf(size, 3 - exponent));
+}
 inline float relu(float x) { return x < 0 ? 0 : x; }
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 template <class T> T* aligned(const void* at) {

@@ -13,6 +13,7 @@ inline void rcp_approx_ftz_f32(float& y, float x) { y = flushed(1 / flushed(x));
 inline void sqrt_approx_ftz_f32(float& y, float x) { y = sqrtf(flushed(x)); }
 inline void rsqrt_approx_ftz_f32(float& y, float x) { y = rsqrtf(flushed(x)); }
 inline void min_NaN_f32(float& y, float a, float b) { y = a != a || a < b ? a : b; }
+inline void max_NaN_f32(float& y, float a, float b) { y = a != a || a > b ? a : b; }
 inline void setp_ne_b32(bool& p, Word a, Word b) { p = a != b; }
 inline void cvt_f32_f16(float& y, uint16_t x) { y = bits<_Float16>(x); }
 inline void cvt_rn_f16_f32(uint16_t& y, float x) { y = to_f16(x); }
@@ -21,6 +22,7 @@ inline void cvt_rn_bf16x2_f32(Word& y, float high, float low) { y = to_bf16(high
 inline void cvt_rn_relu_f16x2_f32(Word& y, float high, float low) { cvt_rn_f16x2_f32(y, relu(high), relu(low)); }
 inline void cvt_rn_relu_bf16x2_f32(Word& y, float high, float low) { cvt_rn_bf16x2_f32(y, relu(high), relu(low)); }
 inline void cvt_rn_f16x2_e4m3x2(Word& y, uint16_t x) { cvt_rn_f16x2_f32(y, from_e4m3(x >> 8), from_e4m3(x)); }
+inline void cvt_rn_satfinite_e4m3x2_f32(uint16_t& y, float high, float low) { y = to_e4m3(high) << 8 | to_e4m3(low); }
 inline void setp_lt_u32(bool& p, Word a, Word b) { p = a < b; }
 inline void selp_u32(Word& y, Word a, Word b, bool p) { y = p ? a : b; }
 inline void lop3_b32(Word& y, Word a, Word b, Word c, int table) {
@@ -77,6 +79,11 @@ inline void st_async_shared__cluster_mbarrier__complete_tx__bytes_v4_f32(Word to
 }
 inline void cp_async_bulk_tensor_4d_shared__cluster_global_mbarrier__complete_tx__bytes(
     Word to, const void* map, int x, int y, int z, int w, Word barrier) {
+  load_box(to, {map, {x, y, z, w}}, barrier);
+}
+inline void createpolicy_fractional_L2__evict_first_b64(unsigned long long& policy) { policy = 0; }
+inline void cp_async_bulk_tensor_4d_shared__cluster_global_mbarrier__complete_tx__bytes_L2__cache_hint(
+    Word to, const void* map, int x, int y, int z, int w, Word barrier, uint64_t) {
   load_box(to, {map, {x, y, z, w}}, barrier);
 }
 inline void cp_async_bulk_tensor_4d_global_shared__cta_bulk_group(

@@ -21,7 +21,7 @@ WGMMA = re.compile(
     r"wgmma\.mma_async\S*\.m64n(?P<width>\d+)k\S*\.(?P<kind>\w+) "
     r"\{(?P<sums>%0).*?\}, (?P<a>\{.*\}|%\d+), (?P<b>%\d+), p(?P<options>.*)"
 )
-KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(const __grid_constant__ (\w+)')
+KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\)\s)?(\w+)\(const __grid_constant__ (\w+)')
 
 
 def operands_in(constraints):

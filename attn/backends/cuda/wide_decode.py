@@ -46,6 +46,12 @@ class WideDecode(Variant):
         return 128 * (self.groups + 1)
 
     @property
+    def piece_columns(self) -> int:
+        """Of a buffer of keys, that are filled and freed together."""
+        in_pieces = self.groups > 1 and self.value_in_key and self.run > 0
+        return self.features.value_dim // self.groups if in_pieces else self.features.head_dim
+
+    @property
     def stage_bytes(self) -> int:
         value_dim = 0 if self.value_in_key else self.features.value_dim
         return tile_bytes(self.block_keys, self.features.head_dim) + tile_bytes(self.block_keys, value_dim)
@@ -63,6 +69,7 @@ class WideDecode(Variant):
 
     def constants(self) -> dict[str, object]:
         constants = super().constants() | {"groups": self.groups, "split_bytes": _SPLIT_BYTES}
+        constants["piece_columns"] = self.piece_columns
         del constants["key"], constants["value"]
         return constants | self.key.constants("key") | self.value.constants("value")
 

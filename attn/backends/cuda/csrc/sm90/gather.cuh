@@ -7,7 +7,8 @@
 
 constexpr int GATHERERS = 4 * LANES, ROWS_AT_ONCE = GATHERERS / 8;
 
-// What a thread has written, and what it will have once its copies land: two arrivals. The reader must fence.
+// What a thread has written, and what it will have once its copies land. The reader must fence.
+constexpr int GATHERED_ARRIVALS = 2;
 template <int N> DEV void publish_gathered(Pipeline<N>& pipeline, u32 step) {
   ptx::arrive_after_copies(pipeline.barrier(step));
   pipeline.publish(step);

@@ -18,7 +18,7 @@ struct KeyTables {
 template <class KvTile, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> struct BlockGatherer : KeyTables {
   static constexpr int ROWS = KvTile::ROWS / GATHERING_WARPS, EACH = ceil_div(ROWS, LANES);
   static constexpr bool CODED = FORMAT != ELEMENT, BY_KEY = GROUPS > 0, BY_HEAD = CODED && !BY_KEY;
-  static constexpr int ARRIVALS = (CODED ? 1 : 2) * GATHERING_WARPS * LANES;  // that fill a buffer
+  static constexpr int ARRIVALS = (CODED ? 1 : GATHERED_ARRIVALS) * GATHERING_WARPS * LANES;  // that fill a buffer
   // Columns in 16 bytes, and the lanes that take a row. Codes need fewer, or two would meet in the same banks.
   static constexpr int PIECE = CODED ? 16 : 8, ABREAST = CODED ? 4 : 8;
   static constexpr int PIECES = ceil_div(KvTile::COLUMNS, ABREAST * PIECE);  // of each lane in a row

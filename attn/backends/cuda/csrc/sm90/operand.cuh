@@ -21,6 +21,11 @@ struct Slice {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
       ptx::tma_load(map, box(row, column + c), address(tile) + Tile::offset(to_row, c), barrier);
   }
+  // The same for some of the columns of rows that are read only once, and so may leave L2 first.
+  template <class Tile> DEV void load_columns(Tile& tile, u32 barrier, int first, int end, int to_row) const {
+    UNROLL for (int c = first; c < end; c += CHUNK)
+      ptx::tma_load_once(map, box(0, c), address(tile) + Tile::offset(to_row, c), barrier);
+  }
   template <class Tile> DEV void prefetch(int row, int column = 0) const {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c));
   }

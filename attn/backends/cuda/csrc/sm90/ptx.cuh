@@ -85,6 +85,12 @@ DEV void tma_load(const TensorMap& map, int4 at, u32 to, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
 }
+DEV void tma_load_once(const TensorMap& map, int4 at, u32 to, u32 barrier) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%5], [%0, {%1, %2, %3, %4}], [%6], %7;" ::BOX(map, at), "r"(to), "r"(barrier), "l"(policy) : "memory");
+}
 DEV void tma_prefetch(const TensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::BOX(map, at) : "memory");
 }

@@ -9,13 +9,18 @@
 //
 //     first group     S0   softmax   P0 V0             P1 V1   S2   softmax
 //     second group         S1        P0 V0, softmax    P1 V1        S3
+//
+// Such keys leave room for only two buffers, so the products would wait for each load. A buffer is therefore filled and
+// freed in PIECES, from its last columns to its first, which is the order in which they are last read.
 #include "common/epilogue.cuh"
 #include "common/split_rows.cuh"
 #include "sm90/gather.cuh"
 
 constexpr int ROWS = GROUP_ROWS, OWN_COLUMNS = VALUE_DIM / GROUPS, CONSUMER_THREADS = 4 * LANES * GROUPS;
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;  // with two groups
+constexpr int PIECES = ceil_div(HEAD_DIM, PIECE_COLUMNS);
 constexpr int COMBINING_THREADS = 256;
+static_assert(PIECES == 1 || VALUE_IN_KEY && RUN > 0 && PIECE_COLUMNS == OWN_COLUMNS, "one group frees each");
 
 struct Cache {
   Operand rows;
@@ -64,7 +69,7 @@ struct Shared {
   float2 of_rows[GROUPS][GROUPS > 1 ? ROWS / 2 : 1];  // the maxima that come with them, and at the end the sums
   KeyFacts facts[STAGES];
   Split splits[2];  // one with no rows ends the queue
-  Pipeline<STAGES> kv_pipeline;
+  Pipeline<STAGES> kv_pipelines[PIECES];  // the last is of `facts` too
   Pipeline<2> split_pipeline;
   Pipeline<1> q_pipeline, from_group[GROUPS];
   Keys::Scratch scratch;
@@ -134,7 +139,7 @@ struct Lookup {
 };
 
 DEV void fill_block(Shared& shared, Lookup& lookup, u32 step) {
-  const u32 stage = shared.kv_pipeline.reserve(step);
+  const u32 stage = shared.kv_pipelines[0].reserve(step);
   KeyGather::start(shared.k[stage], lookup.key);
   if constexpr (!VALUE_IN_KEY) Gather<VTile>::start(shared.v[stage], lookup.value);
   if (TOP_K && lane() % 8 < KeyGather::EACH) shared.facts[stage].present[KeyGather::own_row()] = lookup.key;
@@ -143,7 +148,7 @@ DEV void fill_block(Shared& shared, Lookup& lookup, u32 step) {
     if (lane() == 0) shared.facts[stage].missing_page[threadIdx.x / LANES % 4] = missing;
   }
   if constexpr (KEY_FORMAT != ELEMENT) lookup.advance(), KeyGather::convert(shared.k[stage]);
-  publish_gathered(shared.kv_pipeline, step);
+  publish_gathered(shared.kv_pipelines[0], step);
   if constexpr (KEY_FORMAT == ELEMENT) lookup.advance();
 }
 
@@ -169,16 +174,20 @@ DEV void fill_block(Shared& shared, Runs& runs, u32 step) {
   const Slice k = p.k.rows.slice(head, start, rows), v = p.v.rows.slice(head, start, rows);
   runs.key += BLOCK_KEYS, runs.read_page();
 
-  const u32 stage = shared.kv_pipeline.reserve(step), barrier = shared.kv_pipeline.barrier(step);
   const u32 missing = __any_sync(ALL_LANES, !exists);
-  if (lane() == 0) (u32&)shared.facts[stage].missing_page = missing;
-  ptx::barrier_expect(lane() == 0, barrier, KTile::BYTES + !VALUE_IN_KEY * VTile::BYTES);
+  UNROLL for (int piece = PIECES - 1; piece >= 0; piece--) {
+    const u32 stage = shared.kv_pipelines[piece].reserve(step), barrier = shared.kv_pipelines[piece].barrier(step);
+    const int first = piece * PIECE_COLUMNS, end = min(first + PIECE_COLUMNS, HEAD_DIM);
+    const u32 bytes = ceil_div(end - first, CHUNK) * BLOCK_KEYS * CHUNK_BYTES + !VALUE_IN_KEY * VTile::BYTES;
+    if (piece == PIECES - 1 && lane() == 0) (u32&)shared.facts[stage].missing_page = missing;
+    ptx::barrier_expect(lane() == 0, barrier, bytes);
 #pragma unroll 1
-  for (int run = 0; run * RUN < BLOCK_KEYS; run++) {
-    const Slice keys = k.of_lane(run), values = VALUE_IN_KEY ? v : v.of_lane(run);
-    if (ptx::elect_one()) {
-      keys.load(shared.k[stage], barrier, 0, 0, run * RUN);
-      if constexpr (!VALUE_IN_KEY) values.load(shared.v[stage], barrier, 0, 0, run * RUN);
+    for (int run = 0; run * RUN < BLOCK_KEYS; run++) {
+      const Slice keys = k.of_lane(run), values = VALUE_IN_KEY ? v : v.of_lane(run);
+      if (ptx::elect_one()) {
+        keys.load_columns(shared.k[stage], barrier, first, end, run * RUN);
+        if constexpr (!VALUE_IN_KEY) values.load_columns(shared.v[stage], barrier, 0, VALUE_DIM, run * RUN);
+      }
     }
   }
 }
@@ -225,6 +234,7 @@ DEV void produce(const Params& p, Shared& shared, const Keys& range) {
 template <int GROUP> struct Consumer {
   using Scores = Accumulator<BLOCK_KEYS>;
   using Probabilities = Packed<BLOCK_KEYS>;
+  static constexpr int COLUMN = (GROUPS - 1 - GROUP) * OWN_COLUMNS;  // of the values
 
   const Params& p;
   Shared& shared;
@@ -275,14 +285,18 @@ template <int GROUP> struct Consumer {
   // Takes the block of step `own_step` as far as its probabilities, which the other group gets too.
   template <class Await>
   DEV Rescale weigh(Probabilities& probs, const Split& split, u32 own_step, int key, int end, Await await_scores) {
-    const u32 stage = shared.kv_pipeline.acquire(own_step);
-    if constexpr (RUN == 0) ptx::fence_async();
+    const u32 stage = Pipeline<STAGES>::stage(own_step);
     Scores scores;
     // Looked up each time, or Q's many descriptors are worked out once and spilled.
-    multiply_transposed(scores, Descriptor((&shared.q)[uniform(0)]), Descriptor(shared.k[stage]));
+    const Descriptor queries((&shared.q)[uniform(0)]);
+    multiply_by_pieces<PIECE_COLUMNS>(scores, queries, Descriptor(shared.k[stage]), [&](int piece) {
+      shared.kv_pipelines[piece].acquire(own_step);
+      if constexpr (RUN == 0) ptx::fence_async();
+    });
     // Under the product, since it reads shared memory.
     const Limits limits = limits_of(split, shared.facts[stage], key);
     await_scores(scores);
+    UNROLL for (int piece = GROUPS; piece < PIECES; piece++) shared.kv_pipelines[piece].release_after_reads(own_step);
     if (key + GROUPS * BLOCK_KEYS >= end) shared.q_pipeline.release(round);
     prepare_scores(scores, split, shared.facts[stage], key, limits);
     Rescale change{false};
@@ -302,13 +316,13 @@ template <int GROUP> struct Consumer {
 
   DEV void start_values(Probabilities& probs, const Rescale& change, bool has_sums) {
     if (change.needed) out.scale_rows(change.factor);
-    const VTile& values = shared.values(shared.kv_pipeline.stage(step));
-    multiply_add(out, probs, Descriptor(values, 0, GROUP * OWN_COLUMNS), has_sums);
+    const VTile& values = shared.values(Pipeline<STAGES>::stage(step));
+    multiply_add(out, probs, Descriptor(values, 0, COLUMN), has_sums);
   }
   DEV void finish_values(Probabilities& probs) {
     await(out);
     probs.pin();
-    shared.kv_pipeline.release_after_reads(step++);
+    shared.kv_pipelines[PIECES > 1 ? COLUMN / PIECE_COLUMNS : 0].release_after_reads(step++);
   }
 
   // From each warp to the same warp of the other group. They write probabilities in turn, so one buffer serves both.
@@ -395,7 +409,7 @@ template <int GROUP> struct Consumer {
         ptx::store(writes && !whole, &partials[own_row(half)].max, softmax.max[half], softmax.whole_sum(half));
       }
     }
-    constexpr int COLUMN = GROUP * OWN_COLUMNS, OUT_BYTES = OUT_TYPE == FLOAT32 ? 4 : 2;
+    constexpr int OUT_BYTES = OUT_TYPE == FLOAT32 ? 4 : 2;
     if (whole)
       store_rows<OUT_TYPE>(out, factor, exists, [&](int half) {
         return p.out.at(rows[half].head, rows[half].in_tensor) + OUT_BYTES * COLUMN;
@@ -411,8 +425,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_wide_decode(const 
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
-    shared.kv_pipeline.init(RUN > 0 ? 1 : 2 * GATHERERS, CONSUMER_THREADS);
-    shared.q_pipeline.init(2 * GATHERERS, 4 * GROUPS);
+    for (auto& pipeline : shared.kv_pipelines)
+      pipeline.init(RUN > 0 ? 1 : GATHERED_ARRIVALS * GATHERERS, PIECES > 1 ? 4 * LANES : CONSUMER_THREADS);
+    shared.q_pipeline.init(GATHERED_ARRIVALS * GATHERERS, 4 * GROUPS);
     shared.split_pipeline.init(GATHERERS, THREADS);
     for (auto& pipeline : shared.from_group) pipeline.init(4 * LANES, 4 * LANES);
   }
