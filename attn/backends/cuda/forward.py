@@ -1,5 +1,6 @@
 """Launches Hopper's forward kernel."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Refusal
-from attn.backends.cuda import block_lists, forward_tiles, key_splits, launch, params, timeline
+from attn.backends.cuda import block_lists, forward_tiles, key_copies, key_splits, launch, params, timeline
 from attn.backends.cuda.codings import codings
 from attn.backends.cuda.forward_tiles import WIDEST, Forward, half_of
 from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
@@ -44,15 +45,16 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         if features.head_dim <= WIDEST:
             splits = key_splits.count(part, outputs, features, shape, groups * GROUP_ROWS)
         branch = functools.partial(_branch, part, outputs._replace(out=out), splits)
-        switch((groups, later(bool, splits - 1)), branch)
+        switch((groups, later(bool, splits - 1), gathers(part) and key_copies.pays(part, shape)), branch)
 
 
-def _branch(problem: Problem, outputs: Outputs, splits: int, choice: tuple[int, bool]) -> None:
-    warpgroups, is_split = choice
+def _branch(problem: Problem, outputs: Outputs, splits: int, choice: tuple[int, bool, bool]) -> None:
+    warpgroups, is_split, may_copy = choice
     outline = outputs.out.dtype, problem.sinks is not None, problem.mask.page_size, problem.sums_many_keys
     gathered = tuple(filter(None, codings(problem))) if gathers(problem) else ()
     variant = forward_tiles.choose(params.features_of(problem), warpgroups, *outline, gathered)
     if not is_split:
+        variant = dataclasses.replace(variant, copied=may_copy)
         return _launch(problem, timeline.instrumented(variant), 1, outputs)
     variant = forward_tiles.with_splits(variant)
     key_splits.combined(problem, outputs, variant, splits, functools.partial(_launch, problem, variant, splits))
@@ -62,7 +64,9 @@ def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -
     query, key, value, mask = problem[:4]
     batches, rows, groups, heads, head_dim = query.shape
     features = params.features_of(problem)
-    kv_rows = 0 if variant.gathered else variant.page_run or variant.block_keys
+    if variant.copied:
+        key, value = key_copies.copies(problem, variant)
+    kv_rows = 0 if variant.gathered and not variant.copied else variant.page_run or variant.block_keys
     box_rows = {"q": GROUP_ROWS, "k": kv_rows, "v": kv_rows, "out": WARP_ROWS if variant.staging_columns else 0}
     operands = query, key, value, outputs.out
     ranks = [

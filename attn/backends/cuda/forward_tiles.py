@@ -1,6 +1,7 @@
 """The forward kernel's variants, and the rules that choose one from a problem's shape."""
 
 import dataclasses
+import functools
 import math
 
 import torch
@@ -35,6 +36,7 @@ class Forward(Variant):
     paged: bool = False
     page_run: int = 0  # rows that one load takes from a page
     gathered: tuple[Coding, ...] = ()  # K's and V's, where TMA cannot bring them
+    copied: bool = False  # they are gathered once, by a kernel before this one
     groups: int = 2  # of consumer warps
     block_keys: int = 128
     stages: int = 2
@@ -68,7 +70,8 @@ class Forward(Variant):
 
     def constants(self) -> dict[str, object]:
         key, value = self.gathered or [Coding(self.features.element)] * 2
-        return super().constants() | {"gathered": bool(self.gathered)} | key.constants("key") | value.constants("value")
+        gathers = bool(self.gathered) and not self.copied
+        return super().constants() | {"gathered": gathers} | key.constants("key") | value.constants("value")
 
 
 def half_of(width: int) -> int:
@@ -149,6 +152,7 @@ def groups_for(features: Features, shape: Shape) -> int:
     return later(_quicker_groups, shape)
 
 
+@functools.lru_cache(maxsize=256)
 def _quicker_groups(shape: Shape) -> int:
     def cost(groups: int, rate: float) -> float:
         rows = groups * GROUP_ROWS

@@ -5,6 +5,7 @@ import torch
 
 import attn
 from attn import QuantizedKV, ops
+from attn.backends.cuda import key_copies
 from tests.conformance.test_bad_tables import as_on_a_gpu
 from tests.harness import DEVICE, Case, check
 from tests.harness.recipes import as_is, by, check_recipe
@@ -35,6 +36,12 @@ RECIPES = {
 def several_tiles_for_each_block():
     with ops.sparing_sms(128 if DEVICE.type == "cuda" else 0):
         yield
+
+
+@pytest.fixture(autouse=True, params=["gathered", "copied"])
+def way(request, monkeypatch):
+    """Only a long prefill would be copied."""
+    monkeypatch.setattr(key_copies, "pays", lambda *_: request.param == "copied")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,12 +9,14 @@
 // add up their halves of the scores, and from there on each goes as if the head were its half.
 //
 // K and V are GATHERED where TMA cannot bring them. All four producer warps then take part, beside their other work.
+// If many tiles read the same keys, a kernel before this one gathers them instead, and they come COPIED.
 //
 // Where few queries would leave the GPU idle, each tile takes one of several SPLITS of the keys, and a second kernel
 // combines them.
 #include "common/combine.cuh"
 #include "common/key_facts.cuh"
 #include "sm90/gathered_blocks.cuh"
+#include "sm90/key_copies.cuh"
 #include "sm90/query_tile.cuh"
 
 constexpr int BLOCKS_IN_A_SUM = LONG_SUM / BLOCK_KEYS;
@@ -69,32 +71,44 @@ DEV int first_key(const Params& p, const Tile& tile, int block) {
 
 // The producer warps
 
-// K or V for one tile, with zeros for the first `erased` keys. Pages are fetched in runs of PAGE_RUN rows, one run a
-// lane. Calls `on_missing` before it hands on a block whose table names no page.
+// K or V for one tile, with zeros for the first `erased` keys. Pages come in runs of PAGE_RUN rows, of which each lane
+// looks one up, a block ahead. Calls `on_missing` before it hands on a block whose table names no page.
 template <class KvPipeline, class KvTile, class OnMissing>
 DEV void load_blocks(const Params& p, const Operand& from, KvPipeline& pipeline, KvTile* tiles, u32& step,
                      const Tile& tile, RowEraser& eraser, int erased, Timeline& timeline, OnMissing on_missing) {
   const Range keys = tile.sequence.keys;
-  const Slice slice = from.slice(tile.kv_head, keys.start, keys.length);
-  for (int block = uniform(tile.blocks) - 1; block >= 0; block--, step++) {
-    const int first = first_key(p, tile, block);
-    if constexpr (PAGE_RUN == 0) {
+  const auto slice = [&](int batch, int start, int length) {
+    return from.slice({batch, tile.kv_head.group, tile.kv_head.index}, start, length);
+  };
+  int block = uniform(tile.blocks) - 1;
+  if constexpr (PAGE_RUN == 0) {
+    const Slice whole = slice(COPIED && PAGED ? tile.sequence.index : tile.kv_head.batch, keys.start, keys.length);
+    for (; block >= 0; block--, step++) {
+      const int first = first_key(p, tile, block);
       eraser.fill(pipeline, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
         timeline.mark(LOAD);
-        if (ptx::elect_one()) slice.load(to, barrier, first);
+        if (ptx::elect_one()) whole.load(to, barrier, first);
         timeline.mark(WAIT);
       });
-    } else {
-      const int row = lane() * PAGE_RUN, key = first + row;
+    }
+  } else {
+    int key, rows, page;
+    const auto look_up = [&](int of_block) {
+      key = first_key(p, tile, of_block) + lane() * PAGE_RUN;
       // A listed block may start some pages before the window, and those may have been freed.
       const bool is_seen = !(LISTED && LEFT_BOUND) || key + PAGE_RUN > p.mask.band(tile.sequence).seen().start;
-      const int rows = row < BLOCK_KEYS && is_seen ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
-      bool missing;
-      const Head head = {p.pages.holding(tile.sequence.index, key, rows > 0, missing), tile.kv_head.group,
-                         tile.kv_head.index};
+      rows = lane() * PAGE_RUN < BLOCK_KEYS && is_seen ? clamp(keys.length - key, 0, PAGE_RUN) : 0;
+      page = rows > 0 ? p.pages.id(tile.sequence.index, key) : 0;
+    };
+    for (look_up(block); block >= 0; block--, step++) {
+      const bool missing = __any_sync(ALL_LANES, !p.pages.exists(page));
       if (missing) on_missing();
+      const Slice own = slice(missing ? 0 : page, p.pages.size.remainder(key), rows);
+      if (block > 0) look_up(block - 1);
       eraser.fill(pipeline, tiles, step, block == 0 ? erased : 0, [&](KvTile& to, u32 barrier) {
-        if (row < BLOCK_KEYS) from.slice(head, p.pages.size.remainder(key), rows).load(to, barrier, 0, 0, row);
+#pragma unroll 1
+        for (int run = 0; run * PAGE_RUN < BLOCK_KEYS; run++)
+          if (const Slice one = own.of_lane(run); ptx::elect_one()) one.load(to, barrier, 0, 0, run * PAGE_RUN);
       });
     }
   }
