@@ -4,10 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Protocol
 
-from torch import Tensor
-
 from attn.core.blockscaled import KeyBlocks, QueryRows
-from attn.core.mask import MaskSpec
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem, Tangents
 from attn.core.target import Target
 
@@ -50,10 +47,10 @@ class Fp8Kernels(Protocol):
 
     def quantize_keys(self, problem: Problem, blocks: KeyBlocks) -> None: ...
 
-    def quantize_queries(self, query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None: ...
+    def quantize_queries(self, problem: Problem, blocks: KeyBlocks, rows: QueryRows) -> None: ...
 
-    def attend(self, problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outputs) -> None:
-        """Reads only the shapes of the problem's own Q, K and V."""
+    def attend(self, problem: Problem, rows: QueryRows | None, blocks: KeyBlocks, outputs: Outputs) -> None:
+        """Reads only the shapes of the problem's own K and V. With no `rows`, it quantizes Q itself."""
 
 
 def no_refusals(_: object) -> Iterable[Refusal]:

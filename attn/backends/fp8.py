@@ -3,12 +3,15 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
-from attn.backends.base import Fp8Kernels, Implementation, Refusal, Spec
+from attn.backends.base import Fp8Kernels, Implementation, Refusal, Spec, no_refusals
 from attn.core import blockscaled
 
 
 def quantizing_first(
-    plain: Implementation, name: str, kernels: Fp8Kernels, own_refusals: Callable[[Spec], Iterable[Refusal]]
+    plain: Implementation,
+    name: str,
+    kernels: Fp8Kernels,
+    own_refusals: Callable[[Spec], Iterable[Refusal]] = no_refusals,
 ) -> Implementation:
     def refusals(spec: Spec) -> Iterator[Refusal]:
         yield from _shared_refusals(spec)
@@ -17,12 +20,10 @@ def quantizing_first(
 
     def prepare(spec: Spec) -> None:
         assert spec.precision is not None
-        query, key, value, mask = spec.problem[:4]
+        _, key, value, mask = spec.problem[:4]
         blocks = blockscaled.empty_key_blocks(key, value, mask, spec.precision)
-        rows = blockscaled.empty_query_rows(query, blocks.keys.dtype)
         kernels.quantize_keys(spec.problem, blocks)
-        kernels.quantize_queries(query, blocks, mask, rows)
-        kernels.attend(spec.problem, rows, blocks, spec.outputs)
+        kernels.attend(spec.problem, None, blocks, spec.outputs)
 
     return dataclasses.replace(plain, name=name, prepare=prepare, refusals=refusals, fp8=kernels)
 

@@ -52,7 +52,6 @@ class KeyBlocks(NamedTuple):
     values: Tensor  # [B, G, Hk, slots, Kv, BLOCK], with each 16 keys in the order 0 1 8 9 2 3 10 11 ...
     scales: Tensor  # [2, B, G, Hk, slots]: K's, then V's
     centres: Tensor  # [sequences, G, Hk, K], rotated
-    rotation: Tensor  # the square matrix of 1 and -1, in the dtype of K
 
 
 class QueryRows(NamedTuple):
@@ -71,7 +70,6 @@ def empty_key_blocks(key: Tensor, value: Tensor, mask: MaskSpec, precision: str)
         key.new_empty(*slots, value.shape[-1], BLOCK, dtype=torch.float8_e4m3fn),
         key.new_empty(2, *slots, dtype=torch.float32),
         key.new_empty(sequences, groups, heads, head_dim, dtype=torch.float32),
-        key.new_empty(*2 * [min(head_dim, WIDEST_ROTATION)]),
     )
 
 

@@ -39,7 +39,7 @@ def _quantize_keys(kernels: Fp8Kernels, spec: Spec, blocks: KeyBlocks, rows: Que
 
 
 def _quantize_queries(kernels: Fp8Kernels, spec: Spec, blocks: KeyBlocks, rows: QueryRows) -> None:
-    kernels.quantize_queries(spec.problem.query, blocks, spec.problem.mask, rows)
+    kernels.quantize_queries(spec.problem, blocks, rows)
 
 
 def _attend(kernels: Fp8Kernels, spec: Spec, blocks: KeyBlocks, rows: QueryRows) -> None:

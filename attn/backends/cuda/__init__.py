@@ -15,7 +15,6 @@ from attn.backends.cuda.sm80 import forward as sm80_forward
 from attn.backends.cuda.sm80 import tiles as sm80_tiles
 from attn.backends.cuda.variants import DTYPES
 from attn.backends.fp8 import quantizing_first
-from attn.backends.triton.common import availability
 from attn.core.bound_tensor import VECTOR_BYTES, row_alignment
 from attn.core.target import Target
 from attn.jit import nvrtc
@@ -143,11 +142,6 @@ def _wide_refusals(spec: Spec) -> Iterator[Refusal]:
         yield from wide_decode.refusals(spec.problem, spec.outputs)
 
 
-def _quantizer_refusals(spec: Spec) -> Iterator[Refusal]:
-    if spec.target.arch == "sm_90":  # any other machine has been refused already
-        yield from availability.machine_refusals(spec.target)
-
-
 TILED = Implementation(
     backend="cuda_tiled",
     name="cuda_tiled",
@@ -166,7 +160,7 @@ TILED_SM80 = dataclasses.replace(
     refusals=_sm80_refusals,
     built_for=lambda target: target.capability != 90,
 )
-FP8 = quantizing_first(TILED, "cuda_fp8", fp8, _quantizer_refusals)
+FP8 = quantizing_first(TILED, "cuda_fp8", fp8)
 DECODE = Implementation(
     backend=decoding.BACKEND,
     name="cuda_decode",

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from attn.backends.cuda import wgmma
+from attn.backends.cuda.quantize import FORMAT_CONSTANTS
 from attn.backends.cuda.variants import (
     BOOKKEEPING_BYTES,
     CHUNK,
@@ -16,12 +17,15 @@ from attn.backends.cuda.variants import (
 from attn.core.blockscaled import BLOCK
 from attn.jit import compiler
 
+WIDEST_RAW = 128  # of Q and of V. Beside wider ones, the kernel has no registers to quantize Q.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ForwardFp8(Variant):
     FILE = "sm90/forward_fp8.cu"
 
     integer_scores: bool = False
+    raw_queries: bool = False  # it quantizes Q itself
     out_type: torch.dtype = torch.bfloat16
     sinks: bool = False
     groups: int = 2  # of consumer warps
@@ -49,6 +53,9 @@ class ForwardFp8(Variant):
     def product_widths(self) -> tuple[()]:
         return ()
 
+    def constants(self) -> dict[str, object]:
+        return super().constants() | FORMAT_CONSTANTS
+
     def source(self) -> compiler.Source:
         plain = super().source()
         value_dim = self.features.value_dim
@@ -56,11 +63,14 @@ class ForwardFp8(Variant):
         return plain._replace(files={**plain.files, "wgmma_fp8.cuh": wgmma.fp8_header(widths)})
 
 
-def choose(features: Features, integer_scores: bool, out_type: torch.dtype, sinks: bool) -> ForwardFp8:
+def choose(
+    features: Features, integer_scores: bool, out_type: torch.dtype, sinks: bool, raw_queries: bool = False
+) -> ForwardFp8:
     widest = max(features.head_dim, features.value_dim)
     return ForwardFp8(
         features=features,
         integer_scores=integer_scores,
+        raw_queries=raw_queries,
         out_type=out_type,
         sinks=sinks,
         groups=3 if widest == 64 and not features.softcap else 2,

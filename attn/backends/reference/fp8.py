@@ -38,7 +38,6 @@ def _step(function: Callable[..., None]) -> Callable[..., None]:
 def quantize_keys(problem: Problem, blocks: KeyBlocks) -> None:
     _, key, value, mask = problem[:4]
     blocks.centres.zero_()
-    blocks.rotation.copy_(_rotation(len(blocks.rotation), key.device))
     for sequence, (queries, (start, length), offset) in enumerate(problem.read_tables()):
         if length == 0:
             continue
@@ -48,7 +47,7 @@ def quantize_keys(problem: Problem, blocks: KeyBlocks) -> None:
         rows = slice(start + seen.start, start + seen.stop)
         keys, values = (tensor[batch, rows].movedim(0, 2).float() for tensor in (key, value))
         if seen:
-            keys = _rotate(keys, blocks.rotation)
+            keys = _rotate(keys)
             blocks.centres[sequence] = centre = _centre(keys)
             keys = keys - centre[..., None, :]
         keys, values = _in_blocks(keys, seen, length), _in_blocks(values, seen, length)[..., _STORED_KEYS, :].mT
@@ -58,17 +57,24 @@ def quantize_keys(problem: Problem, blocks: KeyBlocks) -> None:
 
 
 @_step
-def quantize_queries(query: Tensor, blocks: KeyBlocks, mask: MaskSpec, rows: QueryRows) -> None:
+def quantize_queries(problem: Problem, blocks: KeyBlocks, rows: QueryRows) -> None:
+    query, mask = problem.query, problem.mask
     centres = blocks.centres.repeat_interleave(query.shape[3] // blocks.centres.shape[2], 2)
     for sequence, (start, length) in enumerate(query_spans(mask, len(centres), query.shape[1])):
         batch, own = 0 if mask.packed else sequence, slice(start, start + length)
-        rotated = _rotate(query[batch, own].movedim(0, 2).float(), blocks.rotation)
+        rotated = _rotate(query[batch, own].movedim(0, 2).float())
         rows.codes[batch, :, :, own], rows.terms[batch, :, :, own, 0] = _encode(rotated, rows.codes.dtype)
         rows.terms[batch, :, :, own, 1] = (rotated * centres[sequence, :, :, None]).sum(-1)
 
 
+def attend(problem: Problem, rows: QueryRows | None, blocks: KeyBlocks, outputs: Outputs) -> None:
+    if rows is None:
+        quantize_queries(problem, blocks, rows := blockscaled.empty_query_rows(problem.query, blocks.keys.dtype))
+    _attend(problem, rows, blocks, outputs)
+
+
 @_step
-def attend(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outputs) -> None:
+def _attend(problem: Problem, rows: QueryRows, blocks: KeyBlocks, outputs: Outputs) -> None:
     by_band = places_by_band(problem)  # which checks the tables, before anything is written
     fill_as_empty(problem, outputs)
     groups, heads = problem.query.shape[2:4]
@@ -142,9 +148,9 @@ def _rotation(width: int, device: torch.device) -> Tensor:
     return signs[:, None] * matrix
 
 
-def _rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    width = len(rotation)
-    return (x.unflatten(-1, (-1, width)) @ rotation.float()).flatten(-2) * width**-0.5
+def _rotate(x: Tensor) -> Tensor:
+    width = min(x.shape[-1], blockscaled.WIDEST_ROTATION)
+    return (x.unflatten(-1, (-1, width)) @ _rotation(width, x.device).float()).flatten(-2) * width**-0.5
 
 
 def _centre(keys: Tensor) -> Tensor:

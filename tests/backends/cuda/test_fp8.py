@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attn.backends.cuda import fp8, fp8_tiles
+from attn.backends.cuda import fp8, fp8_tiles, quantize
 from attn.backends.cuda.variants import SHARED_LIMIT, Features
 from attn.backends.reference import fp8 as emulation
 from attn.core import blockscaled
@@ -12,8 +12,6 @@ from attn.core.problem import Outputs, Problem
 from tests.backends.cuda import without_gpu
 from tests.backends.cuda.compiling import PACKED
 from tests.backends.cuda.test_compile import assert_clean
-from tests.backends.descriptors import garbled_products
-from tests.backends.triton_compile import compile_for
 from tests.harness import DEVICE
 
 
@@ -31,11 +29,13 @@ def quantized(kernels, query, key, value, mask, precision):
     rows = blockscaled.empty_query_rows(query, blocks.keys.dtype)
     for part in (*blocks, *rows):
         part.view(torch.uint8).zero_()
-    kernels.quantize_keys(Problem(query, key, value, mask, 1.0), blocks)
-    kernels.quantize_queries(query, blocks, mask, rows)
+    problem = Problem(query, key, value, mask, 1.0)
+    kernels.quantize_keys(problem, blocks)
+    kernels.quantize_queries(problem, blocks, rows)
     return rows, blocks
 
 
+@pytest.mark.target("sm_90")
 @pytest.mark.parametrize(
     ("batch", "groups", "head_dim", "dtype", "precision", "mask"),
     [
@@ -47,11 +47,7 @@ def quantized(kernels, query, key, value, mask, precision):
     ],
     ids=["dense", "packed", "padded", "offsets", "window"],
 )
-def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask, monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setattr("attn.backends.triton.quantize.kernels.multiprocessors_of", lambda _: 1)  # for runs of heads
-    if DEVICE.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (9, 0)):
-        pytest.skip("needs Hopper's conversions, or the interpreter")
+def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype, precision, mask):
     torch.manual_seed(0)
     inputs = [torch.randn(batch, 300, groups, heads, head_dim).add(1).to(DEVICE, dtype) for heads in (2, 1, 1)]
     inputs[2][:, 128:256] = 0
@@ -61,12 +57,6 @@ def test_the_quantizer_agrees_with_the_emulation(batch, groups, head_dim, dtype,
             assert (part.float() != expected.float()).float().mean() < 2e-3
         else:
             torch.testing.assert_close(part, expected, rtol=1e-4, atol=1e-3)
-
-
-@pytest.mark.parametrize(("blocks", "run"), [(4, 1), (32, 4), (128, 16), (136, 2), (1024, 16)])
-def test_runs_of_heads_fill_the_last_wave(blocks, run):
-    quantizer = pytest.importorskip("attn.backends.triton.quantize.kernels")
-    assert quantizer._quickest_run(blocks, heads=16, longest=16, multiprocessors=132) == run
 
 
 def test_values_lie_in_the_order_in_which_a_thread_holds_probabilities():
@@ -103,8 +93,10 @@ def test_the_kernel_is_told_where_everything_is(monkeypatch):
     ],
     ids=["d128", "d64_softcap", "d256_packed_window"],
 )
-def test_the_kernel_compiles_cleanly(nvrtc, features, integer_scores, out_type):
-    assert_clean(fp8_tiles.choose(features, integer_scores, out_type, sinks=features.softcap))
+def test_the_kernels_compile_cleanly(nvrtc, features, integer_scores, out_type):
+    for raw_queries in {False, features.head_dim <= fp8_tiles.WIDEST_RAW}:
+        assert_clean(fp8_tiles.choose(features, integer_scores, out_type, features.softcap, raw_queries))
+    assert_clean(quantize.choose(features, integer_scores))
 
 
 @pytest.mark.parametrize("head_dim", blockscaled.HEAD_DIMS)
@@ -112,16 +104,3 @@ def test_the_kernel_compiles_cleanly(nvrtc, features, integer_scores, out_type):
 def test_every_choice_fits_shared_memory(head_dim, value_dim):
     features = Features(head_dim=head_dim, value_dim=value_dim)
     assert fp8_tiles.choose(features, False, torch.bfloat16, False).shared_bytes <= SHARED_LIMIT
-
-
-def quantizer_launches(target):
-    x = torch.zeros(1, 300, 1, 2, 128, dtype=torch.bfloat16)
-    yield "packed", lambda: quantized(fp8, x, x, x, packed(0, 130, 300, device="cpu")._replace(left=9), "fp8")
-    yield "dense", lambda: quantized(fp8, x, x, x, MaskSpec(), "fp8")
-
-
-@pytest.mark.slow
-def test_the_quantizer_compiles_cleanly():
-    pytest.importorskip("triton")
-    kernels = compile_for("sm_90", quantizer_launches)
-    assert [(kernel.spilled, garbled_products(kernel.cubin)) for kernel in kernels] == [(0, [])] * 8

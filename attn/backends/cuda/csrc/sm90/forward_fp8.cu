@@ -7,9 +7,12 @@
 //
 // At these rates exponentials would take as long as the products. But a float's bits are nearly its logarithm, so a
 // probability's code is taken straight from its score, and the tensor cores sum what the codes stand for.
+//
+// With RAW_QUERIES each consumer warp quantizes its own rows of Q as it opens a tile, which spares a pass over them.
 #include "common/softmax.cuh"
 #include "sm90/fp8.cuh"
 #include "sm90/query_tile.cuh"
+#include "sm90/rotation.cuh"
 
 constexpr bool WIDE = VALUE_DIM > 128;  // P V has no registers of its own, and borrows the scores'
 constexpr int CONSUMER_REGISTERS = GROUPS == 2 ? 240 : 160, PRODUCER_REGISTERS = GROUPS == 2 ? 24 : 32;
@@ -31,14 +34,9 @@ struct Params {
   Mask mask;
   Schedule schedule;
   Scoring scoring;
-  const float* sinks;
+  const float *centres, *sinks;
   float* lse;
   InPlace in_place;
-};
-
-// q.k = scale * (the codes' product) * (the block's scale) + shift
-struct alignas(8) RowTerms {
-  float scale, shift;
 };
 
 using QTile = ByteTile<BLOCK_QUERIES, HEAD_DIM>;
@@ -110,6 +108,18 @@ DEV void load_queries(const Params& p, Shared& shared) {
     UNROLL for (int i = 0; i < BLOCK_QUERIES; i += LANES)
       to[i + lane()] = i + lane() < rows ? from[i + lane()] : RowTerms{};
     shared.q_pipeline.publish(round);
+  });
+}
+
+DEV const float* centre_of(const Params& p, const Tile& tile) {
+  const int flat_head = tile.sequence.index * p.scoring.heads + tile.head;
+  return p.centres + (i64)p.schedule.heads_per_kv_head.quotient(flat_head) * HEAD_DIM;
+}
+
+DEV void prefetch_queries(const Params& p, Shared& shared) {
+  shared.queue.for_each([&](const Tile& tile, u32) {
+    const Slice rows = p.q.slice(tile.query_head, tile.sequence.queries.start, tile.sequence.queries.length);
+    if (ptx::elect_one()) rows.prefetch<SharedTile<BLOCK_QUERIES, HEAD_DIM>>(tile.row);
   });
 }
 
@@ -209,8 +219,30 @@ struct Consumer {
     if (blocks_left < 0) return false;
     key = uniform(tile->column) + blocks_left * BLOCK_KEYS;
     interior = p.mask.band(tile->sequence).interior(first_row(*tile));
-    shared.q_pipeline.acquire(round);
+    if constexpr (RAW_QUERIES) quantize_queries();
+    else shared.q_pipeline.acquire(round);
     return true;
+  }
+
+  DEV void quantize_queries() {
+    const int first = uniform(warp) * WARP_ROWS;  // afresh, or these addresses are worked out once and spilled
+    const Range queries = tile->sequence.queries;
+    const int rows = tile->sequence.keys.length > 0 ? queries.length - tile->row - first : 0;
+    const bool present[2] = {row_in_warp(0) < rows, row_in_warp(1) < rows};
+    const char* from = p.q.tensor.at(tile->query_head, queries.start + tile->row + first + row_in_warp(0));
+    const RotatedRows rotated(present, [&](int half) { return from + 8 * half * p.q.tensor.row_stride; });
+    const u32 stage = shared.q_pipeline.stage(round);
+    QTile& codes = shared.q[stage];
+    RowTerms own[2];
+    __syncwarp();  // lanes have read the terms that these replace
+    rotated.quantize(centre_of(p, *tile), own, [&](int half, int feature, uint4 sixteen) {
+      (uint4&)codes.bytes[codes.swizzled(first + row_in_warp(half), feature / 2) - address(codes)] = sixteen;
+    });
+    RowTerms* to = shared.row_terms[stage] + first;
+    UNROLL for (int half = 0; half < 2; half++)
+      if (first_column() == 0) to[row_in_warp(half)] = present[half] ? own[half] : RowTerms{};
+    ptx::fence_async();
+    ptx::named_sync(1 + GROUPS + warp / 4, 4 * LANES);
   }
 
   DEV Descriptor<KTile> await_keys() { return shared.k[shared.k_pipeline.acquire(step)]; }
@@ -349,7 +381,7 @@ struct Consumer {
       const RowTotals total = totals.finish(half, LN_2, sink - shift);
       factor[half] = total.inverse, lse[half] = total.lse + shift;
     }
-    shared.q_pipeline.release_after_reads(round - 1);
+    if constexpr (!RAW_QUERIES) shared.q_pipeline.release_after_reads(round - 1);
     const int own = uniform(warp);  // afresh, or staging's addresses are worked out once and spilled
     store_output(out, factor, shared.staging[own], p.out, finished, queries, row);
     store_by_row(p.lse, lse[0], lse[1], p.scoring, p.mask, finished, queries, row);
@@ -376,7 +408,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_forward_fp8(const 
     ptx::set_registers<PRODUCER_REGISTERS>();
     if (warp == 0) schedule_and_load_keys(p, shared, disordered);
     else if (warp == 1) load_values(p, shared);
-    else if (warp == 2) load_queries(p, shared);
+    else if (warp == 2) RAW_QUERIES ? prefetch_queries(p, shared) : load_queries(p, shared);
   } else {
     ptx::set_registers<CONSUMER_REGISTERS>();
     Consumer{p, shared, warp - 4}.run();

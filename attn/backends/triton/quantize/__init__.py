@@ -1,1 +1,0 @@
-"""Makes the 8-bit operands of a call with `precision=`."""
