@@ -11,16 +11,20 @@ import dataclasses
 import sys
 import time
 import traceback
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 import attn
 from attn import QuantizedKV, dispatch
+from attn.backends.cuda import key_copies
 from attn.cache import PagedKVCache, Rope, _run, rope_padded
 from attn.core.dropout import SEED_OFFSET
 from attn.core.prepared import CACHE
 from benchmarks.decode_calls import triton_only
+from benchmarks.patched import Patched
+from tests.api.plain import deterministic
 from tests.harness import DEVICE, GPU, Case, arguments, assert_accurate, make_inputs, oracle
 from tests.harness.case import EMULATED, TARGET
 from tests.harness.catalogue import CACHED, CAUSAL, GROUPED, PACKED, PAGED, SMALL
@@ -131,6 +135,28 @@ def padded_writes():
     ran.add(("write", "cache kernel"))
 
 
+def in_order(function, *given):
+    with deterministic():
+        function(*given)
+
+
+def on_copied_keys(function, *given):
+    with Patched(mock.patch.object(key_copies, "pays", lambda *_: True)):
+        function(*given)
+
+
+def latent():
+    query, cache = random(3, 2, 32, 576), random(15, 64, 1, 576)
+    tables = {"key_lengths": torch.tensor([300, 0, 65]).int(), "block_tables": torch.randperm(15).int().view(3, 5)}
+
+    def attend(query, cache, device):
+        mask = attn.bias.SequenceMask(**{name: each.to(device) for name, each in tables.items()}, page_size=64)
+        cache = cache.to(device)
+        return attn.memory_efficient_attention(query.to(device), cache, cache[..., :512], mask)
+
+    near(attend(query, cache, DEVICE), attend(query.double(), cache.double(), "cpu"), 0.01)
+
+
 def in_triton(function, *given):
     with triton_only():
         function(*given)
@@ -151,6 +177,12 @@ INT4, INT8, FP8 = (
 )
 CODED = DECODE.but(queries=(1, 2), keys=(270 * LONG, 21), kv_heads=2, right=0, cache="paged")
 EIGHT = Case(queries=(130, 1, 0, 300, 77), right=0, heads=2, kv_heads=1, head_dim=128, gradients=())
+ONLY_ON_HOPPER = {
+    "codes": (quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8),
+    "copied_codes": (on_copied_keys, quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8),
+    "ordered": (in_order, passes, WIDE.but(right=0), "cuda_tiled"),
+    "ordered_and_rounded": (in_order, passes, WIDE.but(keys=300), "cuda_tiled"),
+}
 FAMILIES = {
     "cuda_tiled": on(
         "cuda_tiled" if GPU or EMULATED else "reference",
@@ -166,7 +198,7 @@ FAMILIES = {
         **forward_only(pages_of_one=PAGED.but(keys=(70 * LONG, 5, 37), page_size=1)),
         **forward_only(**{"head_dim_512": RAGGED.but(heads=1, head_dim=512)} if HOPPER else {}),
     )
-    | ({"codes": (quantized, CODED.but(queries=(70, 2)), "cuda_tiled", INT8, FP8)} if HOPPER and GPU else {}),
+    | (ONLY_ON_HOPPER if HOPPER and GPU else {}),
     "fp8": {
         "packed_fp8": (eight_bits, EIGHT, "fp8"),
         "dense_int8": (eight_bits, EIGHT.but(queries=133, keys=517, right=None, kv_heads=2), "int8_fp8"),
@@ -206,7 +238,8 @@ FAMILIES = {
         "int8_fp8": (quantized, CODED, "split_k", INT8, FP8),
         "int4": (quantized, CODED.but(head_dim=128), "split_k", INT4, INT4 | {"groups": 2}),
     }
-    | (on(None, mixed=DECODE_PAGED.but(queries=(1, 70, 3, 17, 16), keys=(1204, 90, 0, 17, 300))) if GPU else {}),
+    | (on(None, mixed=DECODE_PAGED.but(queries=(1, 70, 3, 17, 16), keys=(1204, 90, 0, 17, 300))) if GPU else {})
+    | ({"mla": (latent,)} if HOPPER and GPU else {}),
     "cache": {
         "rope": (lambda: paged_writes(0.01, True),),
         "int4_fp8": (lambda: paged_writes(0.03, False, key_format="int4", value_format="fp8_e4m3"),),

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from attn.backends.base import Refusal
-from attn.backends.cuda import backward_tiles, block_lists, division, launch, params, row_passes, timeline
+from attn.backends.cuda import backward_tiles, block_lists, division, launch, params, row_passes, timeline, turns
 from attn.backends.cuda.backward_tiles import Backward
 from attn.backends.cuda.division import Division
-from attn.backends.cuda.variants import GROUP_ROWS, SHARED_LIMIT, WARP_ROWS
+from attn.backends.cuda.variants import WARP_ROWS
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import later, most
 from attn.core.problem import Gradients, OutputGradients, Outputs, Problem
@@ -33,7 +33,7 @@ def backward(
     problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients, deterministic: bool
 ) -> None:
     tile_keys = backward_tiles.choose(params.features_of(problem), saved.out.dtype, False).tile_keys
-    launch_tiles = functools.partial(_launch, problem, saved, deterministic)
+    launch_tiles = functools.partial(_launch, problem, saved, deterministic, tile_keys)
     division.divide(problem, output_gradients, gradients, tile_keys, launch_tiles)
 
 
@@ -41,15 +41,15 @@ def _launch(
     problem: Problem,
     saved: Outputs,
     deterministic: bool,
+    tile_keys: int,
     output_gradients: OutputGradients,
     gradients: Gradients,
     divided: Division,
 ) -> None:
     query, key, value = problem[:3]
     features, dbias, (head_step, splits, shared_keys) = params.features_of(problem), gradients.dbias, divided
-    # Taking turns costs more than the passes that it spares, unless there is only one tile to take them.
-    ordered = deterministic or (most(problem.key_capacity) <= 2 * GROUP_ROWS and not features.listed)
-    variant = backward_tiles.choose(features, saved.out.dtype, shared_keys, dbias is not None, ordered)
+    ordered, rounds = turns.choose(problem, tile_keys, head_step, deterministic)
+    variant = backward_tiles.choose(features, saved.out.dtype, shared_keys, dbias is not None, ordered, rounds)
     variant = timeline.instrumented(variant)
     block_mask, lists = block_lists.list_blocks(problem, variant, variant.tile_keys, variant.block_queries, True)
     bias_sums = None if dbias is None else dbias.new_zeros(*division.bias_sums_shape(dbias.shape), dtype=torch.float32)
@@ -58,10 +58,9 @@ def _launch(
     takes_turns = ordered and (most(problem.key_capacity) > variant.tile_keys or (deterministic and shared_keys))
     counters = launch.tile_counters(problem, always=features.listed or takes_turns)
     schedule = params.schedule(problem, counters, head_step, streamed_bytes, lists, splits)
-    if takes_turns:
-        queries, seen = division.mean_queries(problem), division.seen_by(problem)
-        lengths = queries, seen, head_step, variant.block_queries, launch.multiprocessors(problem)
-        schedule["section"] = later(backward_tiles.heads_abreast, problem.mask.banded, *lengths)
+    if takes_turns and not problem.mask.banded:
+        steps = head_step * ceil_div(division.mean_queries(problem), variant.block_queries)
+        schedule["section"] = later(turns.heads_abreast, steps, launch.multiprocessors(problem))
     fields = {
         "q": params.operand(query, variant.block_queries),
         "k": params.operand(key, variant.block_keys),
@@ -82,11 +81,8 @@ def _launch(
     of_rows = {"sums": dq_sums, "semaphores": dq_semaphores, "has_empty_rows": _may_have_empty_rows(problem)}
     row_pass = row_passes.launcher(variant, problem, saved, output_gradients, gradients, **of_rows)
     row_pass("attn_backward_start")
-    # compute-sanitizer ignores the stride of 0 with which the folded terms are read, and counts twice their bytes.
-    shared_bytes = min(variant.shared_bytes + 16 * variant.block_queries, SHARED_LIMIT)
-    tiles = divided.tiles(problem, variant.tile_keys)
-    launch.launch_persistent(variant, "attn_backward", problem, tiles, fields, shared_bytes)
-    if not ordered:
+    launch.launch_persistent(variant, "attn_backward", problem, divided.tiles(problem, variant.tile_keys), fields)
+    if not rounds:
         row_pass("attn_backward_finish")
     if dbias is not None and bias_sums is not None:
         _finish_bias(problem, variant, bias_sums, dbias)
@@ -112,7 +108,7 @@ def _semaphores_per_head(problem: Problem, rows: int) -> int:
 def _query_scratch(problem: Problem, variant: Backward) -> tuple[params.Fields, params.Fields]:
     """dQ's sums and their semaphores, in one allocation. One tile of keys leaves nothing to sum."""
     batches, rows, groups, heads, _ = problem.query.shape
-    if variant.ordered and most(problem.key_capacity) <= variant.tile_keys:
+    if variant.rounds and most(problem.key_capacity) <= variant.tile_keys:
         return {"rows": rows}, {}
     all_heads, per_head = batches * groups * heads, _semaphores_per_head(problem, rows) if variant.ordered else 0
     sums_bytes = all_heads * rows * (4 * variant.summed_columns)

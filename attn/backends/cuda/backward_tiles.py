@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 
 import torch
 
@@ -17,9 +16,6 @@ from attn.backends.cuda.variants import (
 )
 from attn.core.arithmetic import ceil_div
 
-STEPS_BEHIND = 4
-EVEN_HEADS = 16  # where tiles are alike, more heads abreast only shorten the wait of the first wave
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Backward(Variant):
@@ -29,6 +25,7 @@ class Backward(Variant):
     shared_keys: bool = False  # several tiles add to the same rows of dK and dV, which are float32
     dbias: bool = False
     ordered: bool = False  # tiles add to dQ one after the other
+    rounds: bool = False  # and the last of them rounds the sum
     split: bool = False
     folds_lse: bool = False  # into the product before it
     folds_delta: bool = False
@@ -108,7 +105,12 @@ def splits(features: Features, dbias: bool) -> bool:
 
 @functools.cache
 def choose(
-    features: Features, out_type: torch.dtype, shared_keys: bool, dbias: bool = False, ordered: bool = False
+    features: Features,
+    out_type: torch.dtype,
+    shared_keys: bool,
+    dbias: bool = False,
+    ordered: bool = False,
+    rounds: bool = False,
 ) -> Backward:
     functions = features.softcap or features.score_mod is not None
     plain = features.bias in (Bias.NO_BIAS, Bias.KEY_BIAS) and not (features.gathers or functions or features.dropout)
@@ -121,6 +123,7 @@ def choose(
         splits=shared_keys,
         dbias=dbias,
         ordered=ordered,
+        rounds=rounds,
         split=splits(features, dbias),
         block_queries=128 if narrow and plain else 64,
     )
@@ -133,17 +136,22 @@ def choose(
     clustered = with_fewest_stages(dataclasses.replace(variant, clustered=True))
     variant = clustered if features.head_dim > 2 * CHUNK and variant.split and _fits(clustered) else variant
     has_room = variant.split or features.head_dim + features.value_dim <= 3 * CHUNK
-    if ordered and has_room and variant.dq_columns > CHUNK and variant.dq_columns % CHUNK:  # products of two widths
+    if rounds and has_room and variant.dq_columns > CHUNK and variant.dq_columns % CHUNK:  # products of two widths
         variant = dataclasses.replace(variant, query_registers=variant.query_registers + 16)
     return with_stages(variant)
 
 
 def _folding(variant: Backward, narrow: bool) -> Backward:
-    """Folding the LSE lengthens the one product that a narrow head must wait for. A wide one has few registers."""
+    """Folding the LSE lengthens the one product that a narrow head waits for, which pays only for the narrowest.
+
+    A wide one has few registers.
+    """
     features = variant.features
     raw = features.positive_scale and not (_has_huge_terms(features) or features.softcap or features.alibi)
     folding = dataclasses.replace(
-        variant, folds_lse=raw and not narrow, folds_delta=(raw or narrow) and not features.dropout
+        variant,
+        folds_lse=raw and (not narrow or features.head_dim <= CHUNK // 2),
+        folds_delta=(raw or narrow) and not features.dropout,
     )
     return folding if not variant.split and _fits(folding) else variant
 
@@ -167,12 +175,3 @@ def with_stages(variant: Backward) -> Backward:
         if _fits(deeper):
             variant = deeper
     return variant
-
-
-def heads_abreast(banded: bool, queries: int, seen: int, head_step: int, block_queries: int, blocks: int) -> int:
-    """How many heads an ordered schedule interleaves.
-
-    A tile runs some steps behind the one before it in its head. Unless other heads' tiles fill that time, it waits.
-    """
-    steps = head_step * seen / block_queries / (2 if banded and seen == queries else 1)
-    return max(math.ceil(STEPS_BEHIND * blocks / max(steps, 1)), 1 if banded else EVEN_HEADS)

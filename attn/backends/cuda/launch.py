@@ -58,14 +58,11 @@ def launch(
     driver.launch(kernel, stream_of(problem), blocks, threads, shared, params, **how)
 
 
-def launch_persistent(
-    variant: Variant, name: str, problem: Problem, tiles: int, fields: Fields, shared_bytes: int | None = None
-) -> None:
+def launch_persistent(variant: Variant, name: str, problem: Problem, tiles: int, fields: Fields) -> None:
     cluster = variant.cluster_size
     blocks = cluster * smallest(tiles, max(1, multiprocessors(problem) // cluster) * variant.resident_blocks)
     params = variant.struct("Params").pack(fields)
-    shared_bytes = shared_bytes or variant.shared_bytes
-    launch(variant, name, problem, blocks, variant.threads, shared_bytes, params, cluster=cluster)
+    launch(variant, name, problem, blocks, variant.threads, variant.shared_bytes, params, cluster=cluster)
 
 
 @functools.cache

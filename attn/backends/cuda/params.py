@@ -153,6 +153,7 @@ def divisor(value: int) -> Fields:
     return {"value": value, "magic": terms[0], "shift": terms[1]}
 
 
+@functools.lru_cache(maxsize=1024)
 def _magic_and_shift(value: int) -> tuple[int, int]:
     shift = (value - 1).bit_length()
     return (((1 << shift) - value) << 32) // value + 1, shift

@@ -8,6 +8,7 @@ import torch
 
 from attn.backends.cuda import backward_tiles, forward_tiles
 from attn.backends.cuda.codings import Coding
+from attn.backends.cuda.turns import Turns
 from attn.backends.cuda.variants import SHARED_LIMIT, Bias, Features
 from attn.jit import compiler
 from tests.backends.cuda.compiling import EVERYTHING, FEATURES, PACKED, WIDTHS, assert_no_spills, features_of
@@ -61,10 +62,9 @@ def test_clustered_forward(nvrtc, width, name):
 @each_choice
 def test_backward(nvrtc, widths, name):
     features = features_of(widths, name)
-    for ordered in {not features.listed} | (
-        {False} if EVERYTHING or (name == "plain" and widths[0] % 64 == 0) else set()
-    ):
-        assert_clean(backward_tiles.choose(features, features.element, shared_keys=False, ordered=ordered))
+    every = [Turns(False, False), Turns(True, False), Turns(True, True)][: 1 if features.listed else 3]
+    for turns in every if EVERYTHING or (name == "plain" and widths[0] % 64 == 0) else every[-1:]:
+        assert_clean(backward_tiles.choose(features, features.element, False, False, *turns))
 
 
 @pytest.mark.slow
@@ -76,13 +76,16 @@ def test_backward(nvrtc, widths, name):
         forward_variant(Features(), long_sums=True),
         forward_variant(Features(head_dim=512, value_dim=512)),
         forward_variant(Features(head_dim=512, value_dim=512, left_bound=True, **PACKED), page_size=16),
-        backward_tiles.choose(Features(), torch.float32, shared_keys=True, ordered=True),
-        backward_tiles.choose(Features(bias=Bias.TILED_BIAS), torch.bfloat16, False, dbias=True, ordered=True),
+        backward_tiles.choose(Features(), torch.float32, shared_keys=True, ordered=True, rounds=True),
+        backward_tiles.choose(
+            Features(bias=Bias.TILED_BIAS), torch.bfloat16, False, dbias=True, ordered=True, rounds=True
+        ),
         forward_tiles.with_splits(forward_variant(Features(**PACKED), page_size=16)),
         gathering_variant(128, Coding(torch.bfloat16), Coding(torch.bfloat16)),
         gathering_variant(128, Coding(torch.int8, 1), Coding(torch.float8_e4m3fn)),
         gathering_variant(128, Coding(torch.float8_e4m3fn), Coding(torch.float8_e4m3fn)),
         gathering_variant(256, Coding(torch.float8_e4m3fn), Coding(torch.float8_e4m3fn)),
+        dataclasses.replace(gathering_variant(128, Coding(torch.int8, 1), Coding(torch.float8_e4m3fn)), copied=True),
     ],
     ids=[
         "paged_sinks",
@@ -97,6 +100,7 @@ def test_backward(nvrtc, widths, name):
         "gathered_codes",
         "gathered_fp8",
         "gathered_codes_256",
+        "copied_codes",
     ],
 )
 def test_other_variants(nvrtc, variant):

@@ -8,7 +8,7 @@ import torch
 import attn
 from attn import dispatch
 from attn.backends import cuda
-from attn.backends.cuda import params, timeline
+from attn.backends.cuda import key_copies, key_splits, params, timeline, turns
 from attn.backends.cuda.variants import Bias
 from attn.core.mask import MaskSpec
 from attn.core.prepared import CACHE
@@ -41,6 +41,38 @@ def test_a_divisor_divides(value):
 )
 def test_tma_gets_only_a_bias_that_it_can_read(bias, kind):
     assert params.features_of(PROBLEM._replace(mask=MaskSpec(bias=bias))).bias is kind
+
+
+def outlined(batch, queries, keys, heads, kv_heads=None, **mask):
+    query, key = (
+        QUERY.new_zeros(()).expand(batch, rows, 1, count, 128)
+        for rows, count in ((queries, heads), (keys, kv_heads or heads))
+    )
+    return Problem(query, key, key, MaskSpec(**mask), 0.125)
+
+
+@pytest.mark.parametrize(
+    ("problem", "ordered", "rounds"),
+    [
+        (outlined(1, 40, 77, 2), True, True),  # no tile has another to wait for
+        (outlined(1, 400, 400, 2), False, False),
+        (outlined(40, 400, 400, 16), True, True),
+        (outlined(20, 1000, 1000, 16), True, False),
+        (outlined(2, 8000, 8000, 16), False, False),
+        (outlined(2, 8000, 8000, 16, left=200, right=0), True, True),
+    ],
+)
+def test_tiles_take_turns_unasked_where_their_chain_is_short_for_the_sums(problem, ordered, rounds):
+    assert turns.choose(problem, 128, 1, deterministic=False) == (ordered, rounds)
+    assert turns.choose(problem, 128, 1, deterministic=True).ordered
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "copied"), [(2000, 30000, True), (100, 30000, False), (2000, 70000, False)]
+)
+def test_keys_are_copied_only_for_many_queries_and_into_bounded_memory(queries, keys, copied):
+    shape = key_splits.Shape(queries, keys, 32, True, 132)
+    assert key_copies.pays(outlined(1, queries, keys, 32, 8), shape) is copied
 
 
 def test_spans_survive_the_clock_wrapping():

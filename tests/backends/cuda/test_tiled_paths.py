@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from attn import ops
-from attn.backends.cuda import launch
+from attn.backends.cuda import launch, turns
 from attn.backends.cuda.sm80.tiles import CAPABILITIES
 from attn.core.target import multiprocessors_of
 from tests.api.plain import deterministic
 from tests.harness import DEVICE, Case, check, make_inputs
 from tests.harness.case import TARGET
+from tests.harness.catalogue import SMALL
 
 pytestmark = pytest.mark.target(*(f"sm_{each}" for each in (*CAPABILITIES, 90)))
 
@@ -39,6 +40,15 @@ CASES["everything"] = CASES["everything"].but(gradients=("query", "key", "value"
 SPLIT = {
     "keys": PAGED.but(queries=(20,), keys=(4500,), heads=1, head_dim=64, sinks=True),
     "queries": Case(queries=4200, keys=40, heads=1),
+}
+ORDERED = {
+    "shared_keys": CAUSAL.but(heads=3, kv_heads=1),
+    "packed": PACKED,
+    "split_queries": SPLIT["queries"],
+    "window": CAUSAL.but(queries=700, keys=650, left=100, heads=1),
+    "long_with_empty_rows": CAUSAL.but(queries=700, keys=600, heads=1, head_dim=72),
+    "long_packed": PACKED.but(keys=(640, 7, 200, 0), right=None),
+    "long_clustered": DENSE.but(queries=70, keys=600, heads=1, head_dim=256),
 }
 
 
@@ -74,11 +84,19 @@ def test_heads_summed_in_memory(launched, monkeypatch):
 
 
 @pytest.mark.target("sm_90")
-@pytest.mark.parametrize("case", [CAUSAL.but(heads=3, kv_heads=1), PACKED, SPLIT["queries"]], ids=repr)
-def test_ordered_sums(case, launched, monkeypatch):
+@pytest.mark.parametrize("name", ORDERED)
+def test_ordered_sums(name, launched, monkeypatch):
     monkeypatch.setattr(launch, "multiprocessors_of", lambda device: 8)
     with deterministic():
-        check(case, "cuda_tiled")
+        check(ORDERED[name], "cuda_tiled")
+    assert (launched[-1].ordered, launched[-1].rounds) == (True, not name.startswith("long"))
+
+
+@pytest.mark.target("sm_90")
+@pytest.mark.parametrize("case", [CASES["bias_gradient"], SMALL["overlapping_keys"].but(keys=(300, 5, 170))], ids=repr)
+def test_sums_ordered_for_speed_beside_unordered_ones(case, launched, monkeypatch):
+    monkeypatch.setattr(turns, "_BYTES_FOR_A_TURN", 0)
+    check(case, "cuda_tiled")
     assert launched[-1].ordered
 
 

@@ -90,7 +90,7 @@ class MmaBackward(Variant):
         return (self.staged or self.pairs < 4) * staging_registers(self.block_queries, columns, 32 * self.pairs)
 
     def constants(self) -> dict[str, object]:
-        return super().constants() | {"ordered": False}
+        return super().constants() | {"ordered": False, "rounds": False}
 
 
 @functools.cache

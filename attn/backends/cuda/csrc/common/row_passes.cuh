@@ -42,7 +42,7 @@ template <Dtype TYPE> struct EightValues {
   }
 };
 
-// delta = sum(dout * out) - dlse. Zeroes dQ's sums, or when ORDERED their semaphores.
+// delta = sum(dout * out) - dlse. Zeroes dQ's sums, or when ORDERED their semaphores and what no tile may visit.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(const __grid_constant__ RowParams p) {
   const WarpRows rows(p);
   float delta[2] = {0.f, 0.f};
@@ -62,9 +62,10 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) attn_backward_start(co
     const float total = row_sum(delta[half]);
     if (row >= p.sums.rows) continue;
     if (first_column() == 0) p.delta[index] = p.dlse ? total - p.dlse[index] : total;
-    if constexpr (!ORDERED) p.sums.zero(rows.flat_head, row);
-    else if (p.has_empty_rows)
+    if (ORDERED && !p.has_empty_rows) continue;
+    if constexpr (ROUNDS)
       for (int byte = lane() % 4 * 16; byte < 2 * HEAD_DIM; byte += 64) *(uint4*)(p.dq.at(rows.head, row) + byte) = {};
+    else p.sums.zero(rows.flat_head, row);
   }
   if constexpr (ORDERED) {
     uint2* own = (uint2*)p.semaphores.at(rows.flat_head, 0, 0, 0);

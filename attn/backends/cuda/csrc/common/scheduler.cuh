@@ -63,7 +63,8 @@ struct Schedule {
 
 // ROWS is the height of a tile. With BY_KEYS tiles run over keys, and otherwise over queries.
 // The first block of a cluster claims for all, and tells the others through `Claims`.
-// IN_ORDER, even the first tile is claimed, so that every tile before a claimed one belongs to a running block.
+// IN_ORDER, the last rows come first. Even the first tile is claimed, so that every tile before a claimed one belongs
+// to a running block.
 template <int ROWS, bool BY_KEYS, class Claims, bool IN_ORDER = false> struct Scheduler {
   const Schedule& schedule;
   const Mask& mask;
@@ -82,14 +83,14 @@ template <int ROWS, bool BY_KEYS, class Claims, bool IN_ORDER = false> struct Sc
       heads *= mask.sequences;
       if (id >= heads * row_blocks) return finish();
     }
-    // Section by section, and inside each the rows that a causal mask makes longest first.
+    // Section by section, and unless IN_ORDER, inside each the rows that a causal mask makes longest first.
     const int before_tail = max(heads - (int)((schedule.tail + row_blocks - 1u) / row_blocks), 0);
     const bool in_tail = id >= before_tail * row_blocks;
     const int first = in_tail ? before_tail : (u32)id / (u32)(schedule.section * row_blocks) * schedule.section;
     const u32 rest = id - first * row_blocks;
     const u32 width = in_tail ? heads - first : min(schedule.section, before_tail - first);
     const int rank = rest / width;
-    tile.row = (BY_KEYS ? rank : row_blocks - 1 - rank) * ROWS;
+    tile.row = (BY_KEYS && !IN_ORDER ? rank : row_blocks - 1 - rank) * ROWS;
     name_heads(tile, first + rest - rank * width);
     tile.sequence = mask.sequence(PACKED ? sequence : tile.query_head.batch, disordered);
     return true;

@@ -5,6 +5,11 @@
 #pragma once
 #include "common/ptx.cuh"
 
+DEV bool has_turn(const u32* semaphore, u32 turn) {
+  u32 taken;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(taken) : "l"(semaphore) : "memory");
+  return __all_sync(ALL_LANES, taken >= turn);
+}
 DEV void await_turn(const u32* semaphore, u32 turn) {
   asm volatile("{.reg .pred p; .reg .u32 taken; again: ld.acquire.gpu.global.u32 taken, [%0]; "
                "setp.lt.u32 p, taken, %1; @p bra again;}" ::"l"(semaphore), "r"(turn) : "memory");

@@ -16,8 +16,9 @@
 // Where nothing comes between a product and the subtraction after it, the kernel FOLDS lse and delta into the product.
 //
 // When ORDERED, the tiles of a head add to each block of dQ one after the other, so that the result is repeatable. The
-// first then stores in place of adding, and the last rounds the sum, which spares two passes over it. All go from
-// their last query to their first: under a causal mask they then run abreast, and the short ones never await the long.
+// first then stores in place of adding, which spares a pass over the sums. Where the last ROUNDS the sum that spares
+// another, but slows that tile down. The last keys go first: under a band their tile meets each block of queries sooner
+// than its neighbour does, which then has no need to wait.
 #include "common/gradients.cuh"
 #include "sm90/operand.cuh"
 #include "sm90/sums.cuh"
@@ -32,6 +33,7 @@ constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
 static_assert(!(FOLDS_LSE && TRUE_SCORES) && !(FOLDS_DELTA && (DROPOUT || SPLIT)), "these come between");
 static_assert(!ORDERED || !LISTED, "only a band tells a tile which of its neighbours visit a block");
+static_assert(ORDERED || !ROUNDS, "or no tile is the last");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 
 struct Params {
@@ -58,7 +60,6 @@ struct Shared {
   VTile v[V_STAGES];
   SharedTile<BLOCK_QUERIES, HEAD_DIM> q[Q_STAGES];
   SharedTile<BLOCK_QUERIES, VALUE_DIM> dout[DOUT_STAGES];
-  SharedTile<TILE_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
   Buffers<SharedTile<BLOCK_QUERIES, BLOCK_KEYS>, TILED ? 2 : 0> bias;
   QueryFacts facts[Q_STAGES];
   Buffers<ColumnTerms<BLOCK_QUERIES>, FOLDS_LSE * Q_STAGES> lse_terms;
@@ -75,7 +76,9 @@ struct Shared {
   Pipeline<2> turn_pipeline;  // filled when a block may be added to dQ, and drained when it has been
   TileQueue queue;
   u64 landed;
-  Buffers<DqKeys, CLUSTERED> dq_keys;  // last, where it costs no padding if it is absent
+  Buffers<DqKeys, CLUSTERED> dq_keys;  // here it costs no padding if it is absent
+  // After the terms, of which compute-sanitizer counts twice the bytes: it ignores their stride of 0.
+  SharedTile<TILE_KEYS, BLOCK_QUERIES> ds[DS_STAGES];
 
   DEV auto& pipeline_of_dq_keys() {
     if constexpr (CLUSTERED) return dq_keys_pipeline;
@@ -90,8 +93,8 @@ static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Params) == PARAMS_BYTES, 
 
 // Calls `visit(head, query, is_partial)` for each block of a tile, with the head counted from the tile's first.
 template <class Visit> DEV void for_each_block(const Params& p, const Tile& tile, u32& step, Visit visit) {
-  constexpr int STRIDE = LISTED ? 1 : ORDERED ? -BLOCK_QUERIES : BLOCK_QUERIES;
-  const int first = tile.column + (ORDERED ? (tile.blocks - 1) * BLOCK_QUERIES : 0), end = first + tile.blocks * STRIDE;
+  constexpr int STRIDE = LISTED ? 1 : BLOCK_QUERIES;
+  const int first = tile.column, end = first + tile.blocks * STRIDE;
   int head = 0, at = first;
 #pragma unroll 1
   do {
@@ -216,25 +219,27 @@ DEV void load_bias_and_bits(const Params& p, Shared& shared) {
 }
 
 // Waits for each block's turn, and passes it on once the block has been added. Both take a trip to L2, which the warps
-// that add have no time for. The wait for one block runs under the additions of the last.
+// that add have no time for. The first look at a block's turn runs under the additions of the last.
 DEV void take_turns(const Params& p, Shared& shared) {
   u32 step = 0;
   shared.queue.for_each([&](const Tile& tile, u32) {
-    const u32 turn = tile.row / TILE_KEYS, first_step = step;
+    const u32 turn = MAX_LENGTH - tile.row / TILE_KEYS;
     const Sequence& of = tile.sequence;
+    bool holds = false;      // the last block's turn
     u32* awaited = nullptr;  // by the next tile
     const auto pass_on = [&] {
-      shared.turn_pipeline.reserve(step + 1);
-      if (awaited) end_turn(awaited, turn);
+      if (holds) shared.turn_pipeline.reserve(step + 1);
+      if (holds && awaited) end_turn(awaited, turn);
+      holds = false;
     };
     for_each_block(p, tile, step, [&](int head, int query, bool) {
       const i64 flat_head = p.scoring.flat_head(tile, head);
       u32* semaphore = p.dq_semaphores.at(flat_head, of.index, of.queries.start + query, cta_rank());
       const bool exists = query < of.queries.length;
-      if (exists && query < tile.earlier_end) await_turn(semaphore, turn);
+      if (exists && query >= tile.later_start && !has_turn(semaphore, turn)) pass_on(), await_turn(semaphore, turn);
       shared.turn_pipeline.publish(step);
-      if (step != first_step) pass_on();
-      awaited = exists && query >= tile.later_start ? semaphore : nullptr;
+      pass_on();
+      holds = true, awaited = exists && query < tile.earlier_end ? semaphore : nullptr;
     });
     pass_on();  // before the next tile's first wait, which may depend on it
   });
@@ -410,82 +415,114 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
 // The warps that sum dQ
 
-// A warp's rows of dQ.
-struct QueryRows {
-  const Params& p;
-  const Tile& tile;
-  int head, row;
+// These warps are nearly as busy as the others, and a read of shared memory would queue behind their own additions to
+// global memory. So they keep in registers what each step needs of the tile.
+struct QueryOwner {
+  using DsTile = SharedTile<TILE_KEYS, BLOCK_QUERIES>;
 
-  DEV int count() const { return tile.sequence.queries.length - row; }  // that exist
-  DEV float* sums(int column) const {
-    float* first = p.dq_sums.at(p.scoring.flat_head(tile, head), tile.sequence.queries.start + row);
-    return first + p.dq_sums.offset(cta_rank() * DQ_COLUMNS + column);
+  const Params& p;
+  Shared& shared;
+  Timeline timeline;
+  const int warp;
+
+  u32 step = 0;
+
+  DEV void run() {
+    auto& keys_pipeline = shared.pipeline_of_dq_keys();
+    shared.queue.for_each([&](const Tile& tile, u32 round) {
+      Rows rows = rows_of(round);
+      keys_pipeline.acquire(round);
+      for_each_block(p, tile, step, [&](int head, int query, bool) {
+        timeline.mark(WAIT);
+        shared.ds_pipeline.acquire(step);
+#pragma unroll 1
+        for (int first = 0; first < BLOCK_QUERIES; first += GROUP_ROWS) {
+          const int row = query + first + warp * WARP_ROWS;
+          const Part part{round, first, ORDERED && query < rows.later_start, rows.count - row};
+          if (!ROUNDS || query < rows.earlier_end) {
+            add(part, sums_of(rows, head, row));
+          } else {
+            finish(part, head, row);
+            rows = rows_of(round);  // which had no registers meanwhile
+          }
+        }
+        if constexpr (ORDERED) shared.turn_pipeline.release_after_reads(step);
+      });
+      keys_pipeline.release(round);
+    });
+    shared.ds_pipeline.close(step);
   }
-  template <int N> DEV void finish(const Accumulator<N>& dq, int column) const {
-    const int first = cta_rank() * DQ_COLUMNS + column;
+
+ private:
+  // 64 queries of a block.
+  struct Part {
+    u32 round;
+    int query;      // in the block
+    bool is_first;  // of the tiles that add to them
+    int count;      // of the warp's rows that exist
+  };
+
+  struct Rows {
+    float* sums;
+    int count, earlier_end, later_start;
+  };
+
+  DEV Rows rows_of(u32 round) const {
+    const Tile& tile = shared.queue.taken(uniform(round));
+    const Range queries = tile.sequence.queries;
+    float* sums = p.dq_sums.at(p.scoring.flat_head(tile), queries.start) + p.dq_sums.offset(cta_rank() * DQ_COLUMNS);
+    return {sums, queries.length, tile.earlier_end, tile.later_start};
+  }
+  DEV OwnSums sums_of(const Rows& rows, int head, int row) const {
+    return QuerySums::own(rows.sums + p.dq_sums.head_stride() * head + row * 16, rows.count - row);
+  }
+
+  // dQ goes QUERY_COLUMNS at a time.
+  template <int COLUMN>
+  using Columns = Accumulator<DQ_COLUMNS - COLUMN < QUERY_COLUMNS ? DQ_COLUMNS - COLUMN : QUERY_COLUMNS>;
+  static DEV constexpr bool ends(int column) { return column + QUERY_COLUMNS >= DQ_COLUMNS; }
+
+  // Both are looked up each time: hoisted out of the loop, their many descriptors would spill.
+  DEV Descriptor<DqKeys> keys(const Part& part, int column) { return {shared.keys_for_dq(part.round), 0, column}; }
+  DEV Descriptor<DsTile> dscores(const Part& part) {
+    const u32 stage = shared.ds_pipeline.stage(step);
+    return {shared.ds[ROUNDS ? uniform(stage) : stage], 0, part.query};
+  }
+
+  template <int COLUMN> DEV void await_product(Columns<COLUMN>& dq, const Part& part) {
+    await(dq);
+    timeline.mark(STORE);
+    if (ends(COLUMN) && part.query + GROUP_ROWS == BLOCK_QUERIES) shared.ds_pipeline.release(step);
+  }
+
+  template <int COLUMN = 0> DEV void add(const Part& part, OwnSums own) {
+    Columns<COLUMN> dq;
+    timeline.mark(MULTIPLY);
+    transposed_multiply(dq, dscores(part), keys(part, COLUMN));
+    if constexpr (ORDERED && COLUMN == 0) shared.turn_pipeline.acquire(step);
+    await_product<COLUMN>(dq, part);
+    if (part.is_first) p.dq_sums.store(dq, own, part.count);
+    else if (part.count > 0) p.dq_sums.add(dq, own);
+    if constexpr (!ends(COLUMN)) add<COLUMN + QUERY_COLUMNS>(part, p.dq_sums.plus(own, QUERY_COLUMNS));
+  }
+
+  // The last tile's turn, which rounds the sum. It reads the tile afresh, or its addresses would spill.
+  template <int COLUMN = 0> DEV void finish(const Part& part, int head, int row) {
+    Columns<COLUMN> dq = {};
+    if constexpr (COLUMN == 0) shared.turn_pipeline.acquire(step);
+    if (!part.is_first && uniform(part.count) > 0)
+      p.dq_sums.load(dq, p.dq_sums.plus(sums_of(rows_of(part.round), head, row), COLUMN));
+    timeline.mark(MULTIPLY);
+    transposed_multiply_add(dq, dscores(part), keys(part, COLUMN));
+    await_product<COLUMN>(dq, part);
+    const Tile& tile = shared.queue.taken(uniform(part.round));
+    const int first = cta_rank() * DQ_COLUMNS + COLUMN;
+    const int columns = CLUSTERED ? min(dq.COLUMNS, HEAD_DIM - first) : dq.COLUMNS;
     char* to = p.dq.at(tile.query_head.plus(head), tile.sequence.queries.start + row) + 2 * first;
-    const int columns = CLUSTERED ? min(N, HEAD_DIM - first) : N;
-    store_direct<ELEMENT>(dq, {p.scoring.scale, p.scoring.scale}, to, p.dq.row_stride, count(), columns);
+    store_direct<ELEMENT>(dq, {p.scoring.scale, p.scoring.scale}, to, p.dq.row_stride, part.count, columns);
+    if constexpr (!ends(COLUMN)) finish<COLUMN + QUERY_COLUMNS>(part, head, row);
   }
 };
-
-// Multiplies and adds 64 queries' dQ, QUERY_COLUMNS at a time. Calls `done` when dS is no longer needed.
-template <int COLUMN = 0, class DsTile, class Done>
-DEV void add_query_gradients(const QueryRows& rows, Descriptor<DsTile> ds, const DqKeys& k, bool is_first, bool is_last,
-                             Timeline& timeline, Done done) {
-  constexpr int WIDTH = DQ_COLUMNS - COLUMN < QUERY_COLUMNS ? DQ_COLUMNS - COLUMN : QUERY_COLUMNS;
-  constexpr bool ENDS = COLUMN + WIDTH == DQ_COLUMNS;
-  const QuerySums& sums = rows.p.dq_sums;
-  Accumulator<WIDTH> dq;
-  timeline.mark(MULTIPLY);
-  if constexpr (ORDERED) {
-    dq = {};
-    if (is_last && !is_first && uniform(rows.count()) > 0) sums.load(dq, rows.sums(COLUMN), rows.count());
-    transposed_multiply_add(dq, ds, Descriptor(k, 0, COLUMN));
-  } else {
-    transposed_multiply(dq, ds, Descriptor(k, 0, COLUMN));
-  }
-  // Finding the rows reads shared memory, which is best done under the product. Ordered, there are no registers for it.
-  if constexpr (ORDERED) await(dq);
-  float* const to = rows.sums(COLUMN);
-  const int count = rows.count();
-  if constexpr (!ORDERED) await(dq);
-  timeline.mark(STORE);
-  if constexpr (ENDS) done();
-  if (is_last) rows.finish(dq, COLUMN);
-  else if (is_first) sums.store(dq, to, count);
-  else if (count > 0) sums.add(dq, to, count);
-  if constexpr (!ENDS) add_query_gradients<COLUMN + WIDTH>(rows, ds, k, is_first, is_last, timeline, done);
-}
-
-DEV void sum_query_gradients(const Params& p, Shared& shared, int warp, Timeline timeline) {
-  auto& keys_pipeline = shared.pipeline_of_dq_keys();
-  u32 step = 0;
-  shared.queue.for_each([&](const Tile& tile, u32 round) {
-    keys_pipeline.acquire(round);
-    for_each_block(p, tile, step, [&](int head, int query, bool) {
-      timeline.mark(WAIT);
-      const bool is_first = ORDERED && uniform(query >= tile.earlier_end);
-      const bool is_last = ORDERED && uniform(query < tile.later_start);
-      if constexpr (ORDERED) shared.turn_pipeline.acquire(step);
-      const auto& ds = shared.ds[shared.ds_pipeline.acquire(step)];
-#pragma unroll 1
-      for (int part = 0; part < BLOCK_QUERIES; part += GROUP_ROWS) {
-        // Looked up each time: hoisted out of the loop, K's sixteen descriptors would spill.
-        const DqKeys& k = shared.keys_for_dq(round);
-        // The warp and the tile afresh, for the same reason.
-        const Tile& own = ORDERED ? shared.queue.taken(uniform(round)) : tile;
-        const QueryRows rows{p, own, head, query + part + (ORDERED ? warp_index() % QUERY_WARPS : warp) * WARP_ROWS};
-        add_query_gradients(rows, Descriptor(ds, 0, part), k, is_first, is_last, timeline, [&] {
-          if (part + GROUP_ROWS == BLOCK_QUERIES) shared.ds_pipeline.release(step);
-        });
-      }
-      if constexpr (ORDERED) shared.turn_pipeline.release_after_reads(step);
-    });
-    keys_pipeline.release(round);
-  });
-  shared.ds_pipeline.close(step);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __grid_constant__ Params p) {
   extern __shared__ Shared memory[];
@@ -522,6 +559,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_backward(const __g
     else KeyOwner<false, true>{p, shared, timeline, warp - 8}.run();
   } else {
     ptx::set_registers<QUERY_REGISTERS>();
-    sum_query_gradients(p, shared, warp - 4 - KEY_WARPS, timeline);
+    QueryOwner{p, shared, timeline, warp - 4 - KEY_WARPS}.run();
   }
 }

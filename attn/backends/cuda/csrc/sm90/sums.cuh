@@ -3,6 +3,11 @@
 #include "common/tensor.cuh"
 #include "sm90/tiles.cuh"
 
+// Where a thread's sums of its two rows start. As numbers, or the compiler works each address out from the start.
+struct OwnSums {
+  u64 halves[2];
+};
+
 // dQ while it is being summed: float32 [batch * head][16 columns][row][16]. A row's 16 values lie in the order in
 // which its four lanes hold them, so that a warp adds to 512 bytes in one piece, wherever its sequence starts.
 struct QuerySums {
@@ -11,54 +16,52 @@ struct QuerySums {
   int rows;
 
   DEV i64 offset(int column) const { return (i64)(column / 16) * rows * 16; }
-  DEV float* at(i64 head, int row) const { return data + (head * STRIPS * rows + row) * 16; }
-  DEV float4* own(float* row, int column) const { return (float4*)(row + offset(column)) + lane() % 4; }
+  DEV i64 head_stride() const { return offset(16 * STRIPS); }
+  DEV float* at(i64 head, int row) const { return data + head * head_stride() + (i64)row * 16; }
+  // `first` is at the warp's first row, and `count` of its rows exist. The others borrow the last.
+  static DEV OwnSums own(const float* first, int count) {
+    const auto of = [&](int half) { return (u64)(first + (min(row_in_warp(half), count - 1) * 16 + lane() % 4 * 4)); };
+    return {of(0), of(1)};
+  }
+  DEV OwnSums plus(OwnSums own, int columns) const {
+    for (u64& half : own.halves) half += offset(columns) * sizeof(float);
+    return own;
+  }
 
-  // `to` is at the warp's first row, and `count` of its rows exist. The others hold zeros, and add them to the last.
-  template <int N> DEV void add(const Accumulator<N>& dq, float* to, int count) const {
-    // As numbers, or the compiler works each address out from the start.
-    const auto first = [&](int half) { return (u64)own(to + min(row_in_warp(half), count - 1) * 16, 0); };
-    const auto add_strip = [&](u64& sum, int column, int half) {
-      const int i = column / 2 + 2 * half;
-      if (column + 8 < N) ptx::add_to((float*)sum, dq[i], dq[i + 1], dq[i + 4], dq[i + 5]);
-      else ptx::add_to((float*)sum, dq[i], dq[i + 1]);
-      sum += offset(16) * sizeof(float);
-    };
-    if constexpr (ORDERED && !(SPLIT && BIAS == TILED_BIAS)) {  // each order spills in the other's kernels
-      u64 sums[2] = {first(0), first(1)};
-      UNROLL for (int column = 0; column < N; column += 16)
-        UNROLL for (int half = 0; half < 2; half++) add_strip(sums[half], column, half);
-    } else {
+  // Calls `visit(sums, half, i, next)` for each four of a thread's values: elements i and i + 1, `next` and `next + 1`.
+  template <int N, class Visit> DEV void for_each_four(OwnSums own, Visit visit) const {
+    UNROLL for (int column = 0; column < N; column += 16, own = plus(own, 16))
       UNROLL for (int half = 0; half < 2; half++) {
-        u64 sum = first(half);
-        UNROLL for (int column = 0; column < N; column += 16) add_strip(sum, column, half);
-      }
-    }
-  }
-  template <int N> DEV void store(const Accumulator<N>& dq, float* to, int count) const {
-    UNROLL for (int column = 0; column < N; column += 16)
-      UNROLL for (int half = 0; half < 2; half++) {
-        const int i = column / 2 + 2 * half, next = column + 8 < N ? i + 4 : i, row = row_in_warp(half);
-        const u32 words[4] = {__float_as_uint(dq[i]), __float_as_uint(dq[i + 1]), __float_as_uint(dq[next]),
-                              __float_as_uint(dq[next + 1])};
-        ptx::store(row < count, own(to + row * 16, column), words);
-      }
-  }
-  template <int N> DEV void load(Accumulator<N>& dq, float* from, int count) const {
-    UNROLL for (int half = 0; half < 2; half++)
-      UNROLL for (int column = 0; column < N; column += 16) {
-        const float4 sum = __ldcg(own(from + min(row_in_warp(half), count - 1) * 16, column));
         const int i = column / 2 + 2 * half;
-        dq[i] = sum.x, dq[i + 1] = sum.y;
-        if (column + 8 < N) dq[i + 4] = sum.z, dq[i + 5] = sum.w;
+        visit((float*)own.halves[half], half, i, column + 8 < N ? i + 4 : i);
       }
+  }
+  // Rows that do not exist must hold zeros.
+  template <int N> DEV void add(const Accumulator<N>& dq, OwnSums own) const {
+    for_each_four<N>(own, [&](float* sums, int, int i, int next) {
+      if (next > i) ptx::add_to(sums, dq[i], dq[i + 1], dq[next], dq[next + 1]);
+      else ptx::add_to(sums, dq[i], dq[i + 1]);
+    });
+  }
+  template <int N> DEV void store(const Accumulator<N>& dq, OwnSums own, int count) const {
+    for_each_four<N>(own, [&](float* sums, int half, int i, int next) {
+      const auto bits = [&](int n) { return __float_as_uint(dq[n]); };
+      ptx::store(row_in_warp(half) < count, sums, {bits(i), bits(i + 1), bits(next), bits(next + 1)});
+    });
+  }
+  template <int N> DEV void load(Accumulator<N>& dq, OwnSums own) const {
+    for_each_four<N>(own, [&](float* sums, int, int i, int next) {
+      const float4 four = __ldcg((const float4*)sums);
+      dq[next] = four.z, dq[next + 1] = four.w, dq[i] = four.x, dq[i + 1] = four.y;
+    });
   }
 
   // For the passes over rows.
   DEV void zero(i64 head, int row) const {
-    UNROLL for (int column = 0; column < HEAD_DIM; column += 16) *own(at(head, row), column) = {};
+    UNROLL for (int column = 0; column < HEAD_DIM; column += 16)
+      ((float4*)(at(head, row) + offset(column)))[lane() % 4] = {};
   }
-  DEV void read(Accumulator<HEAD_DIM>& dq, i64 head, int row) const { load(dq, at(head, row), rows - row); }
+  DEV void read(Accumulator<HEAD_DIM>& dq, i64 head, int row) const { load(dq, own(at(head, row), rows - row)); }
 };
 
 // A bias's gradient while it is being summed. Each head's lies as dQ's sums do, with keys for rows.
@@ -69,7 +72,7 @@ struct BiasSums {
   // A warp's scores from `key` and `query`, which is a multiple of 16. `count` of its keys exist.
   template <int N> DEV void add(const Accumulator<N>& gradients, Head head, int key, int query, int count) const {
     const QuerySums sums{(float*)heads.at(head, key), keys};
-    if (count > 0) sums.add(gradients, sums.data + sums.offset(query), count);
+    if (count > 0) sums.add(gradients, sums.own(sums.data + sums.offset(query), count));
   }
 };
 
