@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn.bias import SequenceMask
 from attn.bias._checks import integer
+from attn.core.arithmetic import ceil_div
 from attn.core.kinds import EXACT_UP_TO
 from attn.core.target import target_of
 
@@ -23,6 +24,7 @@ class _Batch(NamedTuple):
     most_queries: int
     other_queries: int
     most_keys: int | None
+    pages: int | None = None  # of the table, if not all
 
     @property
     def tokens(self) -> int:
@@ -57,6 +59,10 @@ def _batches(mask: SequenceMask, most_sequences: int, most_tokens: int) -> Itera
         others = {1, min(queries, (most_tokens - queries) // (sequences - 1))} if sequences > 1 else {1}
         keys = {max(queries, each) for each in _powers(32, mask.max_seqlen_k)} if mask.max_seqlen_k else [None]
         yield from itertools.starmap(_Batch, itertools.product([sequences], [queries], others, keys))
+    # Quantized keys are copied for a long chunk whose keys are not split, and whose table is narrow enough.
+    yield _Batch(1, most_queries, 1, most_queries)
+    if mask.page_size:
+        yield _Batch(1, most_queries, 1, most_queries, ceil_div(most_queries, mask.page_size))
 
 
 def _powers(base: int, most: int) -> set[int]:
@@ -75,7 +81,7 @@ def _mask_of(batch: _Batch, largest: SequenceMask) -> SequenceMask:
     return dataclasses.replace(
         largest,
         cu_seqlens_q=largest.cu_seqlens_q.new_tensor(starts),
-        block_tables=None if largest.block_tables is None else largest.block_tables[: batch.sequences],
+        block_tables=None if largest.block_tables is None else largest.block_tables[: batch.sequences, : batch.pages],
         max_seqlen_q=largest.max_seqlen_q and batch.most_queries,
         max_seqlen_k=batch.most_keys,
         **changes,  # type: ignore[arg-type]

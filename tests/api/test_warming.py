@@ -11,8 +11,12 @@ import torch
 
 import attn
 from attn import dispatch
+from attn.api import warming
 from attn.bias import SequenceMask
 from attn.core.prepared import CACHE
+from attn.core.target import target_named
+from attn.ops import preparing
+from tests.backends.cuda import without_gpu
 from tests.backends.triton_compile import compile_for
 
 TOKENS, SEQUENCES, KEYS, PAGE = 512, 40, 2048, 16
@@ -93,11 +97,7 @@ def warmed_and_served(layer, device, compile_triton):
 
 def on_a_pretended_gpu(target, layer):
     """Dispatch and Triton's specialisation are real. Nothing is compiled or launched."""
-    from attn.api import warming
     from attn.backends.triton.decode import schedule
-    from attn.core.target import target_named
-    from attn.ops import preparing
-    from tests.backends.cuda import without_gpu
 
     without_gpu.pretend()
     dispatch.PRIORITY, dispatch.DECODERS = ENTRIES
@@ -115,6 +115,23 @@ def on_a_pretended_gpu(target, layer):
 def test_a_mixed_load_asks_for_no_new_kernel(target, layer):
     pytest.importorskip("triton")
     compile_for(target, on_a_pretended_gpu, layer)
+
+
+@pytest.mark.parametrize(("most_keys", "pages"), [(None, 4096), (131072, 8192)], ids=["no_bound", "too_wide"])
+def test_the_copying_of_quantized_keys_is_warmed(most_keys, pages, monkeypatch):
+    started = without_gpu.pretend(monkeypatch.setattr)
+    monkeypatch.setattr(warming, "target_of", lambda device: target_named("sm_90"))
+    monkeypatch.setattr(preparing, "_check_tables_on_a_cpu", lambda problem: None)
+    query, table = torch.zeros(1, 512, 40, 128, dtype=torch.bfloat16), torch.zeros(2, dtype=torch.int32)
+    codes = attn.QuantizedKV(torch.zeros(4, PAGE, 8, 128, dtype=torch.int8), "int8", torch.ones(()))
+    tables = {"cu_seqlens_q": table, "key_lengths": table[:1], "block_tables": table.new_zeros(1, pages)}
+    largest = SequenceMask(**tables, page_size=PAGE, causal=True, max_seqlen_k=most_keys)
+
+    def step(tokens, mask):
+        attn.memory_efficient_attention(query[:, :tokens], codes, codes, mask, op="cuda_tiled")
+
+    attn.warm_up(step, largest, 512)
+    assert "attn_copy_keys" in {each.name for each in started}
 
 
 @pytest.mark.gpu

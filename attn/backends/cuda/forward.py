@@ -66,7 +66,7 @@ def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -
     features = params.features_of(problem)
     if variant.copied:
         key, value = key_copies.copies(problem, variant)
-    kv_rows = 0 if variant.gathered and not variant.copied else variant.page_run or variant.block_keys
+    kv_rows = 0 if variant.gathered else variant.page_run or variant.block_keys
     box_rows = {"q": GROUP_ROWS, "k": kv_rows, "v": kv_rows, "out": WARP_ROWS if variant.staging_columns else 0}
     operands = query, key, value, outputs.out
     ranks = [

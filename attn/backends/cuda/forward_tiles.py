@@ -35,7 +35,7 @@ class Forward(Variant):
     sinks: bool = False
     paged: bool = False
     page_run: int = 0  # rows that one load takes from a page
-    gathered: tuple[Coding, ...] = ()  # K's and V's, where TMA cannot bring them
+    codings: tuple[Coding, ...] = ()  # K's and V's, where TMA cannot bring them
     copied: bool = False  # they are gathered once, by a kernel before this one
     groups: int = 2  # of consumer warps
     block_keys: int = 128
@@ -44,6 +44,10 @@ class Forward(Variant):
     long_sums: bool = False  # a row may see more than LONG_SUM keys
     overlap: bool = False  # a group's softmax runs under its own P V too
     held_columns: int = 0  # of Q, in registers
+
+    @property
+    def gathered(self) -> bool:
+        return bool(self.codings) and not self.copied
 
     @property
     def block_queries(self) -> int:
@@ -69,9 +73,10 @@ class Forward(Variant):
         return self.block_keys, self.features.value_dim
 
     def constants(self) -> dict[str, object]:
-        key, value = self.gathered or [Coding(self.features.element)] * 2
-        gathers = bool(self.gathered) and not self.copied
-        return super().constants() | {"gathered": gathers} | key.constants("key") | value.constants("value")
+        key, value = self.codings or [Coding(self.features.element)] * 2
+        constants = super().constants() | {"gathered": self.gathered}
+        del constants["codings"]
+        return constants | key.constants("key") | value.constants("value")
 
 
 def half_of(width: int) -> int:
@@ -86,9 +91,9 @@ def choose(
     sinks: bool,
     page_size: int,
     long_sums: bool,
-    gathered: tuple[Coding, ...] = (),
+    codings: tuple[Coding, ...] = (),
 ) -> Forward:
-    run = 0 if gathered else page_size
+    run = 0 if codings else page_size
     clustered = features.head_dim > WIDEST
     if clustered:
         head_dim, value_dim = half_of(features.head_dim), half_of(features.value_dim)
@@ -101,7 +106,7 @@ def choose(
         sinks=sinks,
         paged=page_size > 0,
         page_run=run and math.gcd(run, block_keys),
-        gathered=gathered,
+        codings=codings,
         groups=groups,
         block_keys=block_keys,
         long_sums=long_sums,

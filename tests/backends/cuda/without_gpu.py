@@ -19,6 +19,7 @@ STRUCTS = {
     "attn_backward_finish": "RowParams",
     "attn_backward_bias": "BiasParams",
     "attn_combine": "CombineParams",
+    "attn_copy_keys": "CopyParams",
     "attn_keep_to_bitmaps": "KeepParams",
 }
 
