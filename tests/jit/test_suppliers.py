@@ -9,18 +9,22 @@ from attn.jit.nvrtc import OLDEST
 from tests.test_structure import run
 
 COMPILE = """
+from dataclasses import replace
 import torch
-from attn.backends.cuda import backward_tiles, decode_tiles, forward_tiles, fp8_tiles
+from attn.backends.cuda import backward_tiles, decode_tiles, forward_tiles, fp8_tiles, quantize, wide_decode
 from attn.backends.cuda.variants import Features
 from attn.jit import compiler, nvrtc
 
 features, dtype = Features(head_dim=64, value_dim=64, packed=True, ragged=True, left_bound=True), torch.bfloat16
-plain = decode_tiles.Coding(dtype)
+plain, codes, latent = decode_tiles.Coding(dtype), decode_tiles.Coding(torch.int8), Features(dtype, 576, 512)
 for variant in (
     forward_tiles.choose(features, 2, dtype, sinks=True, page_size=16, long_sums=True),
-    backward_tiles.choose(features, dtype, shared_keys=True),
+    replace(forward_tiles.choose(features, 2, dtype, False, 1, False, (codes, plain)), copied=True),
+    backward_tiles.choose(features, dtype, shared_keys=True, ordered=True, rounds=True),
     decode_tiles.choose(features, plain, plain, 4, decode_tiles.Outline(paged=True)),
-    fp8_tiles.choose(features, False, dtype, sinks=True),
+    wide_decode.WideDecode(features=latent, key=plain, value=plain, value_in_key=True, run=64),
+    fp8_tiles.choose(features, False, dtype, sinks=True, raw_queries=True),
+    quantize.choose(features, True),
 ):
     assert compiler.compile_source(variant.source()).cubin.startswith(b"\\x7fELF")
 """

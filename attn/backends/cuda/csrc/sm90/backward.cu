@@ -415,6 +415,11 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
 
 // The warps that sum dQ
 
+// dQ goes QUERY_COLUMNS at a time.
+template <int COLUMN>
+using Columns = Accumulator<DQ_COLUMNS - COLUMN < QUERY_COLUMNS ? DQ_COLUMNS - COLUMN : QUERY_COLUMNS>;
+DEV constexpr bool ends(int column) { return column + QUERY_COLUMNS >= DQ_COLUMNS; }
+
 // These warps are nearly as busy as the others, and a read of shared memory would queue behind their own additions to
 // global memory. So they keep in registers what each step needs of the tile.
 struct QueryOwner {
@@ -476,11 +481,6 @@ struct QueryOwner {
   DEV OwnSums sums_of(const Rows& rows, int head, int row) const {
     return QuerySums::own(rows.sums + p.dq_sums.head_stride() * head + row * 16, rows.count - row);
   }
-
-  // dQ goes QUERY_COLUMNS at a time.
-  template <int COLUMN>
-  using Columns = Accumulator<DQ_COLUMNS - COLUMN < QUERY_COLUMNS ? DQ_COLUMNS - COLUMN : QUERY_COLUMNS>;
-  static DEV constexpr bool ends(int column) { return column + QUERY_COLUMNS >= DQ_COLUMNS; }
 
   // Both are looked up each time: hoisted out of the loop, their many descriptors would spill.
   DEV Descriptor<DqKeys> keys(const Part& part, int column) { return {shared.keys_for_dq(part.round), 0, column}; }
