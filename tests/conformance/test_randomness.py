@@ -79,6 +79,7 @@ def test_graph_replays_draw_new_masks(case, backend):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = attn.memory_efficient_attention(**keywords, op=backend)
+    torch.cuda.synchronize()  # torch writes the old seed on the capturing stream, which a replay does not wait for
 
     def replay():
         graph.replay()
