@@ -25,7 +25,7 @@ from benchmarks.workers import SPAWN
 
 BACKENDS = {"attn": "CUSTOM", "FlashAttention": "FLASH_ATTN"}
 SHAPE = Llama(num_hidden_layers=8, max_position_embeddings=1 << 15)
-ROUNDS = 5
+ROUNDS = 11
 CACHE_BYTES = 4 << 30  # holds the largest load
 OFFLINE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
