@@ -29,7 +29,7 @@ DIFFERENCES = {
     r"test_dispatch_decoding": "it asks xformers' private dispatcher which kernel it would pick",
     r"test_flop_formula\[.*(causal|varseq)|test_mask_nonzeros": "attn counts FLOPs with no discount for a mask",
     r"test_merge_attentions_sharedinput\[gqa": "it expects the same bits from an expanded K and from a copy of it",
-    r"test_triton_splitk_rowwise_fp8": "exact arithmetic on the codes is now and then too far from their 16-bit copy",
+    r"test_triton_splitk_rowwise_fp8\[\d+-8-2-8192-64\]": "one result on the codes is too far from their 16-bit copy's",
 }
 
 
