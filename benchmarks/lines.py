@@ -12,8 +12,9 @@ from benchmarks.caches import Batch
 from benchmarks.decode import DecodeLine
 from benchmarks.first_call import FirstCallLine
 from benchmarks.generation import GenerationLine
+from benchmarks.images import ImagesLine
 from benchmarks.memory import MemoryLine
-from benchmarks.overheads import AliasLine, TangentLine
+from benchmarks.overheads import AliasLine, PenaltyLine, TangentLine
 from benchmarks.records import AUTO, Line
 from benchmarks.ring import RingLine
 from benchmarks.soak import SoakLine
@@ -192,7 +193,12 @@ GROUPS: dict[str, Sequence[Line]] = {
     "generate": [GenerationLine(1), GenerationLine(8)],
     "llama": [TrainingLine(batch, compiled) for compiled in (False, True) for batch in BATCHES],
     "switch": switch.LINES,
-    "overhead": [AliasLine("alias-4k", sized(128, causal=True)), TangentLine("jvp-4k", sized(128))],
+    "overhead": [
+        AliasLine("alias-4k", sized(128, causal=True)),
+        TangentLine("jvp-4k", sized(128)),
+        PenaltyLine("penalty-4k", Workload(1, 4 * K, heads=2)),
+        ImagesLine("gemma3-images-32k", 32 * K),
+    ],
     "triton": [RateLine("triton-causal", sized(128, causal=True), DENSE, ["triton_tiled"])],
     "memory": [
         MemoryLine("memory-gpu", Workload(1, 16000, causal=True), ["cudnn"], [AUTO, "triton_tiled", "reference"])

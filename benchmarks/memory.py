@@ -1,6 +1,6 @@
 """The line that weighs a forward and backward pass, at two lengths."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -13,6 +13,7 @@ from benchmarks.speed import WorkloadLine
 from benchmarks.workload import Inputs, make_inputs
 
 GROWTH = 10
+GROWTH_METRIC = f"growth of memory, at {GROWTH} times the length"
 MIB = 1 << 20
 
 
@@ -48,7 +49,11 @@ def _extra_bytes(build: Builder, inputs: Inputs) -> int:
     def both_passes() -> None:
         candidate.step(inputs, "backward")()
 
-    both_passes()  # what a library allocates once for the whole process is not this call's
+    return warm_peak_bytes(both_passes, inputs.workload.device) - _given_bytes(inputs)
+
+
+def warm_peak_bytes(call: Callable[[], object], device: str) -> int:
+    call()  # what a library allocates once for the whole process is not this call's
     # Autograd's thread for the GPU may hold the last gradients until it gets other work.
-    torch.ones((), device=inputs.workload.device, requires_grad=True).exp().backward()
-    return peak_bytes(both_passes, inputs.workload.device) - _given_bytes(inputs)
+    torch.ones((), device=device, requires_grad=True).exp().backward()
+    return peak_bytes(call, device)

@@ -1,4 +1,4 @@
-"""Lines that time another way into attn beside its own forward call: the flash_attn alias, and forward mode."""
+"""Lines for other ways into attn than its forward call: the flash_attn alias, forward mode and second derivatives."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,12 +10,13 @@ import attn
 from attn.integrations.flash_attn import flash_attn_func
 from benchmarks.candidate import bias_from
 from benchmarks.check import checked_difference
-from benchmarks.memory import GROWTH
-from benchmarks.meters import peak_bytes
+from benchmarks.memory import GROWTH, GROWTH_METRIC, warm_peak_bytes
 from benchmarks.race import Entry, Race, RacedLine, in_turn, microseconds
 from benchmarks.records import AUTO, Figure, Options, Row
 from benchmarks.speed import WorkloadLine
-from benchmarks.workload import Inputs, make_inputs
+from benchmarks.workload import Inputs, Workload, make_inputs
+
+Derivative = Callable[..., tuple[Tensor, ...]]  # of an attention function, at its operands
 
 
 def _native(inputs: Inputs, op: str | None = None) -> Callable[..., Tensor]:
@@ -25,6 +26,26 @@ def _native(inputs: Inputs, op: str | None = None) -> Callable[..., Tensor]:
 def _jvp(attend: Callable[..., Tensor], *operands: Tensor) -> tuple[Tensor, Tensor]:
     """The operands serve as each other's tangents."""
     return torch.func.jvp(attend, operands, (*operands[1:], operands[0]))
+
+
+def _penalty_gradients(attend: Callable[..., Tensor], *operands: Tensor) -> tuple[Tensor, ...]:
+    """The penalty is the squared norm of a loss's gradients."""
+    leaves = [each.detach().requires_grad_() for each in operands]
+    gradients = torch.autograd.grad(attend(*leaves).square().sum(), leaves, create_graph=True)
+    return torch.autograd.grad(sum(each.square().sum() for each in gradients), leaves)
+
+
+def _error(name: str, derivative: Derivative, inputs: Inputs) -> float:
+    """The largest among its results, on one head, against the reference in float32."""
+    exact = derivative(_native(inputs, "reference"), *(each[:1, :, :1].float() for each in inputs.operands))
+    found = derivative(_native(inputs), *inputs.operands)
+    return max(checked_difference(name, ours[:1, :, :1], right) for ours, right in zip(found, exact, strict=True))
+
+
+def _growth(derivative: Derivative, workload: Workload) -> float:
+    both = map(make_inputs, (workload, workload._replace(length=workload.length // GROWTH)))
+    long, short = (warm_peak_bytes(partial(derivative, _native(x), *x.operands), workload.device) for x in both)
+    return long / short
 
 
 def _entry(call: Callable[..., Tensor], inputs: Inputs) -> Entry:
@@ -44,17 +65,22 @@ class AliasLine(WorkloadLine, RacedLine):
 class TangentLine(WorkloadLine, RacedLine):
     def races(self, options: Options) -> Iterator[Race]:
         inputs = make_inputs(self.workload)
-        attend, one_head = _native(inputs), [each[:1, :, :1] for each in inputs.operands]
+        attend = _native(inputs)
 
         def checked() -> Entry:
-            exact = _jvp(_native(inputs, "reference"), *(each.float() for each in one_head))[1]
-            error = checked_difference("the tangent", _jvp(attend, *inputs.operands)[1][:1, :, :1], exact)
+            error = _error("the tangent", _jvp, inputs)
             return _entry(lambda *operands: _jvp(attend, *operands)[0], inputs)._replace(errors={"tangent": error})
 
         yield Race("jvp", "us", microseconds, {AUTO: checked}, {"forward": partial(_entry, attend, inputs)})
 
     def measure(self, options: Options) -> Iterator[Row]:
         yield from super().measure(options)
-        both = map(make_inputs, (self.workload, self.workload._replace(length=self.workload.length // GROWTH)))
-        long, short = (peak_bytes(partial(_jvp, _native(each), *each.operands), self.device) for each in both)
-        yield Row(self.name, f"growth of memory, at {GROWTH} times the length", "x", AUTO, Figure(long / short))
+        yield Row(self.name, GROWTH_METRIC, "x", AUTO, Figure(_growth(_jvp, self.workload)))
+
+
+class PenaltyLine(WorkloadLine):
+    def measure(self, options: Options) -> Iterator[Row]:
+        errors = {"second derivatives": _error("a second derivative", _penalty_gradients, make_inputs(self.workload))}
+        yield Row(
+            self.name, GROWTH_METRIC, "x", AUTO, Figure(_growth(_penalty_gradients, self.workload), errors=errors)
+        )

@@ -1,4 +1,7 @@
+import pytest
+
 from benchmarks import overheads
+from benchmarks.check import WrongResult
 from benchmarks.records import Options
 from benchmarks.workload import Workload
 
@@ -20,3 +23,15 @@ def test_a_wrong_result_gets_no_figure(monkeypatch):
     for row in overheads.AliasLine("alias", WORKLOAD).measure(QUICK):
         assert row.ours.value is None
         assert "WrongResult" in row.ours.failure
+
+
+def test_second_derivatives_are_checked_and_weighed():
+    [row] = overheads.PenaltyLine("penalty", WORKLOAD).measure(QUICK)
+    assert row.ours.value > 1 and row.ours.errors["second derivatives"] > 0
+
+
+def test_wrong_second_derivatives_get_no_figure(monkeypatch):
+    attend = overheads.attn.memory_efficient_attention
+    monkeypatch.setattr("attn.memory_efficient_attention", lambda *qkv, attn_bias, op: attend(*qkv, op and attn_bias))
+    with pytest.raises(WrongResult, match="a second derivative"):
+        list(overheads.PenaltyLine("penalty", WORKLOAD).measure(QUICK))
