@@ -49,6 +49,7 @@ def is_watched() -> bool:
         or are_transforms_active()
         or (forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled())
         or torch._C._is_tracing()
+        or (_python_dispatch._is_in_torch_dispatch_mode and is_traced_before_dispatch())  # the flag is quicker
     )
 
 
@@ -56,7 +57,12 @@ def hides_values() -> bool:
     """Whether what watches is a tracer or a transform, and not a mode that only looks on, as a profiler's does."""
     if torch.compiler.is_compiling() or are_transforms_active() or torch._C._is_tracing():
         return True
-    return any(mode.is_infra_mode() for mode in dispatch_modes())
+    return is_traced_before_dispatch() or any(mode.is_infra_mode() for mode in dispatch_modes())
+
+
+def is_traced_before_dispatch() -> bool:
+    """`make_fx(pre_dispatch=True)` keeps its mode on a stack of its own."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

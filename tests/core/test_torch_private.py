@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -49,6 +50,12 @@ def test_only_tracers_and_transforms_hide_values():
         assert private.is_watched() and not private.hides_values()
     with torch._subclasses.FakeTensorMode():
         assert private.hides_values()
+
+
+def test_a_tracer_that_runs_before_dispatch_is_seen():
+    seen, questions = [], (private.is_traced_before_dispatch, private.is_watched, private.hides_values)
+    make_fx(lambda: seen.extend(ask() for ask in questions), pre_dispatch=True)()
+    assert seen == [True] * 3 and not any(ask() for ask in questions)
 
 
 @needs_gpu
