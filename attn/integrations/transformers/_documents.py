@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 
 from attn.bias import AttentionBias, FunctionMask
+from attn.core.torch_private import is_traced_before_dispatch
+
+
+def needs_dense_rules() -> bool:
+    """Whether a rule must become a tensor, since the tracer cannot record how its `FunctionMask` is made."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or is_traced_before_dispatch()
 
 
 class Documents(NamedTuple):
@@ -27,7 +33,7 @@ class Documents(NamedTuple):
         document = torch.searchsorted(self.cu_seqlens_q[1:-1], rows, right=True)
         row_starts = keys * torch.arange(batch, device=device)[:, None]
         first, end = self.key_starts[document] - row_starts, ends[document] - row_starts
-        if torch.compiler.is_compiling():
+        if needs_dense_rules():
             columns = torch.arange(keys, device=device)
             # By name: inside `LazyMask.__torch_function__` the compiler cannot trace the operator.
             return mask.__and__((first[:, None, :, None] <= columns) & (columns < end[:, None, :, None]))

@@ -10,7 +10,8 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_fake_tensor
 
 from attn.bias import FunctionMask
-from attn.core.torch_private import without_subclass_functions
+from attn.core.torch_private import unseen_by_jit, without_subclass_functions
+from attn.integrations.transformers._documents import needs_dense_rules
 from attn.integrations.transformers._pattern import Pattern
 from attn.integrations.transformers._rules import MaskFunction, rule_of
 
@@ -98,6 +99,17 @@ def _function_mask(
     return FunctionMask(function, queries, keys, batch=batch, heads=1, device=device)
 
 
+def _dense_mask(place: tuple[Any, ...], *arguments: Any, **hints: Any) -> Tensor | None:
+    if not (torch.jit.is_tracing() and hints.get("use_vmap")):
+        return masking_utils.eager_mask(*place, *arguments, **hints)
+    # The tracer crashes in vmap. Broadcast indices serve most functions, and the example shows whether they do.
+    dense = masking_utils.eager_mask(*place, *arguments, **hints | {"use_vmap": False})
+    with unseen_by_jit():
+        if dense is None or torch.equal(dense, masking_utils.eager_mask(*map(int, place), *arguments, **hints)):
+            return dense
+    raise NotImplementedError("torch.jit.trace cannot record a mask function that needs vmap: use torch.export")
+
+
 def build_mask(
     batch_size: int,
     q_length: int,
@@ -122,10 +134,10 @@ def build_mask(
     place = batch_size, q_length, kv_length, q_offset, kv_offset
     dense = sparse = None
     # One query's values are few, and quicker to build.
-    if rule is None and q_length > 1 and not (is_fake or is_empty or torch.compiler.is_compiling()):
+    if rule is None and q_length > 1 and not (is_fake or is_empty or needs_dense_rules()):
         sparse = _function_mask(mask_function, place, attention_mask, device)
     elif rule is None or is_fake or is_empty:
-        dense = masking_utils.eager_mask(*place, mask_function, attention_mask, dtype, device=device, **hints)
+        dense = _dense_mask(place, mask_function, attention_mask, dtype, device=device, **hints)
         if dense is None or is_empty:
             return dense
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from attn.bias import AttentionBias, SequenceMask
+from attn.bias._bitmaps import can_wait
 from attn.core.records import replaceable
 from attn.integrations.transformers._documents import Documents, cu_seqlens_from, in_cache, or_whole_rows
 
@@ -32,7 +33,7 @@ class Pattern(NamedTuple):
     tally: Tensor | None = None  # how many documents are not spare
 
     def padded(self, padding: Tensor, keep_form: bool) -> "Pattern":
-        if self.batch == 1 and not keep_form and not is_tracing(padding) and padding.all():
+        if self.batch == 1 and not keep_form and _is_readable(padding) and padding.all():
             return self  # a single row seldom has any, and this is the quickest way to tell
         real = padding.int()
         starts = real.argmax(1).int()
@@ -162,4 +163,10 @@ def end_to_end(tensor: Tensor) -> Tensor:
 
 def _for_host(tensor: Tensor) -> Tensor | None:
     """None where the host may not wait for the device."""
-    return tensor.cpu() if torch.compiler.is_dynamo_compiling() or not is_tracing(tensor) else None
+    is_deferred = torch.compiler.is_dynamo_compiling() and not tensor.is_meta
+    return tensor.cpu() if is_deferred or _is_readable(tensor) else None
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """transformers knows of more accelerators, but not of `make_fx`, transforms or the meta device."""
+    return not is_tracing(tensor) and can_wait(tensor.device)
