@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from attn.integrations import flash_attn as fa2
 from attn.integrations.flash_attn import _cache
@@ -203,6 +204,21 @@ def test_a_decoding_step_compiles_into_one_graph():
     cache.k, cache.v = cache.k.contiguous(), cache.v.contiguous()
     step = torch.compile(fa2.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
     close(step(q, cache.k, cache.v, k, v, cos, sin, **cache.options), cache.expect(q, k, v, rotary=(cos, sin, True))[0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", ["make_fx", "jit.trace"])
+@pytest.mark.parametrize("options", [{}, {"causal": True}])
+def test_a_traced_step_turns_and_stores_at_other_lengths(either_way, options, tracer):
+    cache, q, (k, v), (cos, sin) = Stored("rows"), randn(3, 2, 4, K), randn(2, 3, 2, 2, K), randn(2, ROOM, 8) / 2
+
+    def step(q, k_cache, v_cache, lengths):
+        return fa2.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cos, sin, lengths, **options)
+
+    example = -q, *randn(2, *cache.k.shape), ints([1, 1, 1])
+    traced = make_fx(step)(*example) if tracer == "make_fx" else torch.jit.trace(step, example, check_trace=False)
+    out = traced(q, cache.k, cache.v, ints(LENGTHS))
+    close(out, cache.expect(q, k, v, rotary=(cos, sin, True), **options)[0])
 
 
 def test_bad_input_is_named_and_writes_nothing(either_way):

@@ -93,3 +93,22 @@ def test_a_tracer_is_not_asked_whether_new_keys_fit():
 
     traced = make_fx(run)(cache.clone(), ints([1, 2]))
     assert torch.equal(traced(cache.clone(), ints([7, 3])), run(cache.clone(), ints([7, 3])))
+
+
+def test_a_tracer_is_not_asked_for_the_scale():
+    q, new, cache = randn(2, 1, 2, 32), randn(2, 2, 1, 2, 32), randn(2, 2, 8, 2, 32)
+
+    def run(cache, scale):
+        return fa3.flash_attn_with_kvcache(q, cache[0], cache[1], *new, cache_seqlens=3, softmax_scale=scale)
+
+    traced, scale = make_fx(run)(cache.clone(), torch.tensor(1.0)), torch.tensor(0.25)
+    torch.testing.assert_close(traced(cache.clone(), scale), run(cache.clone(), scale))
+
+
+def test_a_trace_does_not_count_on_k_lying_beside_v():
+    q, qv, k, v = randn(2, 1, 4, 32), randn(2, 1, 4, 64), randn(2, 9, 1, 32), randn(2, 9, 1, 64)
+
+    def run(v, k):
+        return fa3.flash_attn_with_kvcache(q, k, v, qv=qv)
+
+    torch.testing.assert_close(make_fx(run)(*randn(2, 9, 1, 96).split([64, 32], -1))(v, k), run(v, k))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import attn
 from attn.bias._checks import is_violated
+from attn.core.torch_private import hides_values
 from attn.integrations.flash_attn._cache_records import Cache, Rotary
 from attn.integrations.flash_attn._checks import can_read, check_rank, check_table, describe, refuse_where_known
 from attn.integrations.flash_attn._masks import locate_rows
@@ -95,7 +96,8 @@ def append(
         starts = (lengths if starts is None else starts).clamp(min=0)  # padding has length -1
         k = turn_at(k, cos, sin, (starts[sequence] + index) * (index >= 0), interleaved)
         sequence, index = locate_rows(q, cu_seqlens_q)
-        q = turn_at(q, cos, sin, (starts[sequence] + index * advances) * (index >= 0), interleaved)
+        steps = index if advances else torch.zeros_like(index)
+        q = turn_at(q, cos, sin, (starts[sequence] + steps) * (index >= 0), interleaved)
     if k.dtype is torch.float8_e4m3fn:  # written as bytes, by way of a dtype that holds every code
         k, v = k.bfloat16(), v.bfloat16()
     # Apart, since transformers' V cache is its K cache a page further on, and a joint write refuses shared bytes.
@@ -147,8 +149,8 @@ def _checked(q: Tensor, k: Any, v: Any, cache: Cache, rotary: Rotary | None, cu_
 
 
 def _takes_kernel(q: Tensor, k: Tensor, v: Tensor, cache: Cache) -> bool:
-    """A compiler fuses the steps by itself."""
-    if torch.compiler.is_compiling() or type(q) is not Tensor or not has_triton(q.device):
+    """A compiler fuses the steps by itself, and other tracers would not see the kernel."""
+    if hides_values() or type(q) is not Tensor or not has_triton(q.device):
         return False
     plain = q.dtype in (torch.bfloat16, torch.float16, torch.float32) and k.numel() > 0
     return plain and q.stride(3) == k.stride(3) == v.stride(3) == cache.k.stride(3) == cache.v.stride(3) == 1

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attn.bias._bitmaps import can_wait
 from attn.core.torch_private import hides_values
 
 LAYOUTS = {3: "[tokens, heads, head dim]", 4: "[batch, length, heads, head dim]"}
@@ -33,7 +34,7 @@ def check_options(q: Tensor, sequences: int, scale: Any, softcap: Any, slopes: A
     for name, number in (("softmax_scale", scale), ("softcap", softcap)):
         if name == "softmax_scale" and isinstance(number, Tensor) and number.ndim == 0:
             check_floats(name, number, number.device if number.is_cpu else q.device, ())
-            number = None if torch.compiler.is_compiling() else number.item()
+            number = number.item() if can_wait(number.device) else None
         if number is not None and not (isinstance(number, (float, numbers.Real)) and abs(float(number)) < 3.4e38):
             raise ValueError(f"{name} must be a finite number, not {describe(number)}")
     if slopes is not None:

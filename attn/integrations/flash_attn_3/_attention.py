@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from attn.bias import SequenceMask
+from attn.core.torch_private import hides_values
 from attn.integrations.flash_attn import _attention as plain
 from attn.integrations.flash_attn._cache import readable
 from attn.integrations.flash_attn._checks import check_floats, check_rank, check_table, refuse_where_known
@@ -110,7 +111,8 @@ def _with_qv(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Tenso
 
 
 def _lie_side_by_side(v: Tensor, k: Tensor) -> bool:
-    if torch.compiler.is_compiling() or v.requires_grad or k.requires_grad or v.stride(-1) != 1:
+    """A traced program may be given tensors that lie otherwise."""
+    if hides_values() or v.requires_grad or k.requires_grad or v.stride(-1) != 1:
         return False
     alike = v.untyped_storage() is k.untyped_storage() and v.stride() == k.stride() and v.shape[:-1] == k.shape[:-1]
     return alike and v.storage_offset() + v.shape[-1] == k.storage_offset()
