@@ -13,3 +13,9 @@ def has_memory_budget() -> bool:
     """Whether the graph being traced will trade recomputation for memory, outside any checkpoint."""
     annotations = torch.fx.traceback.get_current_meta().get("custom", ())
     return any("memory_budget" in str(name) for name in annotations) or recomputes_to_save_memory()
+
+
+@torch.compiler.assume_constant_result
+def is_in_onnx_export() -> bool:
+    """Where Dynamo traces torch's function, it takes the answer to be False."""
+    return torch.onnx.is_in_onnx_export()

@@ -9,12 +9,20 @@ from torch import Tensor
 
 from attn.core.mask import MaskSpec
 from attn.core.problem import Outputs
+from attn.core.torch_private import is_exporting
 from attn.ops.call import Call
 from attn.ops.layout import as_bghmn, as_bmghk
 
 
 def is_exporting_to_onnx() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    if not torch.compiler.is_dynamo_compiling():
+        return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    if not is_exporting():
+        return False
+    # After any error, a refusal too, the exporter tries again with Dynamo.
+    from attn.ops.dynamo import is_in_onnx_export
+
+    return is_in_onnx_export()
 
 
 def forward(call: Call, out: Tensor | None) -> Outputs:

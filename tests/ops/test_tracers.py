@@ -138,6 +138,24 @@ def test_onnx_export_names_what_it_lacks(monkeypatch):
         torch.export.export(Calls(BEYOND_ONNX["score_mod"]), (normal(1, 4, 2, 8),))
 
 
+@pytest.mark.parametrize("name", ["FunctionMask", "TopKMask"])
+def test_the_onnx_exporters_second_try_keeps_the_refusal(name):
+    mask = bias.TopKMask(torch.zeros(1, 4, 1, dtype=torch.int32))
+    if name == "FunctionMask":
+        mask = bias.FunctionMask(lambda b, h, i, j: i >= j, 4, 4, device="cpu")
+    with pytest.raises(torch.onnx.OnnxExporterError, match=f"{name}.* cannot be exported to ONNX"):
+        through_onnx(Calls(functools.partial(under, mask)), *normal(2, 1, 4, 2, 8))
+
+
+def test_onnx_export_of_a_module_that_only_dynamo_can_trace():
+    def function(x):
+        assert torch.compiler.is_dynamo_compiling()
+        return PROGRAMS["mask and bias"](x)
+
+    example, x = normal(2, 1, 4, 2, 8, dtype=torch.float32)
+    assert_close(through_onnx(Calls(function), example, x)[0], PROGRAMS["mask and bias"](x))
+
+
 FROM_LENGTHS = {
     "causal": lambda lengths: bias.BlockDiagonalCausalMask.from_seqlens(lengths, device="cpu"),
     "window": lambda lengths: bias.BlockDiagonalMask.from_seqlens(lengths, lengths[::-1]).make_local_attention(9),
