@@ -183,7 +183,7 @@ def _multi_head(torchs: Any, keys: Any, *arguments: Any) -> tuple[Tensor, Tensor
         return torchs.call_boxed(keys, *arguments)
 
     rows = query
-    mask: Any = None if hidden is None else _kept(hidden, mask_type)
+    mask: Any = None if hidden is None else _bias_of(hidden, mask_type)
     if query.is_nested:  # an encoder's batch, without its padding
         query = query.contiguous()
         rows = query.values().view(1, -1, width)
@@ -193,8 +193,10 @@ def _multi_head(torchs: Any, keys: Any, *arguments: Any) -> tuple[Tensor, Tensor
     return nested_like(query, out) if query.is_nested else out, None
 
 
-def _kept(hidden: Tensor, mask_type: int | None) -> Tensor:
+def _bias_of(hidden: Tensor, mask_type: int | None) -> Tensor:
     """Type 1 is [B, keys]. The others broadcast to the scores, and may be expanded."""
     if mask_type == 1:
         hidden = hidden[:, None, None]
-    return hidden[tuple(slice(None) if stride else slice(1) for stride in hidden.stride())] == 0
+    hidden = hidden[tuple(slice(None) if stride else slice(1) for stride in hidden.stride())]
+    # Added, as in training. torch's kernel hides a key at every float but 0, and so gives NaN for a position bias.
+    return hidden if hidden.is_floating_point() else hidden == 0

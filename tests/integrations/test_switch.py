@@ -1,5 +1,6 @@
 """On a CPU the switch needs `always=True`. On a GPU these tests use it as a user would."""
 
+import copy
 import functools
 import importlib.util
 import os
@@ -91,6 +92,17 @@ def test_an_encoder_in_training_and_on_its_fast_path(masks):
     assert compare(lambda: step(model, x, **MASKS[masks])) == (2, 2, 0)
     with torch.inference_mode():
         assert compare(lambda: model.eval()(x, **MASKS[masks])) == (2, 0, 0)
+
+
+@pytest.mark.parametrize("masks", ["a position bias", "an empty row"])
+def test_the_fast_path_follows_training_where_torchs_gives_nan(masks):
+    model, x = encoder(), new(2, 9, 32)
+    padding = PADDING if masks == "a position bias" else PADDING | PADDING[:, -1:]
+    given = new(9, 9), torch.where(padding, -torch.inf, 0)
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = copy.deepcopy(model).double()(x.double(), *(each.double() for each in given)).float()
+    with torch.inference_mode():
+        assert compare(lambda: expected, lambda: model.eval()(x, *given)) == (2, 0, 0)
 
 
 def test_multi_head_attention_runs_on_attn_unless_it_must_return_weights():
