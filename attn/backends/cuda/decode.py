@@ -8,7 +8,7 @@ from torch import Tensor
 from attn.backends.base import Refusal
 from attn.backends.cuda import decode_tiles, launch, params
 from attn.backends.cuda.codings import codings
-from attn.backends.cuda.decode_tiles import MOST_ROWS, PAGE_RUN, WIDTHS, Decode, Outline
+from attn.backends.cuda.decode_tiles import PAGE_RUN, WIDTHS, Decode, Outline
 from attn.backends.cuda.variants import CHUNK
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import most
@@ -16,23 +16,22 @@ from attn.core.problem import Coefficients, Outputs, Problem
 
 IDLE_KEYS = 128  # what starting a unit is taken to cost
 _MOST_STEPS = 1 << 30  # the kernel counts them in 32 bits
-_FEWEST_WARPS = 4  # among which a split's keys are shared
 _MAILBOX_KEY = int.from_bytes(os.urandom(8), "little")
 
 
 def refusals(problem: Problem, out: Tensor) -> Iterator[Refusal]:
-    mask = problem.mask
-    if _rows(problem) > MOST_ROWS:
-        yield Refusal(f"takes up to {MOST_ROWS} queries times query heads for each KV head, not {_rows(problem)}")
-    for width in dict.fromkeys((problem.query.shape[-1], out.shape[-1])):
+    mask, widths, (key, value) = problem.mask, (problem.query.shape[-1], out.shape[-1]), codings(problem)
+    if key is None or value is None:
+        yield Refusal("takes 8-bit codes with one scale for a head or a key, and INT4 with float16 scales and shifts")
+    elif _rows(problem) > (rows := decode_tiles.most_rows(*widths, key, value)):
+        yield Refusal(f"takes up to {rows} queries times query heads for each KV head, not {_rows(problem)}")
+    for width in dict.fromkeys(widths):
         if width not in WIDTHS:
             yield Refusal(f"takes head dimensions {WIDTHS}, not {width}")
     if mask.page_size % PAGE_RUN:
         yield Refusal(f"takes pages whose size is a multiple of {PAGE_RUN}, not {mask.page_size}")
     if mask.dense_terms:
         yield Refusal("takes no tensor bias or mask")
-    if None in codings(problem):
-        yield Refusal("takes 8-bit codes with one scale for a head or a key, and INT4 with float16 scales and shifts")
     yield from step_refusals(problem, most(problem.key_capacity), problem.sharing)
 
 
@@ -52,7 +51,8 @@ def _rows(problem: Problem) -> int:
 def variant_for(problem: Problem, out: Tensor) -> Decode:
     mask, (key_coding, value_coding) = problem.mask, codings(problem)
     assert key_coding is not None and value_coding is not None
-    long_sums = most(problem.key_capacity) > _FEWEST_WARPS * problem.long_sum
+    sharing_keys = 4 if _rows(problem) <= 32 else 2  # the fewest warps among which a split's keys are shared
+    long_sums = most(problem.key_capacity) > sharing_keys * problem.long_sum
     outline = Outline(out.dtype, problem.sinks is not None, mask.paged, mask.k_starts is not None, long_sums)
     return decode_tiles.choose(params.features_of(problem), key_coding, value_coding, _rows(problem), outline)
 
@@ -89,7 +89,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     value_dim = variant.features.value_dim
     combine_cost = _rows(problem) * decode_tiles.partial_row_bytes(value_dim) / variant.step_bytes
     ranges = stream_k(problem, problem.sharing, variant.step_keys, combine_cost)
-    mailboxes = query.new_empty(blocks_of(ranges) * decode_tiles.mailbox_bytes(value_dim) // query.itemsize)
+    mailboxes = query.new_empty(blocks_of(ranges) * variant.mailbox_bytes // query.itemsize)
     fields = {
         "k": _stored(key, problem.key_coefficients, variant.run),
         "v": _stored(value, problem.value_coefficients, variant.run),

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 
 from attn.backends.cuda.codings import Coding
-from attn.backends.cuda.variants import BOOKKEEPING_BYTES, SHARED_LIMIT, Features, Variant
+from attn.backends.cuda.variants import BOOKKEEPING_BYTES, SHARED_LIMIT, WARP_ROWS, Features, Variant
 from attn.core.arithmetic import ceil_div
 
 WIDTHS = (64, 128, 256)
-MOST_ROWS = 16
 PAGE_RUN = 16  # pages must be a multiple of this
 BYTES_IN_FLIGHT = 128 << 10  # for each block
 
@@ -47,6 +46,15 @@ class Decode(Variant):
         return 32 * (self.warps + 4)
 
     @property
+    def steps(self) -> int:
+        """In a stage. Rows that are too many for one warp share a step among several."""
+        return self.warps // ceil_div(self.rows, WARP_ROWS)
+
+    @property
+    def mailbox_bytes(self) -> int:
+        return 2 * (self.rows * partial_row_bytes(self.features.value_dim) + 16)
+
+    @property
     def step_bytes(self) -> int:
         features = self.features
         return self.step_keys * (self.key.row_bytes(features.head_dim) + self.value.row_bytes(features.value_dim))
@@ -56,7 +64,7 @@ class Decode(Variant):
         head_dim, value_dim = self.features.head_dim, self.features.value_dim
         stage_row = self.key.shared_row_bytes(head_dim) + self.value.shared_row_bytes(value_dim)
         return (
-            self.warps * (self.stages * self.step_keys * stage_row + self.rows * partial_row_bytes(value_dim))
+            self.steps * (self.stages * self.step_keys * stage_row + self.rows * partial_row_bytes(value_dim))
             + BOOKKEEPING_BYTES
             + 1024  # the splits in hand
         )
@@ -66,7 +74,7 @@ class Decode(Variant):
         return ()
 
     def constants(self) -> dict[str, object]:
-        constants = super().constants() | {"mailbox_bytes": mailbox_bytes(self.features.value_dim)}
+        constants = super().constants() | {"mailbox_bytes": self.mailbox_bytes}
         del constants["key"], constants["value"]
         return constants | self.key.constants("key") | self.value.constants("value")
 
@@ -75,12 +83,18 @@ def partial_row_bytes(value_dim: int) -> int:
     return 4 * value_dim + 16
 
 
-def mailbox_bytes(value_dim: int) -> int:
-    return 2 * (MOST_ROWS * partial_row_bytes(value_dim) + 16)
+def _warps(head_dim: int, value_dim: int, key: Coding, value: Coding) -> int:
+    """Codes take more arithmetic for each byte, so they get more warps where registers allow."""
+    return 8 if max(head_dim, value_dim) <= 128 and key.row_bytes(head_dim) + value.row_bytes(value_dim) <= 256 else 4
+
+
+def most_rows(head_dim: int, value_dim: int, key: Coding, value: Coding) -> int:
+    """Only codes take more rows than a warp holds, since the wide kernel is faster on 16-bit caches."""
+    coded = min(key.format.itemsize, value.format.itemsize) == 1
+    return 4 * WARP_ROWS if coded and _warps(head_dim, value_dim, key, value) == 8 else WARP_ROWS
 
 
 def choose(features: Features, key: Coding, value: Coding, rows: int, outline: Outline) -> Decode:
-    """Codes take more arithmetic for each byte, so they get more warps where registers allow."""
     key_bytes = key.row_bytes(features.head_dim) + value.row_bytes(features.value_dim)
     narrow = max(features.head_dim, features.value_dim) <= 128
     variant = Decode(
@@ -92,16 +106,16 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
         paged=outline.paged,
         long_sums=outline.long_sums,
         unaligned=outline.paged and (outline.key_starts or features.left_bound),
-        rows=8 if rows <= 8 else MOST_ROWS,
-        warps=8 if narrow and key_bytes <= 256 else 4,
-        step_keys=32 if narrow and key_bytes <= 128 and rows <= 8 else 16,
+        rows=max(8, 1 << (rows - 1).bit_length()),
+        warps=_warps(features.head_dim, features.value_dim, key, value),
+        step_keys=32 if (narrow and key_bytes <= 128 and rows <= 8) or rows > WARP_ROWS else 16,
         run=PAGE_RUN if outline.paged else 64,
     )
     return with_stages(variant)
 
 
 def with_stages(variant: Decode) -> Decode:
-    wanted = ceil_div(BYTES_IN_FLIGHT, variant.warps * variant.step_bytes)
+    wanted = ceil_div(BYTES_IN_FLIGHT, variant.steps * variant.step_bytes)
     if variant.step_keys == 32:
         # Copies of coefficients pass through L1, which has only what shared memory leaves. But a stage has at most
         # one producer warp, and pages need all four.

@@ -35,6 +35,9 @@ VARIANTS = {
     "int8_fp8": variant(INT8, FP8),
     "fp8_by_token": variant(*[FP8._replace(groups=1)] * 2, rows=16),
     "int4": variant(INT4, INT4),
+    "32_rows": variant(INT8, FP8, rows=32),
+    "32_rows_with_scores": variant(*[FP8._replace(groups=1)] * 2, rows=32, softcap=True, alibi=True),
+    "64_rows_in_groups": variant(*[INT4._replace(groups=4)] * 2, rows=64),
     "int4_in_groups": variant(*[INT4._replace(groups=4)] * 2),
 }
 
@@ -47,11 +50,10 @@ def test_compiles_cleanly(nvrtc, name):
 
 def test_every_choice_fits_shared_memory():
     codings = PLAIN, INT8, INT4, INT8._replace(groups=1), INT4._replace(groups=2)
-    for key, value, rows, head_dim, value_dim in itertools.product(
-        codings, codings, (1, 16), *[decode_tiles.WIDTHS] * 2
-    ):
+    for key, value, head_dim, value_dim in itertools.product(codings, codings, *[decode_tiles.WIDTHS] * 2):
         features = Features(head_dim=head_dim, value_dim=value_dim)
-        assert decode_tiles.choose(features, key, value, rows, Outline()).shared_bytes <= SHARED_LIMIT
+        for rows in range(8, decode_tiles.most_rows(head_dim, value_dim, key, value) + 1, 8):
+            assert decode_tiles.choose(features, key, value, rows, Outline()).shared_bytes <= SHARED_LIMIT
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,7 @@ def halved(quantize):
 
 
 GAPPY = CASES["gappy_window"]
+DRAFTS = CASES["sixteen_rows"].but(queries=(7, 8, 0, 1, 4, 5))
 RECIPES = {
     "int8_fp8_by_head": (GAPPY, by("int8", "head"), by("fp8_e4m3", "head")),
     "fp8_int8_by_layer": (PAGED.but(dtype=torch.float16), by("fp8_e4m3", "layer"), by("int8", "layer")),
@@ -146,6 +149,10 @@ RECIPES = {
     "int4_in_groups": (PAGED.but(cache="padded"), by("int4", groups=4), by("int4", groups=4)),
     "int4_by_head": (PAGED.but(dtype=torch.float16, head_dim=256), by("int4", "head", 8), as_is),
     "int4_in_sixteen_rows": (CASES["sixteen_rows"], by("int4", groups=2), by("int4")),
+    "32_rows": (DRAFTS, by("fp8_e4m3", "head"), by("fp8_e4m3", "head")),
+    "32_dense_rows": (DENSE.but(queries=8, right=0), by("int8"), by("fp8_e4m3")),
+    "64_rows": (DRAFTS.but(queries=(16, 9, 0, 1, 4, 13), cache="paged_gappy"), by("int8"), by("fp8_e4m3")),
+    "int4_in_64_rows": (DENSE.but(batch=1, queries=15, head_dim=64), by("int4"), by("int4")),
     "int4_values_alone": (PAGED.but(head_dim=64), as_is, by("int4", groups=2)),
 }
 

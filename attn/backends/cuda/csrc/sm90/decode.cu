@@ -4,10 +4,13 @@
 // pipeline, and never pause between sequences. Its consumer warps each take a step of every stage, and combine their
 // results at the end of a split. Where a unit was cut, the last worker to finish combines its splits. There is no
 // second kernel, and no block waits for another.
+//
+// A warp has registers for 16 rows. Where there are more, several warps take the same step, each for its own rows.
 #include "common/split_rows.cuh"
 #include "sm90/queries.cuh"
 
-constexpr int STAGE_KEYS = WARPS * STEP_KEYS, KEYS_IN_A_SUM = WARPS * LONG_SUM, CONSUMER_THREADS = LANES * WARPS;
+constexpr int OWN_ROWS = ROWS < WARP_ROWS ? ROWS : WARP_ROWS, STEPS = WARPS * OWN_ROWS / ROWS;  // in a stage
+constexpr int STAGE_KEYS = STEPS * STEP_KEYS, KEYS_IN_A_SUM = STEPS * LONG_SUM, CONSUMER_THREADS = LANES * WARPS;
 // More producers than stages could get two laps ahead, which a barrier's parity cannot tell.
 constexpr int PRODUCERS = STAGES < 4 ? STAGES : 4;
 constexpr int PRODUCER_REGISTERS = 88, CONSUMER_REGISTERS = 208;  // with 8 consumer warps; with 4, all have plenty
@@ -38,7 +41,7 @@ constexpr bool COEFFICIENTS = KEY_GROUPS + VALUE_GROUPS > 0, LEFT_EDGE = LEFT_BO
 struct Shared {
   KStages k;
   VStages v;
-  PartialRow partials[WARPS][ROWS];
+  PartialRow partials[STEPS][ROWS];
   Pipeline<STAGES> pipeline;
   Keys::Scratch scratch;
   bool missing_page[STAGES];
@@ -91,11 +94,11 @@ DEV void load(const Params& p, Shared& shared, const Keys& range, int producer) 
   ptx::idle(producer * STAGE_KEYS * (KStages::ROW_BYTES + VStages::ROW_BYTES) / BYTES_A_CYCLE);
   u32 step = 0;
   range.for_each_split([&](const Split& split) {
-    if (step > 0 && producer == 0) {
-      const Row row(p, split, lane() % ROWS);
-      for (int byte = lane() / ROWS * 128; byte < 2 * HEAD_DIM; byte += LANES / ROWS * 128)
-        ptx::prefetch(p.q.at(row.head, row.in_tensor) + byte);
-    }
+    if (step > 0 && producer == 0)
+      for (int line = lane(); line < ROWS * HEAD_DIM / 64; line += LANES) {
+        const Row row(p, split, line % ROWS);
+        ptx::prefetch(p.q.at(row.head, row.in_tensor) + line / ROWS * 128);
+      }
     for (int key = split.first_key; key < split.end_key; key += STAGE_KEYS, step++)
       if (step % PRODUCERS == producer) load_stage(p, shared, split, key, step);
   });
@@ -128,7 +131,7 @@ struct Weighted {
 
 // One warp's part of a split.
 struct Consumer {
-  static constexpr int EIGHTS = ROWS / 8;
+  static constexpr int EIGHTS = OWN_ROWS / 8;
 
   const Params& p;
   const KStages::Reader keys;
@@ -145,20 +148,20 @@ struct Consumer {
     OnlineSoftmax<true> softmax = {{-INF, -INF}, {0.f, 0.f}};
   } eights[EIGHTS];
 
-  DEV Consumer(const Params& p, const Shared& shared, const Split& split)
+  DEV Consumer(const Params& p, const Shared& shared, const Split& split, int first_row)
       : p(p), keys(shared.k, p.k, split.kv_head), values(shared.v, p.v, split.kv_head), lowest_key(split.lowest_key),
         sequence(split.sequence.index) {
     const Band band = p.mask.band(split.sequence);
     const auto seen_by = [&](const Row& row) {
       return int2{max(row.query + band.before, 0), min(row.query + band.after + 1, split.end_key)};
     };
-    seen_by_all = {seen_by(Row(p, split, ROWS - 1)).x, seen_by(Row(p, split, 0)).y};
+    seen_by_all = {seen_by(Row(p, split, first_row + OWN_ROWS - 1)).x, seen_by(Row(p, split, first_row)).y};
     UNROLL for (int e = 0; e < EIGHTS; e++) {
       auto& eight = eights[e];
-      const Row loaded(p, split, row_in_warp(e));
+      const Row loaded(p, split, first_row + row_in_warp(e));
       eight.q.load(p.q.at(loaded.head, loaded.in_tensor));
       UNROLL for (int i = 0; i < 2; i++) {
-        const Row row(p, split, 8 * e + first_column() + i);
+        const Row row(p, split, first_row + 8 * e + first_column() + i);
         eight.product_scale[i] = keys.whole_head * eight.q.scale_of(first_column() + i);
         eight.seen[i] = seen_by(row), eight.diagonal[i] = row.query + split.sequence.offset;
         eight.query[i] = row.query, eight.flat_head[i] = row.flat_head;
@@ -249,7 +252,7 @@ struct Consumer {
   DEV void make_nan() { UNROLL for (auto& eight : eights) eight.softmax.sum[0] = eight.softmax.sum[1] = NOT_A_NUMBER; }
 
   // With `adds`, the rows hold this warp's results for the split's earlier keys.
-  DEV void store(PartialRow (&rows)[ROWS], bool adds) {
+  DEV void store(PartialRow* rows, bool adds) {
     UNROLL for (int e = 0; e < EIGHTS; e++) {
       PartialRow* own = rows + 8 * e + first_column();
       const auto& softmax = eights[e].softmax;
@@ -316,26 +319,29 @@ DEV void combine_workers(const Params& p, const Shared& shared, const Split& spl
 
 // One warp's keys of a split, into its rows of `partials`.
 DEV void attend(const Params& p, Shared& shared, const Split& split, int warp, u32& step) {
-  Consumer consumer(p, shared, split);
+  const int own_step = STEPS < WARPS ? warp % STEPS : warp, first_row = STEPS < WARPS ? warp / STEPS * OWN_ROWS : 0;
+  const bool has_rows = first_row == 0 || first_row < split.rows;
+  PartialRow* const partials = &shared.partials[own_step][first_row];
+  Consumer consumer(p, shared, split, first_row);
   if (RAGGED && split.sequence.bad_tables) consumer.make_nan();
   for (int key = split.first_key; key < split.end_key; key += STAGE_KEYS, step++) {
-    const int stage = shared.pipeline.acquire(step), first = warp * STEP_KEYS;
+    const int stage = shared.pipeline.acquire(step), first = own_step * STEP_KEYS;
     if (PAGED && shared.missing_page[stage]) consumer.make_nan();
-    if (key + first < split.end_key) consumer.add(stage, first, key + first);
+    if (has_rows && key + first < split.end_key) consumer.add(stage, first, key + first);
     shared.pipeline.release_to_tma(step);
     // Tensor cores truncate each addition, so a long sum is moved out of their accumulators now and then.
     if (const int done = key + STAGE_KEYS - split.first_key; LONG_SUMS && done % KEYS_IN_A_SUM == 0)
-      consumer.store(shared.partials[warp], done > KEYS_IN_A_SUM);
+      consumer.store(partials, done > KEYS_IN_A_SUM);
   }
   meet();  // the last split's partials have been read
-  consumer.store(shared.partials[warp], LONG_SUMS && split.end_key - split.first_key > KEYS_IN_A_SUM - STAGE_KEYS);
+  consumer.store(partials, LONG_SUMS && split.end_key - split.first_key > KEYS_IN_A_SUM - STAGE_KEYS);
 }
 
 DEV void combine_warps(const Params& p, Shared& shared, const Split& split, int warp) {
   const bool whole = split.opener == split.closer, posts = !whole && warp == WARPS - 1;
   const bool is_last = posts && others_have_posted(p, shared, split);  // which spares it the fences
   for_each_result(split, [&](int row, int feature) {
-    const Partial combined = Partial::combine<WARPS>(WARPS, p.scoring.unit() * LOG2_E, [&](int n) {
+    const Partial combined = Partial::combine<STEPS>(STEPS, p.scoring.unit() * LOG2_E, [&](int n) {
       return Partial::of(shared.partials[n][row], feature);
     });
     if (whole) write(p, split, row, feature, combined);
