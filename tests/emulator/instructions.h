@@ -47,6 +47,7 @@ inline void sub_rn_bf16x2(Word& y, Word a, Word b) { fma_x2<BF16>(y, b, 0xbf80bf
 // Hints, and orders among accesses that are all in order here.
 constexpr auto nothing = [](auto...) {};
 constexpr auto prefetch_global_L1 = nothing, prefetch_global_L2 = nothing, prefetch_tensormap = nothing;
+constexpr auto cp_async_bulk_prefetch_tensor_4d_L2_global_L2__cache_hint = nothing;
 constexpr auto cp_async_bulk_prefetch_tensor_4d_L2_global = nothing, cp_async_bulk_commit_group = nothing;
 constexpr auto fence_sc_gpu = nothing, fence_proxy_async_shared__cta = nothing;
 constexpr auto fence_mbarrier_init_release_cluster = nothing, barrier_cluster_arrive_relaxed = nothing;
@@ -89,6 +90,14 @@ inline void cp_async_bulk_tensor_4d_shared__cluster_global_mbarrier__complete_tx
 inline void cp_async_bulk_tensor_4d_global_shared__cta_bulk_group(
     const void* map, int x, int y, int z, int w, Word from) {
   store_box({map, {x, y, z, w}}, from);
+}
+inline void cp_async_bulk_tensor_4d_global_shared__cta_bulk_group_L2__cache_hint(
+    const void* map, int x, int y, int z, int w, Word from, uint64_t) {
+  store_box({map, {x, y, z, w}}, from);
+}
+inline void discard_global_L2(const void* line, int bytes) {
+  if ((uint64_t)line % bytes) fail("a line to discard is not aligned");
+  memset((void*)line, 0xff, bytes);
 }
 inline void cp_async_bulk_wait_group_read(int) { land_stores(); }
 

@@ -32,23 +32,23 @@ def refusals(problem: Problem, gradients: Gradients, deterministic: bool) -> Ite
 def backward(
     problem: Problem, saved: Outputs, output_gradients: OutputGradients, gradients: Gradients, deterministic: bool
 ) -> None:
-    tile_keys = backward_tiles.choose(params.features_of(problem), saved.out.dtype, False).tile_keys
-    launch_tiles = functools.partial(_launch, problem, saved, deterministic, tile_keys)
-    division.divide(problem, output_gradients, gradients, tile_keys, launch_tiles)
+    tiles = backward_tiles.choose(params.features_of(problem), saved.out.dtype, False)
+    launch_tiles = functools.partial(_launch, problem, saved, deterministic, tiles)
+    division.divide(problem, output_gradients, gradients, tiles.tile_keys, launch_tiles)
 
 
 def _launch(
     problem: Problem,
     saved: Outputs,
     deterministic: bool,
-    tile_keys: int,
+    tiles: Backward,
     output_gradients: OutputGradients,
     gradients: Gradients,
     divided: Division,
 ) -> None:
     query, key, value = problem[:3]
     features, dbias, (head_step, splits, shared_keys) = params.features_of(problem), gradients.dbias, divided
-    ordered, rounds = turns.choose(problem, tile_keys, head_step, deterministic)
+    ordered, rounds = turns.choose(problem, tiles, head_step, deterministic)
     variant = backward_tiles.choose(features, saved.out.dtype, shared_keys, dbias is not None, ordered, rounds)
     variant = timeline.instrumented(variant)
     block_mask, lists = block_lists.list_blocks(problem, variant, variant.tile_keys, variant.block_queries, True)
@@ -58,9 +58,13 @@ def _launch(
     takes_turns = ordered and (most(problem.key_capacity) > variant.tile_keys or (deterministic and shared_keys))
     counters = launch.tile_counters(problem, always=features.listed or takes_turns)
     schedule = params.schedule(problem, counters, head_step, streamed_bytes, lists, splits)
-    if takes_turns and not problem.mask.banded:
+    schedule["tail"] //= variant.cluster_size
+    clusters = launch.multiprocessors(problem) // variant.cluster_size
+    if takes_turns and problem.mask.banded:
+        schedule["tail"] = clusters  # the short tiles come first, so more of them would even nothing out
+    elif takes_turns:
         steps = head_step * ceil_div(division.mean_queries(problem), variant.block_queries)
-        schedule["section"] = later(turns.heads_abreast, steps, launch.multiprocessors(problem))
+        schedule["section"] = later(turns.heads_abreast, steps, clusters)
     fields = {
         "q": params.operand(query, variant.block_queries),
         "k": params.operand(key, variant.block_keys),
@@ -77,6 +81,8 @@ def _launch(
         "dbias": None if bias_sums is None else _bias_sums(bias_sums),
         "timeline": params.address(timeline.marks),
         **params.backward(problem, saved, gradients),
+        "dk": params.operand(gradients.dk, 0 if shared_keys else variant.block_queries),
+        "dv": params.operand(gradients.dv, 0 if shared_keys else variant.block_queries),
     }
     of_rows = {"sums": dq_sums, "semaphores": dq_semaphores, "has_empty_rows": _may_have_empty_rows(problem)}
     row_pass = row_passes.launcher(variant, problem, saved, output_gradients, gradients, **of_rows)

@@ -58,6 +58,11 @@ class Backward(Variant):
         return (1 + self.clustered) * ceil_div(self.dq_columns, 16) * 16
 
     @property
+    def can_round(self) -> bool:
+        """Or a wide head's dQ would spill from the registers that its owners have left."""
+        return not self.split or self.query_registers >= Backward.query_registers
+
+    @property
     def threads(self) -> int:
         return 4 * 128
 
@@ -135,6 +140,8 @@ def choose(
         variant = dataclasses.replace(variant, dout_stages=1)
     clustered = with_fewest_stages(dataclasses.replace(variant, clustered=True))
     variant = clustered if features.head_dim > 2 * CHUNK and variant.split and _fits(clustered) else variant
+    if variant.clustered and features.packed and ordered and not rounds:  # the scheduler needs what dQ can then spare
+        variant = dataclasses.replace(variant, query_registers=64, producer_registers=48)
     has_room = variant.split or features.head_dim + features.value_dim <= 3 * CHUNK
     if rounds and has_room and variant.dq_columns > CHUNK and variant.dq_columns % CHUNK:  # products of two widths
         variant = dataclasses.replace(variant, query_registers=variant.query_registers + 16)

@@ -115,12 +115,12 @@ def scales(coefficients: Coefficients | None) -> Fields | None:
     return None if coefficients is None else strided(coefficients.scale)
 
 
-def operand(tensor: Tensor, box_rows: int, box_columns: int = CHUNK) -> Fields:
+def operand(tensor: Tensor, box_rows: int, box_columns: int = CHUNK, whole_lines: bool = True) -> Fields:
     """With no `box_rows` it gets no map."""
     if not box_rows:
         return {"tensor": strided(tensor)}
     anchor, columns = _anchor(tensor.device.index), tensor.shape[-1] * tensor.itemsize // 2
-    opaque = later(_tensor_map, anchor, columns, byte_strides(tensor)[1], box_columns, box_rows)
+    opaque = later(_tensor_map, anchor, columns, byte_strides(tensor)[1], box_columns, box_rows, whole_lines)
     return {"map": {"opaque": opaque}, "tensor": strided(tensor), "anchor": anchor}
 
 
@@ -131,11 +131,13 @@ def _anchor(device: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_map(anchor: int, columns: int, row_stride: int, box_columns: int, box_rows: int) -> bytes:
+def _tensor_map(
+    anchor: int, columns: int, row_stride: int, box_columns: int, box_rows: int, whole_lines: bool
+) -> bytes:
     """It holds no tensor's address and no length, so a model has a few of them in all."""
     sizes = (columns, MAX_LENGTH, _SLIDE_STEPS, _SLIDE_STEPS)
     strides = (row_stride, _SLIDE_UNIT, _SLIDE_UNIT * _SLIDE_STEPS)
-    return driver.tensor_map(anchor, sizes, strides, (box_columns, box_rows, 1, 1))
+    return driver.tensor_map(anchor, sizes, strides, (box_columns, box_rows, 1, 1), whole_lines)
 
 
 def bias_operand(problem: Problem, features: Features, box_rows: int) -> Fields | None:

@@ -19,6 +19,7 @@ from attn.core.problem import Coefficients, Outputs, Problem
 _WIDEST_IN_A_GROUP = 256
 _SPLIT_BYTES = 128
 _COMBINING_THREADS = 256
+_COMBINERS = 8  # blocks of the second kernel for each of the first: so few that all run at once
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +70,7 @@ class WideDecode(Variant):
 
     def constants(self) -> dict[str, object]:
         constants = super().constants() | {"groups": self.groups, "split_bytes": _SPLIT_BYTES}
-        constants["piece_columns"] = self.piece_columns
+        constants |= {"piece_columns": self.piece_columns, "combiners": _COMBINERS}
         del constants["key"], constants["value"]
         return constants | self.key.constants("key") | self.value.constants("value")
 
@@ -163,13 +164,12 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         fields["indices"] = params.dense(mask.indices.permute(0, 2, 3, 1, 4))
         fields["heads_per_list"] = params.divisor(all_heads // mask.indices.shape[3])
         stream_k["top_k"] = mask.indices.shape[4]
-    packed, combiners = variant.struct("Params").pack(fields), ceil_div(GROUP_ROWS * value_dim // 4, _COMBINING_THREADS)
+    packed, combiners = variant.struct("Params").pack(fields), blocks * _COMBINERS
     shape = blocks, variant.threads, variant.shared_bytes
     launch.launch(variant, "attn_wide_decode", problem, *shape, packed, dependent=True)
-    launch.launch(
-        variant, "attn_combine_splits", problem, blocks * combiners, _COMBINING_THREADS, 0, packed, dependent=True
-    )
+    launch.launch(variant, "attn_combine_splits", problem, combiners, _COMBINING_THREADS, 0, packed, dependent=True)
 
 
 def _cache(rows: torch.Tensor, coefficients: Coefficients | None, run: int) -> params.Fields:
-    return {"rows": params.operand(rows, run), "scale": params.scales(coefficients)}
+    """Whole lines would bring parts of the neighbouring heads, which another block reads at another time."""
+    return {"rows": params.operand(rows, run, whole_lines=False), "scale": params.scales(coefficients)}

@@ -8,8 +8,8 @@ import torch
 import attn
 from attn import dispatch
 from attn.backends import cuda
-from attn.backends.cuda import key_copies, key_splits, params, timeline, turns
-from attn.backends.cuda.variants import Bias
+from attn.backends.cuda import backward_tiles, key_copies, key_splits, params, timeline, turns
+from attn.backends.cuda.variants import Bias, Features
 from attn.core.mask import MaskSpec
 from attn.core.prepared import CACHE
 from attn.core.problem import Problem
@@ -58,13 +58,15 @@ def outlined(batch, queries, keys, heads, kv_heads=None, **mask):
         (outlined(1, 400, 400, 2), False, False),
         (outlined(40, 400, 400, 16), True, True),
         (outlined(20, 1000, 1000, 16), True, False),
+        (outlined(20, 1000, 1000, 16, right=0), True, True),
         (outlined(2, 8000, 8000, 16), False, False),
         (outlined(2, 8000, 8000, 16, left=200, right=0), True, True),
     ],
 )
 def test_tiles_take_turns_unasked_where_their_chain_is_short_for_the_sums(problem, ordered, rounds):
-    assert turns.choose(problem, 128, 1, deterministic=False) == (ordered, rounds)
-    assert turns.choose(problem, 128, 1, deterministic=True).ordered
+    tiles = backward_tiles.choose(Features(), torch.bfloat16, False)
+    assert turns.choose(problem, tiles, 1, deterministic=False) == (ordered, rounds)
+    assert turns.choose(problem, tiles, 1, deterministic=True).ordered
 
 
 @pytest.mark.parametrize(

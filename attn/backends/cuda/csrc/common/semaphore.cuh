@@ -1,4 +1,4 @@
-// Puts warps' additions to global memory in a fixed order. A semaphore starts at 0, and counts the turns taken.
+// Puts warps' additions to global memory in a fixed order. A semaphore starts at 0, and holds the next turn.
 //
 // A warp may wait only for a tile that was claimed before its own. That tile's block is running, and the earliest
 // unfinished tile waits for nothing, so there is no deadlock however few blocks the GPU has room for.

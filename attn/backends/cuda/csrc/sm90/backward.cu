@@ -13,6 +13,9 @@
 // On so few keys at a time, those additions would be more than L2 can take. Where there is room, blocks are then
 // CLUSTERED: two take neighbouring keys and trade their dS, and each makes half of dQ from the keys of both.
 //
+// dK and dV leave through Q's and dO's buffers (write_back.cuh), unless tiles with SHARED_KEYS add to them in memory.
+// L2 is told of each block's last use, since what else it evicts would be the sums.
+//
 // Where nothing comes between a product and the subtraction after it, the kernel FOLDS lse and delta into the product.
 //
 // When ORDERED, the tiles of a head add to each block of dQ one after the other, so that the result is repeatable. The
@@ -23,12 +26,14 @@
 #include "sm90/operand.cuh"
 #include "sm90/sums.cuh"
 #include "sm90/tile_queue.cuh"
+#include "sm90/write_back.cuh"
 
 #include "common/row_passes.cuh"
 
 constexpr int BLOCK_KEYS = SPLIT ? GROUP_ROWS : 2 * GROUP_ROWS, KEY_WARPS = 8, QUERY_WARPS = 4;
 constexpr int TILE_KEYS = CLUSTER_SIZE * BLOCK_KEYS;
 constexpr int WARPS_PER_PRODUCT = BLOCK_KEYS / WARP_ROWS;
+constexpr int LENT_STEPS = SHARED_KEYS ? 0 : BLOCK_KEYS / BLOCK_QUERIES;  // of Q's and dO's pipelines, after each tile
 constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
 static_assert(!(FOLDS_LSE && TRUE_SCORES) && !(FOLDS_DELTA && (DROPOUT || SPLIT)), "these come between");
@@ -37,12 +42,12 @@ static_assert(ORDERED || !ROUNDS, "or no tile is the last");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 
 struct Params {
-  Operand q, k, v, dout, bias;
+  Operand q, k, v, dout, bias, dk, dv;
   Mask mask;
   BlockMask block_mask;
   Schedule schedule;
   Scoring scoring;
-  Strided dq, dk, dv;
+  Strided dq;
   QuerySums dq_sums;
   Semaphores dq_semaphores, dkv_semaphores;  // the second are null unless that order matters
   int split_queries;
@@ -74,6 +79,7 @@ struct Shared {
   Pipeline<1> dq_keys_pipeline;
   Pipeline<2> bias_pipeline, bits_pipeline;
   Pipeline<2> turn_pipeline;  // filled when a block may be added to dQ, and drained when it has been
+  Destination dk_destinations[Q_STAGES], dv_destinations[DOUT_STAGES];
   TileQueue queue;
   u64 landed;
   Buffers<DqKeys, CLUSTERED> dq_keys;  // here it costs no padding if it is absent
@@ -119,7 +125,19 @@ DEV void load_bias(const Params& p, Shared& shared, const Tile& tile, int head, 
 DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline timeline) {
   // Disordered tables need no care here: they gave a NaN LSE.
   Scheduler<TILE_KEYS, true, Claims, ORDERED> scheduler{p.schedule, p.mask, shared.queue.claims, false};
-  u32 round = 0, step = 0;
+  WriteBack q{shared.q_pipeline, shared.q, shared.dk_destinations, p.dk.map};
+  WriteBack dout{shared.dout_pipeline, shared.dout, shared.dv_destinations, p.dv.map};
+  u32 round = 0, step = 0;  // counts the lent steps too
+  // Only once the next tile is queued, so that its keys load meanwhile.
+  const auto lend_to_last_tile = [&] {
+    const Tile& tile = shared.queue.taken(round - 1);
+#pragma unroll 1
+    for (int n = 0; n < LENT_STEPS && round > 0; n++, step++) {
+      const Range keys = tile.sequence.keys;
+      dout.lend(step, p.dv.slice(tile.kv_head, keys.start, keys.length), tile.row + n * BLOCK_QUERIES);
+      q.lend(step, p.dk.slice(tile.kv_head, keys.start, keys.length), tile.row + n * BLOCK_QUERIES);
+    }
+  };
   for (Tile claimed; scheduler.next(claimed);) {
     if (claimed.row >= claimed.sequence.keys.length) continue;
     const Band band = p.mask.band(claimed.sequence).transposed();
@@ -137,11 +155,14 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
     for (int left = claimed.blocks; left > 0; left -= claimed.blocks) {
       claimed.blocks = SHARED_KEYS ? min(left, most_blocks) : left;
       claimed.is_cut = claimed.blocks < left;
-      const Tile& tile = shared.queue.post(round++, claimed);
+      const Tile& tile = shared.queue.post(round, claimed);
+      lend_to_last_tile(), round++;
       for_each_block(p, tile, step, [&](int head, int query, bool) {
-        fill(shared.q_pipeline, shared.q, step, query_slice(p.q, tile, head), query, 0, &timeline);
-        fill(shared.dout_pipeline, shared.dout, step, query_slice(p.dout, tile, head), query, 0, &timeline);
-        if constexpr (ORDERED) load_bias(p, shared, tile, head, query, step);  // whose own warp is taking turns
+        const bool is_last = ORDERED && uniform(query >= tile.earlier_end);
+        q.load(step, query_slice(p.q, tile, head).used_once(is_last), query, &timeline);
+        dout.load(step, query_slice(p.dout, tile, head).used_once(is_last), query, &timeline);
+        // The bias's own warp is taking turns.
+        if constexpr (ORDERED) load_bias(p, shared, tile, head, query, step - LENT_STEPS * (round - 1));
       });
       if constexpr (!SHARED_KEYS) break;
       claimed = tile;
@@ -149,6 +170,8 @@ DEV void schedule_and_load_queries(const Params& p, Shared& shared, Timeline tim
     }
   }
   shared.queue.close(round);
+  lend_to_last_tile();
+  dout.close(step), q.close(step);
 }
 
 // Keys that no query sees come as zeros.
@@ -157,8 +180,8 @@ DEV void load_keys_and_values(const Params& p, Shared& shared) {
   shared.queue.for_each([&](const Tile& tile, u32 round) {
     const Range seen = p.mask.band(tile.sequence).seen();
     const int behind_window = uniform(seen.start - tile.row);
-    const Slice k = p.k.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
-    const Slice v = p.v.slice(tile.kv_head, tile.sequence.keys.start, seen.start + seen.length);
+    const Slice k = p.k.slice(tile.kv_head, tile.sequence.keys.start, seen.end()).used_once(!SHARED_KEYS);
+    const Slice v = p.v.slice(tile.kv_head, tile.sequence.keys.start, seen.end()).used_once(!SHARED_KEYS);
     const auto load = [&](auto& pipeline, auto* tiles, const Slice& from) {
       eraser.fill(pipeline, tiles, round, behind_window, [&](auto& to, u32 barrier) {
         if (ptx::elect_one()) from.load(to, barrier, tile.row);
@@ -199,6 +222,7 @@ DEV void load_query_facts(const Params& p, Shared& shared) {
       if constexpr (FOLDS_LSE || FOLDS_DELTA) ptx::fence_async();
       shared.q_pipeline.publish(step);
     });
+    for (int n = 0; n < LENT_STEPS; n++, step++) shared.q_pipeline.reserve(step), shared.q_pipeline.publish(step);
   });
 }
 
@@ -225,21 +249,27 @@ DEV void take_turns(const Params& p, Shared& shared) {
   shared.queue.for_each([&](const Tile& tile, u32) {
     const u32 turn = MAX_LENGTH - tile.row / TILE_KEYS;
     const Sequence& of = tile.sequence;
-    bool holds = false;      // the last block's turn
-    u32* awaited = nullptr;  // by the next tile
+    const auto semaphore = [&](int head, int query) {
+      return p.dq_semaphores.at(p.scoring.flat_head(tile, head), of.index, of.queries.start + query, cta_rank());
+    };
+    int held_head, held_query = -1;  // the block whose turn this tile has
     const auto pass_on = [&] {
-      if (holds) shared.turn_pipeline.reserve(step + 1);
-      if (holds && awaited) end_turn(awaited, turn);
-      holds = false;
+      if (held_query < 0) return;
+      const int rows = min(of.queries.length - held_query, BLOCK_QUERIES);
+      u32* awaited = rows > 0 && held_query < tile.earlier_end ? semaphore(held_head, held_query) : nullptr;
+      shared.turn_pipeline.reserve(step + 1);
+      if (awaited) end_turn(awaited, turn);
+      else if (ROUNDS && held_query >= tile.later_start)
+        p.dq_sums.discard(p.scoring.flat_head(tile, held_head), of.queries.start + held_query, rows);
+      held_query = -1;
     };
     for_each_block(p, tile, step, [&](int head, int query, bool) {
-      const i64 flat_head = p.scoring.flat_head(tile, head);
-      u32* semaphore = p.dq_semaphores.at(flat_head, of.index, of.queries.start + query, cta_rank());
-      const bool exists = query < of.queries.length;
-      if (exists && query >= tile.later_start && !has_turn(semaphore, turn)) pass_on(), await_turn(semaphore, turn);
+      const u32* own = semaphore(head, query);
+      const bool follows = query < of.queries.length && query >= tile.later_start;
+      if (follows && !has_turn(own, turn)) pass_on(), await_turn(own, turn);
       shared.turn_pipeline.publish(step);
       pass_on();
-      holds = true, awaited = exists && query < tile.earlier_end ? semaphore : nullptr;
+      held_head = head, held_query = query;
     });
     pass_on();  // before the next tile's first wait, which may depend on it
   });
@@ -258,7 +288,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
   Timeline timeline;
   const int warp, group_row = warp / 4 * GROUP_ROWS;  // among the warps that share a product
 
-  u32 step = 0;
+  u32 step = 0, lent = 0;
   int2 interior;  // the first and the last query at which a block may start and need no masking
   Accumulator<VALUE_DIM> dv;
   Accumulator<HEAD_DIM> dk;
@@ -278,10 +308,8 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       if constexpr (FOR_V) shared.k_pipeline.release(round);
       if constexpr (FOR_K) shared.v_pipeline.release(round);
       timeline.mark(STORE);
-      in_turn(tile, [&] {
-        if constexpr (FOR_K) store(dk, p.scoring.scale, p.dk, tile);
-        if constexpr (FOR_V) store(dv, DROPOUT ? p.scoring.keep_scale : 1.f, p.dv, tile);
-      });
+      if constexpr (SHARED_KEYS) add_in_turn(tile);
+      else write_back();
     });
   }
 
@@ -292,23 +320,23 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     PackedScores weights, own_probs, dscores;
     Unmodified unmodified;
     PackedScores& probs = WEIGHTS_ARE_PROBS ? weights : own_probs;
-    const u32 stage = shared.q_pipeline.stage(step);
+    const u32 load = step + lent, stage = shared.q_pipeline.stage(load);
     const auto& q = shared.q[stage];
-    const auto& dout = shared.dout[shared.dout_pipeline.stage(step)];
+    const auto& dout = shared.dout[shared.dout_pipeline.stage(load)];
     auto& ds = shared.ds[shared.ds_pipeline.stage(step)];
     const int ds_row = cta_rank() * BLOCK_KEYS + warp * WARP_ROWS;
     const QueryFacts& facts = shared.facts[stage];
 
     if constexpr (FOR_V) {
       timeline.mark(WAIT);
-      shared.q_pipeline.acquire(step);
+      shared.q_pipeline.acquire(load);
       timeline.mark(MULTIPLY);
       multiply_transposed<0, FOLDS_LSE>(scores, k, Descriptor(q), nullptr, &shared.lse_terms[stage]);
-      if constexpr (!SPLIT) shared.dout_pipeline.acquire(step);  // early, as even an open barrier is a read
+      if constexpr (!SPLIT) shared.dout_pipeline.acquire(load);  // early, as even an open barrier is a read
       recompute(scores, probs, weights, unmodified, facts, place);
     }
     if constexpr (!FOR_K) {
-      shared.q_pipeline.release_after_reads(step);
+      shared.q_pipeline.release_after_reads(load);
       shared.ds_pipeline.reserve(step);
       store_packed(weights, ds, ds_row);
       shared.weights_pipeline.publish(step);
@@ -318,7 +346,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     constexpr bool OVERLAP = !SPLIT && WEIGHTS_ARE_PROBS;
     if constexpr (SPLIT) {
       timeline.mark(WAIT);
-      shared.dout_pipeline.acquire(step);
+      shared.dout_pipeline.acquire(load);
     }
     timeline.mark(MULTIPLY);
     if constexpr (FOR_V && !OVERLAP) {
@@ -326,14 +354,14 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       await(dv);
       probs.pin();
     }
-    if constexpr (!FOR_K) return shared.dout_pipeline.release(step);
+    if constexpr (!FOR_K) return shared.dout_pipeline.release(load);
 
     multiply_transposed<0, FOLDS_DELTA>(dprobs, v, Descriptor(dout), nullptr, &shared.delta_terms[stage]);
     if constexpr (OVERLAP) multiply_add(dv, probs, Descriptor(dout), has_sums);
-    if constexpr (SPLIT) shared.q_pipeline.acquire(step);
+    if constexpr (SPLIT) shared.q_pipeline.acquire(load);
     const auto delta = unless_folded<FOLDS_DELTA, SPLIT ? 0 : 16>(facts.delta);
     await<OVERLAP>(dprobs);
-    if constexpr (!OVERLAP) shared.dout_pipeline.release(step);
+    if constexpr (!OVERLAP) shared.dout_pipeline.release(load);
     if constexpr (SPLIT) {
       shared.weights_pipeline.acquire(step);
       weights.load(ds, ds_row);
@@ -347,7 +375,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     if constexpr (OVERLAP) {
       await<1>(dv);
       probs.pin();
-      shared.dout_pipeline.release(step);
+      shared.dout_pipeline.release(load);
     }
     if constexpr (!SPLIT) shared.ds_pipeline.reserve(step);
     store_packed(dscores, ds, ds_row);
@@ -355,7 +383,7 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     if constexpr (LEARNED_LOADS > 0) add_captured_gradients(dprobs, unmodified, p.scoring, place);
     await(dk);
     dscores.pin();
-    shared.q_pipeline.release_after_reads(step);
+    shared.q_pipeline.release_after_reads(load);
   }
 
   // Waits for the scores, and takes them to P and the weights.
@@ -388,10 +416,33 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
     p.dbias.add(gradients, head, keys.start + place.row, place.column, uniform(keys.length - place.row));
   }
 
+  DEV float dv_factor() const { return DROPOUT ? p.scoring.keep_scale : 1.f; }
+
+  DEV void write_back() {
+#pragma unroll 1
+    for (int n = 0; n < LENT_STEPS; n++, lent++) {
+      const bool is_own = warp * WARP_ROWS / BLOCK_QUERIES == n;
+      auto& dout = shared.dout[shared.dout_pipeline.acquire(step + lent)];
+      if (FOR_V && is_own) write(dv, dv_factor(), dout);
+      shared.dout_pipeline.release(step + lent);
+      auto& q = shared.q[shared.q_pipeline.acquire(step + lent)];
+      if (FOR_K && is_own) write(dk, p.scoring.scale, q);
+      shared.q_pipeline.release_after_reads(step + lent);
+    }
+  }
+  template <int N, class Buffer> DEV void write(const Accumulator<N>& sums, float factor, Buffer& buffer) const {
+    Packed<ceil_div(N, 16) * 16> words;
+    UNROLL for (int w = 0; w < words.SIZE; w++) words[w] = scaled_word<ELEMENT>(sums, {factor, factor}, w);
+    // Afresh, or these addresses are worked out once and spilled.
+    store_packed(words, buffer, uniform(warp) * WARP_ROWS % BLOCK_QUERIES);
+    ptx::fence_async();
+    __syncwarp();
+  }
+
   // The tiles that share keys add to dK and dV by their heads, and then by their splits.
-  template <class Add> DEV void in_turn(const Tile& tile, Add add) const {
+  DEV void add_in_turn(const Tile& tile) const {
     const Range keys = tile.sequence.keys;
-    const bool takes_turns = ORDERED && SHARED_KEYS && uniform(p.dkv_semaphores.data && first_key(tile) < keys.length);
+    const bool takes_turns = ORDERED && uniform(p.dkv_semaphores.data && first_key(tile) < keys.length);
     const auto semaphore = [&] {
       const int kv_head = p.schedule.heads_per_kv_head.quotient(p.scoring.flat_head(tile));
       return p.dkv_semaphores.at(kv_head, tile.sequence.index, keys.start + first_key(tile), FOR_V);
@@ -401,15 +452,14 @@ template <bool FOR_V, bool FOR_K> struct KeyOwner {
       return head / p.schedule.head_step * p.schedule.splits.value + tile.split;
     };
     if (takes_turns) await_turn(semaphore(), turn());
-    add();
+    if constexpr (FOR_K) add(dk, p.scoring.scale, p.dk.tensor, tile);
+    if constexpr (FOR_V) add(dv, dv_factor(), p.dv.tensor, tile);
     if (takes_turns && !uniform(tile.is_cut)) end_turn(semaphore(), turn());
   }
-
-  template <int N> DEV void store(const Accumulator<N>& sums, float factor, const Strided& to, const Tile& tile) const {
+  template <int N> DEV void add(const Accumulator<N>& sums, float factor, const Strided& to, const Tile& tile) const {
     const Range keys = tile.sequence.keys;
     char* first = to.at(tile.kv_head, keys.start + first_key(tile));
-    constexpr Dtype TYPE = SHARED_KEYS ? FLOAT32 : ELEMENT;
-    store_direct<TYPE, SHARED_KEYS>(sums, {factor, factor}, first, to.row_stride, keys.length - first_key(tile));
+    store_direct<FLOAT32, true>(sums, {factor, factor}, first, to.row_stride, keys.length - first_key(tile));
   }
 };
 

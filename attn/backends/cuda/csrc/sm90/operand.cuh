@@ -9,29 +9,32 @@
 struct Slice {
   const ptx::TensorMap& map;
   int first_row, low, high;
+  bool once = false;  // these rows are used only once, and may leave L2 first
 
   DEV int4 box(int row, int column) const { return {column, first_row + row, low, high}; }
+  DEV Slice used_once(bool is = true) const { return {map, first_row, low, high, is}; }
   // A load whose operands differ from lane to lane takes several times as long to issue.
   DEV Slice of_lane(int n) const {
-    return {map, __shfl_sync(ALL_LANES, first_row, n), __shfl_sync(ALL_LANES, low, n), __shfl_sync(ALL_LANES, high, n)};
+    const auto its = [&](int own) { return __shfl_sync(ALL_LANES, own, n); };
+    return {map, its(first_row), its(low), its(high), once};
   }
 
   // Rows from `row` and columns from `column` go to the tile's rows from `to_row`: as many as the map's box has.
   template <class Tile> DEV void load(Tile& tile, u32 barrier, int row, int column = 0, int to_row = 0) const {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
-      ptx::tma_load(map, box(row, column + c), address(tile) + Tile::offset(to_row, c), barrier);
+      ptx::tma_load(map, box(row, column + c), address(tile) + Tile::offset(to_row, c), barrier, once);
   }
-  // The same for some of the columns of rows that are read only once, and so may leave L2 first.
+  // The same for some of the columns.
   template <class Tile> DEV void load_columns(Tile& tile, u32 barrier, int first, int end, int to_row) const {
     UNROLL for (int c = first; c < end; c += CHUNK)
-      ptx::tma_load_once(map, box(0, c), address(tile) + Tile::offset(to_row, c), barrier);
+      ptx::tma_load(map, box(0, c), address(tile) + Tile::offset(to_row, c), barrier, once);
   }
   template <class Tile> DEV void prefetch(int row, int column = 0) const {
-    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c));
+    UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c), once);
   }
   template <class Tile> DEV void store(const Tile& tile, int row, int column) const {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
-      ptx::tma_store(map, box(row, column + c), address(tile) + Tile::offset(0, c));
+      ptx::tma_store(map, box(row, column + c), address(tile) + Tile::offset(0, c), once);
     ptx::tma_commit();
   }
 };

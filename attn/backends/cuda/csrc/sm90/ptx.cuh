@@ -80,23 +80,35 @@ DEV void copy_in_cluster(bool active, u32 to, u32 from, u32 bytes, u32 barrier) 
 
 struct alignas(64) TensorMap { char opaque[128]; };
 
-#define BOX(map, at) "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
-DEV void tma_load(const TensorMap& map, int4 at, u32 to, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
-}
-DEV void tma_load_once(const TensorMap& map, int4 at, u32 to, u32 barrier) {
+// A copy of data that is used only `once` asks L2 to evict it first.
+DEV u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-               "[%5], [%0, {%1, %2, %3, %4}], [%6], %7;" ::BOX(map, at), "r"(to), "r"(barrier), "l"(policy) : "memory");
+  return policy;
 }
-DEV void tma_prefetch(const TensorMap& map, int4 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::BOX(map, at) : "memory");
+#define BOX(map, at) "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+DEV void tma_load(const TensorMap& map, int4 at, u32 to, u32 barrier, bool once) {
+  if (once)
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%5], [%0, {%1, %2, %3, %4}], [%6], %7;"
+                 ::BOX(map, at), "r"(to), "r"(barrier), "l"(evict_first()) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
 }
-DEV void tma_store(const TensorMap& map, int4 at, u32 from) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-               ::BOX(map, at), "r"(from) : "memory");
+DEV void tma_prefetch(const TensorMap& map, int4 at, bool once) {
+  if (once)
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
+                 ::BOX(map, at), "l"(evict_first()) : "memory");
+  else asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::BOX(map, at) : "memory");
+}
+DEV void tma_store(const TensorMap& map, int4 at, u32 from, bool once) {
+  if (once)
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint "
+                 "[%0, {%1, %2, %3, %4}], [%5], %6;" ::BOX(map, at), "r"(from), "l"(evict_first()) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+                 ::BOX(map, at), "r"(from) : "memory");
 }
 #undef BOX
 DEV void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
@@ -121,6 +133,10 @@ DEV void store_matrices(u32 row, const u32* from) {
 
 DEV void add_to(float* sum, float a, float b, float c, float d) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sum), "f"(a), "f"(b), "f"(c), "f"(d));
+}
+// Drops a line of 128 bytes from L2 without writing it back. Its contents are then undefined.
+DEV void discard(bool active, const void* line) {
+  asm volatile(IF_ACTIVE("discard.global.L2 [%1], 128;") ::"r"((int)active), "l"(line) : "memory");
 }
 
 }  // namespace ptx

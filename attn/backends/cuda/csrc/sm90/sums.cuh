@@ -55,6 +55,19 @@ struct QuerySums {
       dq[next] = four.z, dq[next + 1] = four.w, dq[i] = four.x, dq[i + 1] = four.y;
     });
   }
+  // By one warp, for a block's own columns. Rows that have been read for the last time need not go from L2 to memory.
+  DEV void discard(i64 head, int row, int count) const {
+    constexpr int LINE = 128, ROW = 16 * sizeof(float);
+#pragma unroll 1
+    for (int column = 0; column < DQ_COLUMNS; column += 16) {
+      const char* strip = (const char*)(at(head, row) + offset(cta_rank() * DQ_COLUMNS + column));
+      // A line that holds a neighbour's row too must stay.
+      UNROLL for (int first = 0; first < BLOCK_QUERIES * ROW; first += LANES * LINE) {
+        const int byte = (u64)strip % LINE + first + lane() * LINE;
+        ptx::discard(byte + LINE <= count * ROW, strip + byte);
+      }
+    }
+  }
 
   // For the passes over rows.
   DEV void zero(i64 head, int row) const {

@@ -171,7 +171,8 @@ DEV void fill_block(Shared& shared, Runs& runs, u32 step) {
   head.batch = exists ? runs.page : 0;
   const int start = PAGED ? p.pages.size.remainder(runs.key) : runs.split.sequence.keys.start + runs.key;
   const int rows = exists ? runs.rows() : 0;
-  const Slice k = p.k.rows.slice(head, start, rows), v = p.v.rows.slice(head, start, rows);
+  const Slice k = p.k.rows.slice(head, start, rows).used_once();
+  const Slice v = p.v.rows.slice(head, start, rows).used_once();
   runs.key += BLOCK_KEYS, runs.read_page();
 
   const u32 missing = __any_sync(ALL_LANES, !exists);
@@ -449,15 +450,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_wide_decode(const 
   }
 }
 
-// A thread takes four features of one row of one of the first kernel's blocks.
+// COMBINERS blocks serve each of the first kernel's, and a thread takes four features of a row at a time.
 extern "C" __global__ void __launch_bounds__(COMBINING_THREADS) attn_combine_splits(const __grid_constant__ Params p) {
-  constexpr int BLOCKS_FOR_EACH = ceil_div(ROWS * VALUE_DIM / 4, COMBINING_THREADS);
   ptx::await_earlier_kernels();
-  const int opener = blockIdx.x / BLOCKS_FOR_EACH;
-  const int at = 4 * (blockIdx.x % BLOCKS_FOR_EACH * COMBINING_THREADS + threadIdx.x);
-  const int row = at / VALUE_DIM, feature = at % VALUE_DIM, column = p.stream_k.columns.remainder(opener);
-  if (row >= p.opened[opener].rows) return;
+  const int opener = blockIdx.x / COMBINERS, column = p.stream_k.columns.remainder(opener);
   const Split split = p.opened[opener];
-  const auto part = [&](int n) { return Partial::of(p.partials_of(split, split.opener + n, column)[row], feature); };
-  write(p, split, row, feature, Partial::combine<4>(split.closer - split.opener + 1, p.scoring.unit() * LOG2_E, part));
+#pragma unroll 1
+  for (int at = 4 * (blockIdx.x % COMBINERS * COMBINING_THREADS + threadIdx.x); at < split.rows * VALUE_DIM;
+       at += 4 * COMBINERS * COMBINING_THREADS) {
+    const int row = at / VALUE_DIM, feature = at % VALUE_DIM;
+    const auto part = [&](int n) { return Partial::of(p.partials_of(split, split.opener + n, column)[row], feature); };
+    const int count = split.closer - split.opener + 1;
+    write(p, split, row, feature, Partial::combine<4>(count, p.scoring.unit() * LOG2_E, part));
+  }
 }
