@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -13,8 +14,10 @@ from attn.backends.cuda.codings import codings
 from attn.backends.cuda.forward_tiles import WIDEST, Forward, half_of
 from attn.backends.cuda.variants import GROUP_ROWS, WARP_ROWS
 from attn.core.arithmetic import ceil_div
-from attn.core.bound import later, switch
+from attn.core.bound import later, most, switch
 from attn.core.problem import Outputs, Problem
+
+_MANY_HEADS = 4096  # in a whole batch
 
 
 def gathers(problem: Problem) -> bool:
@@ -52,12 +55,20 @@ def _branch(problem: Problem, outputs: Outputs, splits: int, choice: tuple[int, 
     warpgroups, is_split, may_copy = choice
     outline = outputs.out.dtype, problem.sinks is not None, problem.mask.page_size, problem.sums_many_keys
     gathered = tuple(filter(None, codings(problem))) if gathers(problem) else ()
-    variant = forward_tiles.choose(params.features_of(problem), warpgroups, *outline, gathered)
+    few_keys = _has_few_keys(problem)
+    variant = forward_tiles.choose(params.features_of(problem), warpgroups, *outline, gathered, few_keys)
     if not is_split:
         variant = dataclasses.replace(variant, copied=may_copy)
         return _launch(problem, timeline.instrumented(variant), 1, outputs)
     variant = forward_tiles.with_splits(variant)
     key_splits.combined(problem, outputs, variant, splits, functools.partial(_launch, problem, variant, splits))
+
+
+def _has_few_keys(problem: Problem) -> bool:
+    """As in window attention. A small batch gains too little to be worth compiling for."""
+    heads = math.prod(map(most, (problem.query.shape[0], *problem.query.shape[2:4])))
+    is_served = problem.mask.cached or problem.mask.packed or problem.batch_invariant
+    return most(problem.key_capacity) <= 64 and heads >= _MANY_HEADS and not is_served
 
 
 def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -> None:
@@ -73,7 +84,8 @@ def _launch(problem: Problem, variant: Forward, splits: int, outputs: Outputs) -
         {name: params.operand(tensor, box) for (name, box), tensor in zip(box_rows.items(), own, strict=True)}
         for own in (_halves(*operands) if variant.clustered else [operands])
     ]
-    streamed_bytes = key_splits.shape_of(problem).keys * (2 * (head_dim + value.shape[-1])) // problem.sharing
+    copies = 2 if mask.banded else 1  # tiles that are out of step keep K and V in both halves of L2
+    streamed_bytes = key_splits.shape_of(problem).keys * (2 * copies * (head_dim + value.shape[-1])) // problem.sharing
     block_mask, lists = block_lists.list_blocks(problem, variant, variant.block_queries, variant.block_keys, False)
     fields = {
         "ranks": ranks,

@@ -92,13 +92,14 @@ def choose(
     page_size: int,
     long_sums: bool,
     codings: tuple[Coding, ...] = (),
+    few_keys: bool = False,
 ) -> Forward:
     run = 0 if codings else page_size
     clustered = features.head_dim > WIDEST
     if clustered:
         head_dim, value_dim = half_of(features.head_dim), half_of(features.value_dim)
         features = dataclasses.replace(features, head_dim=head_dim, value_dim=value_dim)
-    block_keys = min(_block_keys(features), 64 if clustered or 0 < features.sparse_grain < 128 else 128)
+    block_keys = min(_block_keys(features), 64 if few_keys or clustered or 0 < features.sparse_grain < 128 else 128)
     variant = Forward(
         features=features,
         clustered=clustered,

@@ -62,7 +62,8 @@ def test_clustered_forward(nvrtc, width, name):
 @each_choice
 def test_backward(nvrtc, widths, name):
     features = features_of(widths, name)
-    every = [Turns(False, False), Turns(True, False), Turns(True, True)][: 1 if features.listed else 3]
+    can_round = backward_tiles.choose(features, features.element, False).can_round
+    every = [Turns(False, False), Turns(True, False), Turns(True, True)][: 1 if features.listed else 2 + can_round]
     for turns in every if EVERYTHING or (name == "plain" and widths[0] % 64 == 0) else every[-1:]:
         assert_clean(backward_tiles.choose(features, features.element, False, False, *turns))
 
@@ -74,6 +75,7 @@ def test_backward(nvrtc, widths, name):
         forward_variant(Features(**PACKED), page_size=16, sinks=True),
         forward_variant(Features(), out_type=torch.float32),
         forward_variant(Features(), long_sums=True),
+        forward_tiles.choose(Features(head_dim=64, value_dim=64), 3, torch.bfloat16, False, 0, False, few_keys=True),
         forward_variant(Features(head_dim=512, value_dim=512)),
         forward_variant(Features(head_dim=512, value_dim=512, left_bound=True, **PACKED), page_size=16),
         backward_tiles.choose(Features(), torch.float32, shared_keys=True, ordered=True, rounds=True),
@@ -91,6 +93,7 @@ def test_backward(nvrtc, widths, name):
         "paged_sinks",
         "float32_output",
         "long_sums",
+        "few_keys",
         "head_dim_512",
         "head_dim_512_paged",
         "shared_keys",

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attn import ops
-from attn.backends.cuda import launch, turns
+from attn.backends.cuda import forward, launch, turns
 from attn.backends.cuda.sm80.tiles import CAPABILITIES
 from attn.core.target import multiprocessors_of
 from tests.api.plain import deterministic
@@ -46,9 +46,11 @@ ORDERED = {
     "packed": PACKED,
     "split_queries": SPLIT["queries"],
     "window": CAUSAL.but(queries=700, keys=650, left=100, heads=1),
-    "long_with_empty_rows": CAUSAL.but(queries=700, keys=600, heads=1, head_dim=72),
+    "long_with_empty_rows": CAUSAL.but(queries=1200, keys=1100, heads=1, batch=1, head_dim=72),
     "long_packed": PACKED.but(keys=(640, 7, 200, 0), right=None),
-    "long_clustered": DENSE.but(queries=70, keys=600, heads=1, head_dim=256),
+    "odd_rows": PACKED.but(queries=(33, 141, 7), keys=(200, 300, 130), head_dim=96, right=None),
+    "clustered": DENSE.but(queries=71, keys=300, heads=1, head_dim=192),
+    "long_clustered": DENSE.but(queries=70, keys=1100, heads=1, head_dim=256),
 }
 
 
@@ -98,6 +100,14 @@ def test_sums_ordered_for_speed_beside_unordered_ones(case, launched, monkeypatc
     monkeypatch.setattr(turns, "_BYTES_FOR_A_TURN", 0)
     check(case, "cuda_tiled")
     assert launched[-1].ordered
+
+
+@pytest.mark.target("sm_90")
+@pytest.mark.parametrize("case", [DENSE.but(head_dim=32, bias="hqk"), CAUSAL.but(head_dim=64), DENSE], ids=repr)
+def test_few_keys_take_a_short_block(case, launched, monkeypatch):
+    monkeypatch.setattr(forward, "_MANY_HEADS", 1)
+    check(case.but(queries=49, keys=49), "cuda_tiled")
+    assert launched[0].block_keys == 64
 
 
 @pytest.mark.parametrize("rise", [4.0, 12.0, 150.0])
