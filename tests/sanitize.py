@@ -145,8 +145,8 @@ def on_copied_keys(function, *given):
         function(*given)
 
 
-def latent():
-    query, cache = random(3, 2, 32, 576), random(15, 64, 1, 576)
+def latent(heads):
+    query, cache = random(3, 2, heads, 576), random(15, 64, 1, 576)
     tables = {"key_lengths": torch.tensor([300, 0, 65]).int(), "block_tables": torch.randperm(15).int().view(3, 5)}
 
     def attend(query, cache, device):
@@ -236,10 +236,11 @@ FAMILIES = {
         "triton_paged": (in_triton, passes, DECODE_PAGED, "split_k"),
         "triton_int4": (in_triton, quantized, CODED.but(head_dim=128), "split_k", INT4, INT4 | {"groups": 2}),
         "int8_fp8": (quantized, CODED, "split_k", INT8, FP8),
+        "drafts": (quantized, CODED.but(heads=32), "split_k", INT8, FP8),
         "int4": (quantized, CODED.but(head_dim=128), "split_k", INT4, INT4 | {"groups": 2}),
     }
     | (on(None, mixed=DECODE_PAGED.but(queries=(1, 70, 3, 17, 16), keys=(1204, 90, 0, 17, 300))) if GPU else {})
-    | ({"mla": (latent,)} if HOPPER and GPU else {}),
+    | ({"mla": (latent, 32), "mla_clustered": (latent, 128)} if HOPPER and GPU else {}),
     "cache": {
         "rope": (lambda: paged_writes(0.01, True),),
         "int4_fp8": (lambda: paged_writes(0.03, False, key_format="int4", value_format="fp8_e4m3"),),

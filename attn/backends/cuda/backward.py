@@ -74,6 +74,8 @@ def _launch(
         "block_mask": block_mask,
         "schedule": schedule,
         "dq": params.strided(gradients.dq),
+        "dk": params.operand(gradients.dk, 0 if shared_keys else variant.block_queries),
+        "dv": params.operand(gradients.dv, 0 if shared_keys else variant.block_queries),
         "dq_sums": dq_sums,
         "dq_semaphores": dq_semaphores,
         "dkv_semaphores": _key_semaphores(problem) if deterministic and shared_keys else None,
@@ -81,8 +83,6 @@ def _launch(
         "dbias": None if bias_sums is None else _bias_sums(bias_sums),
         "timeline": params.address(timeline.marks),
         **params.backward(problem, saved, gradients),
-        "dk": params.operand(gradients.dk, 0 if shared_keys else variant.block_queries),
-        "dv": params.operand(gradients.dv, 0 if shared_keys else variant.block_queries),
     }
     of_rows = {"sums": dq_sums, "semaphores": dq_semaphores, "has_empty_rows": _may_have_empty_rows(problem)}
     row_pass = row_passes.launcher(variant, problem, saved, output_gradients, gradients, **of_rows)

@@ -274,8 +274,6 @@ def backward(problem: Problem, saved: Outputs, gradients: Gradients) -> Fields:
     return {
         "mask": mask(problem),
         "scoring": scoring(problem, gradients.dcaptured),
-        "dk": strided(gradients.dk),
-        "dv": strided(gradients.dv),
         "lse": address(saved.lse),
         "lse_residual": address(saved.lse_residual),
         "delta": address(gradients.delta),

@@ -23,10 +23,11 @@ MLA = {"head_dim": 576, "value_dim": 512}
     ("features", "coding", "tiles"),
     [
         (MLA, PLAIN, {"run": 64}),
+        (MLA, PLAIN, {"run": 32, "clustered": True}),
         (MLA | {"top_k": True}, FP8, {}),
         ({"left_bound": True, "alibi": True}, PLAIN, {"block_keys": 128}),
     ],
-    ids=["mla", "mla_top_k_fp8", "window"],
+    ids=["mla", "mla_clustered", "mla_top_k_fp8", "window"],
 )
 def test_compiles_cleanly(nvrtc, features, coding, tiles):
     is_mla, features = "head_dim" in features, Features(**PACKED, **features)
@@ -96,6 +97,23 @@ def test_mla(taken, heads, queries, listed, coded):
     out, lse = attn.memory_efficient_attention(query, key, value, mask, **options)
     torch.testing.assert_close(out.double(), expected[0], atol=4e-3, rtol=1e-2)
     torch.testing.assert_close(lse.double(), expected[1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.target("sm_90")
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_many_heads_on_a_latent_cache_with_room_for_three_buffers(taken, page_size):
+    torch.manual_seed(0)
+    query, cache = (
+        torch.randn(*shape, 384, dtype=torch.bfloat16, device=DEVICE) for shape in ((2, 1, 128), (20, page_size, 1))
+    )
+    mask = SequenceMask(
+        key_lengths=torch.tensor([150, 33], dtype=torch.int32, device=DEVICE),
+        block_tables=torch.randperm(20, device=DEVICE).int().view(2, -1),
+        page_size=page_size,
+    )
+    expected = attn.memory_efficient_attention(query.double(), cache.double(), cache.double(), mask)
+    out = attn.memory_efficient_attention(query, cache, cache, mask)
+    torch.testing.assert_close(out.double(), expected, atol=4e-3, rtol=1e-2)
 
 
 @pytest.mark.hopper

@@ -64,6 +64,8 @@ def _launch(
         "bias": params.tiled_bias(problem, variant.features),
         "block_mask": block_mask,
         "schedule": params.schedule(problem, counters, divided.head_step, streamed_bytes, lists, divided.query_splits),
+        "dk": params.strided(gradients.dk),
+        "dv": params.strided(gradients.dv),
         "dq_sums": dq_sums,
         "dbias": None if bias_sums is None else params.strided(params.by_rows(bias_sums)),
         "split_queries": divided.split_queries(problem),

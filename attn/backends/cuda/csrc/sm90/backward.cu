@@ -38,6 +38,7 @@ constexpr int KEY_REGISTERS = (512 - PRODUCER_REGISTERS - QUERY_REGISTERS) / 2;
 static_assert(!SPLIT || LEARNED_LOADS == 0, "captured tensors' gradients need the scores and dP in one warp");
 static_assert(!(FOLDS_LSE && TRUE_SCORES) && !(FOLDS_DELTA && (DROPOUT || SPLIT)), "these come between");
 static_assert(!ORDERED || !LISTED, "only a band tells a tile which of its neighbours visit a block");
+static_assert(SHARED_KEYS || BLOCK_KEYS % BLOCK_QUERIES == 0, "dK and dV leave in whole buffers of Q and dO");
 static_assert(ORDERED || !ROUNDS, "or no tile is the last");
 static_assert(!CLUSTERED || BLOCK_QUERIES == CHUNK, "a warp's rows of dS must lie in one piece");
 

@@ -63,7 +63,7 @@ struct QuerySums {
       const char* strip = (const char*)(at(head, row) + offset(cta_rank() * DQ_COLUMNS + column));
       // A line that holds a neighbour's row too must stay.
       UNROLL for (int first = 0; first < BLOCK_QUERIES * ROW; first += LANES * LINE) {
-        const int byte = (u64)strip % LINE + first + lane() * LINE;
+        const int byte = -(u64)strip % LINE + first + lane() * LINE;
         ptx::discard(byte + LINE <= count * ROW, strip + byte);
       }
     }
