@@ -240,7 +240,7 @@ FAMILIES = {
         "int4": (quantized, CODED.but(head_dim=128), "split_k", INT4, INT4 | {"groups": 2}),
     }
     | (on(None, mixed=DECODE_PAGED.but(queries=(1, 70, 3, 17, 16), keys=(1204, 90, 0, 17, 300))) if GPU else {})
-    | ({"mla": (latent, 32), "mla_clustered": (latent, 128)} if HOPPER and GPU else {}),
+    | ({"mla": (latent, 32), "mla_128_heads": (latent, 128)} if HOPPER and GPU else {}),
     "cache": {
         "rope": (lambda: paged_writes(0.01, True),),
         "int4_fp8": (lambda: paged_writes(0.03, False, key_format="int4", value_format="fp8_e4m3"),),

@@ -87,14 +87,6 @@ inline void cp_async_bulk_tensor_4d_shared__cluster_global_mbarrier__complete_tx
     Word to, const void* map, int x, int y, int z, int w, Word barrier, uint64_t) {
   load_box(to, {map, {x, y, z, w}}, barrier);
 }
-inline void
-cp_async_bulk_tensor_4d_shared__cluster_global_mbarrier__complete_tx__bytes_multicast__cluster_L2__cache_hint(
-    Word to, const void* map, int x, int y, int z, int w, Word barrier, uint16_t blocks, uint64_t) {
-  for (Word rank = 0; blocks >> rank; rank++) {
-    const auto in_block = [&](Word address) { return address % (1 << 24) | rank << 24; };
-    if (blocks >> rank & 1) load_box(in_block(to), {map, {x, y, z, w}}, in_block(barrier));
-  }
-}
 inline void cp_async_bulk_tensor_4d_global_shared__cta_bulk_group(
     const void* map, int x, int y, int z, int w, Word from) {
   store_box({map, {x, y, z, w}}, from);

@@ -87,7 +87,7 @@ class Variant:
     capability: int = 90  # of the card whose instructions it uses
     timeline: int = 0  # marks that each warp may leave
     splits: bool = False  # several tiles share out the columns of each run of rows
-    clustered: bool = False  # two blocks work together on each tile, or on the same keys
+    clustered: bool = False  # two blocks share each tile
     resident_blocks: int = 1  # on each multiprocessor
 
     @property

@@ -53,11 +53,6 @@ class WideDecode(Variant):
         return self.features.value_dim // self.groups if in_pieces else self.features.head_dim
 
     @property
-    def can_cluster(self) -> bool:
-        """Whether two blocks can each load half the rows of every piece."""
-        return self.piece_columns < self.features.head_dim and self.run == self.block_keys
-
-    @property
     def stage_bytes(self) -> int:
         value_dim = 0 if self.value_in_key else self.features.value_dim
         return tile_bytes(self.block_keys, self.features.head_dim) + tile_bytes(self.block_keys, value_dim)
@@ -134,15 +129,13 @@ def _variant_for(problem: Problem, outputs: Outputs) -> WideDecode:
 
 
 def _heads_in_a_tile(problem: Problem) -> int:
-    """As many as fit beside all of a sequence's queries. The others go to neighbouring blocks."""
+    """As many as fit beside all of a sequence's queries. The others go to other blocks, which share the keys in L2.
+
+    Multicast within a cluster would halve those reads, but is slower, since each block then waits for the other.
+    """
     listed = problem.mask.indices is not None
     sharing, queries = (problem.sharing_a_list, 1) if listed else (problem.sharing, problem.likely_queries)
     return next(n for n in range(sharing, 0, -1) if sharing % n == 0 and (n * queries <= GROUP_ROWS or n == 1))
-
-
-def _neighbours_share_keys(runs_per_kv_head: int, stream_k: params.Fields) -> bool:
-    """Whether each even block and the next take the same keys, for different query heads."""
-    return runs_per_kv_head % 2 == 0 and stream_k["columns"]["value"] % 2 == 0
 
 
 def forward(problem: Problem, outputs: Outputs) -> None:
@@ -151,8 +144,6 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     all_heads, value_dim = query.shape[2] * query.shape[3], variant.features.value_dim
     stream_k = decode.stream_k(problem, heads, variant.block_keys, combine_cost=0.02)
     blocks = decode.blocks_of(stream_k)
-    if variant.can_cluster and _neighbours_share_keys(problem.sharing // heads, stream_k):
-        variant = dataclasses.replace(variant, clustered=True, run=variant.run // 2)
     partial_bytes = 2 * GROUP_ROWS * partial_row_bytes(value_dim)
     # Each block writes its partials, and they are read again.
     stream_k["cut_cost"] = 2 * min(problem.likely_queries * heads, GROUP_ROWS) * value_dim * 8 // variant.stage_bytes
@@ -178,7 +169,7 @@ def forward(problem: Problem, outputs: Outputs) -> None:
         stream_k["top_k"] = mask.indices.shape[4]
     packed, combiners = variant.struct("Params").pack(fields), blocks * _COMBINERS
     shape = blocks, variant.threads, variant.shared_bytes
-    launch.launch(variant, "attn_wide_decode", problem, *shape, packed, dependent=True, cluster=variant.cluster_size)
+    launch.launch(variant, "attn_wide_decode", problem, *shape, packed, dependent=True)
     launch.launch(variant, "attn_combine_splits", problem, combiners, _COMBINING_THREADS, 0, packed, dependent=True)
 
 

@@ -23,11 +23,10 @@ MLA = {"head_dim": 576, "value_dim": 512}
     ("features", "coding", "tiles"),
     [
         (MLA, PLAIN, {"run": 64}),
-        (MLA, PLAIN, {"run": 32, "clustered": True}),
         (MLA | {"top_k": True}, FP8, {}),
         ({"left_bound": True, "alibi": True}, PLAIN, {"block_keys": 128}),
     ],
-    ids=["mla", "mla_clustered", "mla_top_k_fp8", "window"],
+    ids=["mla", "mla_top_k_fp8", "window"],
 )
 def test_compiles_cleanly(nvrtc, features, coding, tiles):
     is_mla, features = "head_dim" in features, Features(**PACKED, **features)

@@ -5,15 +5,11 @@
 
 DEV u32 in_peer(u32 own_address) { return ptx::address_in_cluster(own_address, 1 - cta_rank()); }
 
-// A pipeline of which both blocks keep a copy, and whose buffers are free once both have released them. Each warp
-// writes its part of a buffer at home and sends it to the peer, or TMA fills both. Alone, it is an ordinary pipeline.
+// A pipeline of which both blocks keep a copy. Each warp writes its part of a buffer at home, and sends it to the peer.
+// Alone, it is a pipeline that warps fill for the tensor cores.
 template <int STAGES> struct ClusterPipeline : Pipeline<STAGES> {
   DEV void init(int filling_warps, int draining_warps) {
     Pipeline<STAGES>::init(filling_warps * (LANES + CLUSTERED), CLUSTER_SIZE * draining_warps);
-  }
-  // For one that is drained by `release_after_reads`.
-  DEV void init_for_readers(int to_fill, int reading_warps) {
-    Pipeline<STAGES>::init(to_fill, reading_warps * (LANES + CLUSTERED));
   }
   DEV void publish(u32 step, u32 part, u32 bytes) {
     ptx::fence_async();
@@ -24,16 +20,13 @@ template <int STAGES> struct ClusterPipeline : Pipeline<STAGES> {
       ptx::copy_in_cluster(lane() == 0, in_peer(part), part, bytes, in_peer(this->barrier(step)));
     }
   }
-  DEV void release(u32 step) { Pipeline<STAGES>::release(step), tell_peer(step); }
-  DEV void release_after_reads(u32 step) { Pipeline<STAGES>::release_after_reads(step), tell_peer(step); }
-  // A block must outlast its peer's releases.
-  DEV void close(u32 steps) { for (int s = 0; s < CLUSTERED * STAGES; s++) this->reserve(steps + s); }
-
- private:
-  DEV void tell_peer(u32 step) {
+  DEV void release(u32 step) {
+    Pipeline<STAGES>::release(step);
     const u32 drained = address(this->drained[this->stage(step)]);
     if constexpr (CLUSTERED) ptx::barrier_arrive_in_cluster(lane() == 0, in_peer(drained));
   }
+  // A block must outlast its peer's releases.
+  DEV void close(u32 steps) { for (int s = 0; s < CLUSTERED * STAGES; s++) this->reserve(steps + s); }
 };
 
 // How a warp and its peer in the other block trade COUNT letters a lane. In each step both `invite`, `send` and

@@ -24,13 +24,10 @@ struct Slice {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
       ptx::tma_load(map, box(row, column + c), address(tile) + Tile::offset(to_row, c), barrier, once);
   }
-  // Some columns of the first rows. When CLUSTERED they go to both blocks, and count as used once.
+  // The same for some of the columns.
   template <class Tile> DEV void load_columns(Tile& tile, u32 barrier, int first, int end, int to_row) const {
-    UNROLL for (int c = first; c < end; c += CHUNK) {
-      const u32 to = address(tile) + Tile::offset(to_row, c);
-      if constexpr (CLUSTERED) ptx::tma_multicast(map, box(0, c), to, barrier);
-      else ptx::tma_load(map, box(0, c), to, barrier, once);
-    }
+    UNROLL for (int c = first; c < end; c += CHUNK)
+      ptx::tma_load(map, box(0, c), address(tile) + Tile::offset(to_row, c), barrier, once);
   }
   template <class Tile> DEV void prefetch(int row, int column = 0) const {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c), once);

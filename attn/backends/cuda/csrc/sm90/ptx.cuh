@@ -96,12 +96,6 @@ DEV void tma_load(const TensorMap& map, int4 at, u32 to, u32 barrier, bool once)
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
                  "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::BOX(map, at), "r"(to), "r"(barrier) : "memory");
 }
-// To the same place and barrier in both blocks of a cluster.
-DEV void tma_multicast(const TensorMap& map, int4 at, u32 to, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               ".L2::cache_hint [%5], [%0, {%1, %2, %3, %4}], [%6], %7, %8;"
-               ::BOX(map, at), "r"(to), "r"(barrier), "h"((u16)0b11), "l"(evict_first()) : "memory");
-}
 DEV void tma_prefetch(const TensorMap& map, int4 at, bool once) {
   if (once)
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"

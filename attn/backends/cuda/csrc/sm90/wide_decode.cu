@@ -12,12 +12,8 @@
 //
 // Such keys leave room for only two buffers, so the products would wait for each load. A buffer is therefore filled and
 // freed in PIECES, from its last columns to its first, which is the order in which they are last read.
-//
-// Where two blocks take the same keys for different heads, L2 cannot feed them both. They are then CLUSTERED: each
-// loads half of every piece for both, once both have freed it.
 #include "common/epilogue.cuh"
 #include "common/split_rows.cuh"
-#include "sm90/cluster.cuh"
 #include "sm90/gather.cuh"
 
 constexpr int ROWS = GROUP_ROWS, OWN_COLUMNS = VALUE_DIM / GROUPS, CONSUMER_THREADS = 4 * LANES * GROUPS;
@@ -25,7 +21,6 @@ constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;  // with two gr
 constexpr int PIECES = ceil_div(HEAD_DIM, PIECE_COLUMNS);
 constexpr int COMBINING_THREADS = 256;
 static_assert(PIECES == 1 || VALUE_IN_KEY && RUN > 0 && PIECE_COLUMNS == OWN_COLUMNS, "one group frees each");
-static_assert(!CLUSTERED || PIECES > 1 && CLUSTER_SIZE * RUN == BLOCK_KEYS, "each block loads one run");
 
 struct Cache {
   Operand rows;
@@ -74,7 +69,7 @@ struct Shared {
   float2 of_rows[GROUPS][GROUPS > 1 ? ROWS / 2 : 1];  // the maxima that come with them, and at the end the sums
   KeyFacts facts[STAGES];
   Split splits[2];  // one with no rows ends the queue
-  ClusterPipeline<STAGES> kv_pipelines[PIECES];  // the last is of `facts` too
+  Pipeline<STAGES> kv_pipelines[PIECES];  // the last is of `facts` too
   Pipeline<2> split_pipeline;
   Pipeline<1> q_pipeline, from_group[GROUPS];
   Keys::Scratch scratch;
@@ -188,7 +183,7 @@ DEV void fill_block(Shared& shared, Runs& runs, u32 step) {
     if (piece == PIECES - 1 && lane() == 0) (u32&)shared.facts[stage].missing_page = missing;
     ptx::barrier_expect(lane() == 0, barrier, bytes);
 #pragma unroll 1
-    for (int run = cta_rank(); run * RUN < BLOCK_KEYS; run += CLUSTER_SIZE) {
+    for (int run = 0; run * RUN < BLOCK_KEYS; run++) {
       const Slice keys = k.of_lane(run), values = VALUE_IN_KEY ? v : v.of_lane(run);
       if (ptx::elect_one()) {
         keys.load_columns(shared.k[stage], barrier, first, end, run * RUN);
@@ -232,7 +227,6 @@ DEV void produce(const Params& p, Shared& shared, const Keys& range) {
     shared.split_pipeline.release_after_reads(round++);
   });
   post(Split{});
-  for (auto& pipeline : shared.kv_pipelines) pipeline.close(step);
   ptx::wait_for_copies();
 }
 
@@ -433,12 +427,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) attn_wide_decode(const 
   Shared& shared = memory[0];
   if (threadIdx.x == 0) {
     for (auto& pipeline : shared.kv_pipelines)
-      pipeline.init_for_readers(RUN > 0 ? 1 : GATHERED_ARRIVALS * GATHERERS, PIECES > 1 ? 4 : 4 * GROUPS);
+      pipeline.init(RUN > 0 ? 1 : GATHERED_ARRIVALS * GATHERERS, PIECES > 1 ? 4 * LANES : CONSUMER_THREADS);
     shared.q_pipeline.init(GATHERED_ARRIVALS * GATHERERS, 4 * GROUPS);
     shared.split_pipeline.init(GATHERERS, THREADS);
     for (auto& pipeline : shared.from_group) pipeline.init(4 * LANES, 4 * LANES);
   }
-  if constexpr (CLUSTERED) open_pipelines();
   ptx::await_earlier_kernels();
   if (threadIdx.x == CONSUMER_THREADS) p.opened[blockIdx.x].rows = 0;
   const Keys range{p.stream_k, p.mask, shared.scratch};
