@@ -197,7 +197,8 @@ device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu"
 inputs = [torch.randn(2, 40, 4, 64, device=device, dtype=dtype, requires_grad=True) for _ in range(3)]
 mask = attn.bias.LowerTriangularMask()
 chosen = attn.explain(*inputs, mask)
-assert chosen.forward == chosen.backward == "reference", chosen
+# On an NVIDIA GPU, cuda-bindings alone can run the CUDA kernels.
+assert chosen.forward == chosen.backward in ("reference", "cuda_tiled"), chosen
 
 out = attn.memory_efficient_attention(*inputs, mask)
 heads_first = (tensor.transpose(1, 2) for tensor in inputs)
