@@ -6,9 +6,11 @@ import math
 import pytest
 import torch
 
+import attn
 from attn.integrations import flash_attn as fa2
 from attn.integrations.flash_attn import flash_attn_interface as passes
 from attn.integrations.flash_attn_3 import flash_attn_interface as fa3
+from tests.backends.cuda import without_gpu
 from tests.integrations.flash_reference import (
     DEVICE,
     close,
@@ -318,3 +320,12 @@ def test_nothing_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(v[:, 5], new[:, 0])
+
+
+def test_the_alias_launches_only_the_native_calls_kernel(monkeypatch):
+    started = without_gpu.pretend(monkeypatch.setattr)
+    operands = torch.zeros(3, 4, 1024, 16, 128, dtype=torch.bfloat16)
+    fa2.flash_attn_func(*operands, causal=True)
+    attn.memory_efficient_attention(*operands, attn.bias.LowerTriangularMask())
+    alias, native = ((each.name, each.blocks, each.layout) for each in started)
+    assert alias == native
