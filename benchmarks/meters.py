@@ -55,7 +55,8 @@ class DeviceClock:
 
     def __init__(self, call: Callable[[], object]) -> None:
         self.call = call
-        self.launch = HostClock(call).estimate
+        # One slow launch would lengthen every head start, and a GPU that rests longer runs faster.
+        self.launch = min(HostClock(call).estimate for _ in range(3))
         self.estimate = 0.0
         self.estimate = self.burst(1)()
 
