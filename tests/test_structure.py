@@ -198,7 +198,8 @@ inputs = [torch.randn(2, 40, 4, 64, device=device, dtype=dtype, requires_grad=Tr
 mask = attn.bias.LowerTriangularMask()
 chosen = attn.explain(*inputs, mask)
 # On an NVIDIA GPU, cuda-bindings alone can run the CUDA kernels.
-assert chosen.forward == chosen.backward in ("reference", "cuda_tiled"), chosen
+backend = "cuda_tiled" if device == "cuda" and torch.version.cuda else "reference"
+assert chosen.forward == chosen.backward == backend, chosen
 
 out = attn.memory_efficient_attention(*inputs, mask)
 heads_first = (tensor.transpose(1, 2) for tensor in inputs)
