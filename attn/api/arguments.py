@@ -30,6 +30,9 @@ Bias: TypeAlias = Tensor | AttentionBias | None
 OneOp: TypeAlias = str | type[AnyBackend] | None
 Op: TypeAlias = OneOp | tuple[OneOp, OneOp]
 
+# Softcaps beyond these act like them, but would take `scale / softcap` out of float32's range.
+_LEAST_CAP, _MOST_CAP = 1e-20, 1e30
+
 
 def make_call(*arguments: Any, out: Tensor | None = None, **options: Any) -> Call:
     """`unchecked_call`, and then the checks."""
@@ -77,8 +80,10 @@ def unchecked_call(
     p = 0.0 if type(p) is int and p == 0 else checked_probability(p)
     if scale is not None:
         scale = checks.checked_number("scale", scale)
-    if softcap is not None and (softcap := checks.checked_number("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive or None, not {softcap}")
+    if softcap is not None and not _LEAST_CAP <= (softcap := checks.checked_number("softcap", softcap)) <= _MOST_CAP:
+        if softcap <= 0:
+            raise ValueError(f"softcap must be positive or None, not {softcap}")
+        softcap = _LEAST_CAP if softcap < _LEAST_CAP else _MOST_CAP
     if sinks is not None:
         checks.check_dense("sinks", sinks)
     if out is not None:

@@ -198,3 +198,21 @@ def test_decoding_a_short_sequence_beside_a_long_one(case, backend):
 def test_decoding_in_many_pieces(case, backend):
     """Some releases of Triton have miscompiled this shape."""
     check(case, backend)
+
+
+@pytest.mark.parametrize("softcap", [1e-50, 1e9, 3e38])
+@on_backends(Case(queries=4, keys=70, heads=1))
+def test_softcaps_at_the_ends_of_float32(case, backend, softcap):
+    check(case.but(softcap=softcap), backend)
+
+
+@on_backends(Case(queries=16, keys=1, batch=2, heads=4, dtype=torch.float16, softcap=50.0, scale=1.0, gradients=()))
+def test_softcap_keeps_a_score_to_a_millionth(case, backend):
+    """With one key, the LSE is the capped score. The scores run from far under the cap to far over it."""
+    inputs = make_inputs(case)
+    inputs.key.zero_()[..., 0] = 1
+    scores = torch.cat([torch.logspace(-2, 1.39, 64), torch.linspace(22, 200, 64)]).view(2, 4, 16).half()
+    scores[..., ::2] *= -1
+    inputs.query[..., 0] = scores.mT
+    lse = run(case, backend, inputs)["lse"].cpu().double()
+    torch.testing.assert_close(lse, 50 * (scores.double() / 50).tanh(), atol=1e-6, rtol=2e-6)
