@@ -1,6 +1,6 @@
 // A user's score function. attn/scores/cuda.py prints it as `modify`, from the parts here.
 #pragma once
-#include "common/ptx.cuh"
+#include "common/tanh.cuh"
 
 struct Captured {
   const char* data;
@@ -31,14 +31,6 @@ struct Modified {
   float score, slope;
   LoadSlope loads[LEARNED_LOADS + 1];
 };
-
-// tanh.approx is off by 2^-11, which near a cap of 50 is 2% of a probability. The second form here is off by 2^-22,
-// but absolutely, so the small arguments that a large cap makes need the series.
-DEV float hyperbolic_tangent(float x) {
-  const float series = x - x * x * (x * (1.f / 3));
-  const float closed = 1.f - 2.f * ptx::reciprocal(1.f + ptx::exp2(2 * LOG2_E * x));
-  return fabsf(x) < 1.f / 16 ? series : closed;
-}
 
 // The hardware's sine and cosine are accurate only within one turn.
 DEV float within_a_turn(float angle) {

@@ -6,6 +6,8 @@
 // Plain scores stay as the tensor cores left them, and the scale rides on the exponential's multiply-add.
 // Any feature needs true scores first. So does a scale that is not positive: it would turn -inf and the maximum over.
 constexpr bool TRUE_SCORES = SOFTCAP || ALIBI || BIAS != NO_BIAS || SCORE_MOD || !POSITIVE_SCALE;
+// But where nothing follows a softcap, its own factor rides there instead.
+constexpr bool BARE_TANH = SOFTCAP && !(ALIBI || BIAS != NO_BIAS || SCORE_MOD);
 constexpr bool TILED = BIAS == TILED_BIAS;
 // A bias or `keep` that all queries share, as with key padding, is read once for each key.
 constexpr bool KEY_TERMS = BIAS == KEY_BIAS || KEY_KEEP;
@@ -23,7 +25,7 @@ struct Scoring {
   ScoreMod score_mod;
 
   // From the units in which the softmax gets its scores to natural ones.
-  DEV float unit() const { return TRUE_SCORES ? 1.f : scale; }
+  DEV float unit() const { return BARE_TANH ? softcap : TRUE_SCORES ? 1.f : scale; }
   DEV float slope(const Sequence& of, int head) const {
     return slopes[of.index * slope_sequence_stride + head * slope_head_stride];
   }
@@ -44,18 +46,18 @@ template <bool BY_KEYS> struct Place {
   }
 };
 
-// Scales and caps. `derivative(w, a, b)` is given the cap's slope at elements 2w and 2w + 1.
+// Scales and caps, by a whole warp. `derivative(w, a, b)` is given the cap's slope at elements 2w and 2w + 1.
 template <int N, class Derivative>
 DEV void scale_scores(Accumulator<N>& scores, const Scoring& s, Derivative derivative) {
-  const float inner = SOFTCAP ? s.scale * ptx::reciprocal(s.softcap) : 0.f;
-  UNROLL for (int i = 0; i < scores.SIZE; i += 2) {
-    if constexpr (SOFTCAP) {
-      const float a = hyperbolic_tangent(scores[i] * inner), b = hyperbolic_tangent(scores[i + 1] * inner);
-      scores[i] = s.softcap * a, scores[i + 1] = s.softcap * b;
-      derivative(i / 2, 1.f - a * a, 1.f - b * b);
-    } else if constexpr (TRUE_SCORES) {
-      scores[i] *= s.scale, scores[i + 1] *= s.scale;
-    }
+  if constexpr (SOFTCAP) {
+    const float inner = 4 * s.scale * ptx::reciprocal(s.softcap);
+    scores.scale_rows({inner, inner});
+    tanh_of_quarters(scores);
+    UNROLL for (int i = 0; i < scores.SIZE; i += 2)
+      derivative(i / 2, 1.f - scores[i] * scores[i], 1.f - scores[i + 1] * scores[i + 1]);
+    if constexpr (!BARE_TANH) scores.scale_rows({s.softcap, s.softcap});
+  } else if constexpr (TRUE_SCORES) {
+    scores.scale_rows({s.scale, s.scale});
   }
 }
 

@@ -297,7 +297,8 @@ struct Consumer {
     float highest[2];
     UNROLL for (int half = 0; half < 2; half++) {
       // Above zero, or hidden scores would turn to NaN.
-      const float to_log2 = TRUE_SCORES ? LOG2_E : of_row(scales, half) * (p.scoring.scale * LOG2_E) + TINY;
+      const float to_log2 =
+          TRUE_SCORES ? p.scoring.unit() * LOG2_E : of_row(scales, half) * (p.scoring.scale * LOG2_E) + TINY;
       highest[half] = maximum(half);
       block_max[half] = (highest[half] - SCORE_ZERO) * to_log2 - LOG2_MAX_VALUE;
       coding.scale[half] = to_log2 * (CODES_PER_DOUBLING * BYTE_UNIT);
