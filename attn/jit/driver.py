@@ -110,19 +110,14 @@ def stream_id(stream: int) -> int:
     return found.value
 
 
-def tensor_map(
-    address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int], whole_lines: bool
-) -> bytes:
-    """For 16-bit elements, innermost dimension first. That one has no stride.
-
-    With `whole_lines`, L2 fetches all 128 bytes of each line that a load touches.
-    """
+def tensor_map(address: int, sizes: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]) -> bytes:
+    """For 16-bit elements, innermost dimension first. That one has no stride."""
     rank = len(sizes)
     buffer = ctypes.create_string_buffer(_TENSOR_MAP_BYTES + _TENSOR_MAP_ALIGNMENT)
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _TENSOR_MAP_ALIGNMENT
     layout = (c_uint64 * rank)(*sizes), (c_uint64 * rank)(*byte_strides)
     boxes = (c_uint32 * rank)(*box), (c_uint32 * rank)(*[1] * rank)
-    options = 0, _SWIZZLES[box[0]], _PROMOTE_128_BYTES if whole_lines else 0, 0
+    options = 0, _SWIZZLES[box[0]], _PROMOTE_128_BYTES, 0
     _call("cuTensorMapEncodeTiled", c_void_p(aligned), _UINT16, rank, c_void_p(address), *layout, *boxes, *options)
     return ctypes.string_at(aligned, _TENSOR_MAP_BYTES)
 

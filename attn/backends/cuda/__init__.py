@@ -130,6 +130,8 @@ def _decode_refusals(spec: Spec) -> Iterator[Refusal]:
     if spec.direction == "forward":
         yield from _operand_refusals(spec)
         yield from decode.refusals(spec.problem, spec.outputs.out)
+        if 64 < spec.problem.query.shape[-1] < 128 and not any(_wide_refusals(spec)):
+            yield Refusal("is slower than cuda_wide_decode at head dimensions between 64 and 128")
 
 
 def _wide_refusals(spec: Spec) -> Iterator[Refusal]:

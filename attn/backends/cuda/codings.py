@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from attn.backends.cuda import params
+from attn.backends.cuda.variants import CHUNK
+from attn.core.arithmetic import ceil_div
 from attn.core.bound import multiple_of
 from attn.core.bound_tensor import row_alignment
 from attn.core.problem import Coefficients, Problem
@@ -27,9 +29,15 @@ class Coding(NamedTuple):
     def row_bytes(self, width: int) -> int:
         return 2 * width // _PLANES.get(self.format, 1)
 
+    def box_columns(self, width: int) -> int:
+        """The 16-bit words of a row that one load of the decoding kernel takes."""
+        return min(1 << self.row_bytes(width).bit_length() - 2, CHUNK)
+
     def shared_row_bytes(self, width: int) -> int:
+        box_bytes = 2 * self.box_columns(width)
+        loaded = ceil_div(self.row_bytes(width), box_bytes) * box_bytes
         arrays = 2 if self.format is torch.uint8 else min(self.groups, 1)  # INT4 has shifts too
-        return self.row_bytes(width) + arrays * max(4, self.groups * self.coefficient.itemsize)
+        return loaded + arrays * max(4, self.groups * self.coefficient.itemsize)
 
 
 def codings(problem: Problem) -> tuple[Coding | None, Coding | None]:
@@ -50,7 +58,7 @@ def _coding(codes: Tensor, coefficients: Coefficients | None) -> Coding | None:
     elif not any(params.byte_strides(scale)[:2]):
         return Coding(codes.dtype, coefficient=scale.dtype)
     reachable = small_strides and all(_can_copy(each) for each in (scale, shift) if each is not None)
-    return Coding(codes.dtype, groups, scale.dtype) if reachable and codes.shape[-1] >= 16 * groups else None
+    return Coding(codes.dtype, groups, scale.dtype) if reachable and codes.shape[-1] % (16 * groups) == 0 else None
 
 
 def _can_copy(coefficients: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Launches the decoding kernel, and says which calls it takes."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 
@@ -8,8 +9,7 @@ from torch import Tensor
 from attn.backends.base import Refusal
 from attn.backends.cuda import decode_tiles, launch, params
 from attn.backends.cuda.codings import codings
-from attn.backends.cuda.decode_tiles import PAGE_RUN, WIDTHS, Decode, Outline
-from attn.backends.cuda.variants import CHUNK
+from attn.backends.cuda.decode_tiles import PAGE_RUN, Decode, Outline
 from attn.core.arithmetic import ceil_div
 from attn.core.bound import most
 from attn.core.problem import Coefficients, Outputs, Problem
@@ -25,9 +25,9 @@ def refusals(problem: Problem, out: Tensor) -> Iterator[Refusal]:
         yield Refusal("takes 8-bit codes with one scale for a head or a key, and INT4 with float16 scales and shifts")
     elif _rows(problem) > (rows := decode_tiles.most_rows(*widths, key, value)):
         yield Refusal(f"takes up to {rows} queries times query heads for each KV head, not {_rows(problem)}")
-    for width in dict.fromkeys(widths):
-        if width not in WIDTHS:
-            yield Refusal(f"takes head dimensions {WIDTHS}, not {width}")
+    for coding, width in dict.fromkeys(zip((key, value), widths, strict=True)):
+        if coding is not None and width not in (taken := decode_tiles.widths(coding)):
+            yield Refusal(f"takes head dimensions that are multiples of {taken.step} up to {taken[-1]}, not {width}")
     if mask.page_size % PAGE_RUN:
         yield Refusal(f"takes pages whose size is a multiple of {PAGE_RUN}, not {mask.page_size}")
     if mask.dense_terms:
@@ -51,10 +51,9 @@ def _rows(problem: Problem) -> int:
 def variant_for(problem: Problem, out: Tensor) -> Decode:
     mask, (key_coding, value_coding) = problem.mask, codings(problem)
     assert key_coding is not None and value_coding is not None
-    sharing_keys = 4 if _rows(problem) <= 32 else 2  # the fewest warps among which a split's keys are shared
-    long_sums = most(problem.key_capacity) > sharing_keys * problem.long_sum
-    outline = Outline(out.dtype, problem.sinks is not None, mask.paged, mask.k_starts is not None, long_sums)
-    return decode_tiles.choose(params.features_of(problem), key_coding, value_coding, _rows(problem), outline)
+    outline = Outline(out.dtype, problem.sinks is not None, mask.paged, mask.k_starts is not None)
+    variant = decode_tiles.choose(params.features_of(problem), key_coding, value_coding, _rows(problem), outline)
+    return dataclasses.replace(variant, long_sums=most(problem.key_capacity) > variant.steps * problem.long_sum)
 
 
 def columns_for(kv_heads: int, blocks: int) -> int:
@@ -91,8 +90,8 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     ranges = stream_k(problem, problem.sharing, variant.step_keys, combine_cost)
     mailboxes = query.new_empty(blocks_of(ranges) * variant.mailbox_bytes // query.itemsize)
     fields = {
-        "k": _stored(key, problem.key_coefficients, variant.run),
-        "v": _stored(value, problem.value_coefficients, variant.run),
+        "k": _stored(key, problem.key_coefficients, variant.run, variant.key.box_columns(query.shape[-1])),
+        "v": _stored(value, problem.value_coefficients, variant.run, variant.value.box_columns(value_dim)),
         "q": params.strided(query),
         "out": params.strided(outputs.out),
         "mask": params.mask(problem),
@@ -108,8 +107,8 @@ def forward(problem: Problem, outputs: Outputs) -> None:
     launch.launch(variant, "attn_decode", problem, *shape, variant.struct("Params").pack(fields), dependent=True)
 
 
-def _stored(codes: Tensor, coefficients: Coefficients | None, run: int) -> params.Fields:
-    rows = params.operand(codes, run, box_columns=min(codes.shape[-1] * codes.itemsize // 2, CHUNK))
+def _stored(codes: Tensor, coefficients: Coefficients | None, run: int, box_columns: int) -> params.Fields:
+    rows = params.operand(codes, run, box_columns)
     return {
         "rows": rows,
         "coefficients": [params.strided(each) for each in (coefficients or ())[:2] if each is not None],

@@ -9,9 +9,9 @@ from attn.backends.cuda.codings import Coding
 from attn.backends.cuda.variants import BOOKKEEPING_BYTES, SHARED_LIMIT, WARP_ROWS, Features, Variant
 from attn.core.arithmetic import ceil_div
 
-WIDTHS = (64, 128, 256)
 PAGE_RUN = 16  # pages must be a multiple of this
 BYTES_IN_FLIGHT = 128 << 10  # for each block
+_LINE_BYTES = 128
 
 
 class Outline(NamedTuple):
@@ -21,7 +21,6 @@ class Outline(NamedTuple):
     sinks: bool = False
     paged: bool = False
     key_starts: bool = False
-    long_sums: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,9 +82,20 @@ def partial_row_bytes(value_dim: int) -> int:
     return 4 * value_dim + 16
 
 
+def widths(coding: Coding) -> range:
+    """A warp reads 32 bytes of each row at a time."""
+    step = 256 * 32 // coding.row_bytes(256)
+    return range(step, 256 + 1, step)
+
+
+def _is_small(head_dim: int, value_dim: int, key: Coding, value: Coding, most_bytes: int) -> bool:
+    """Whether a key and its value leave a warp registers to spare, and have at most so many bytes."""
+    return max(head_dim, value_dim) <= 128 and key.row_bytes(head_dim) + value.row_bytes(value_dim) <= most_bytes
+
+
 def _warps(head_dim: int, value_dim: int, key: Coding, value: Coding) -> int:
     """Codes take more arithmetic for each byte, so they get more warps where registers allow."""
-    return 8 if max(head_dim, value_dim) <= 128 and key.row_bytes(head_dim) + value.row_bytes(value_dim) <= 256 else 4
+    return 8 if _is_small(head_dim, value_dim, key, value, 256) else 4
 
 
 def most_rows(head_dim: int, value_dim: int, key: Coding, value: Coding) -> int:
@@ -95,8 +105,7 @@ def most_rows(head_dim: int, value_dim: int, key: Coding, value: Coding) -> int:
 
 
 def choose(features: Features, key: Coding, value: Coding, rows: int, outline: Outline) -> Decode:
-    key_bytes = key.row_bytes(features.head_dim) + value.row_bytes(features.value_dim)
-    narrow = max(features.head_dim, features.value_dim) <= 128
+    stored = features.head_dim, features.value_dim, key, value
     variant = Decode(
         features=features,
         key=key,
@@ -104,11 +113,10 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
         out_type=outline.out_type,
         sinks=outline.sinks,
         paged=outline.paged,
-        long_sums=outline.long_sums,
         unaligned=outline.paged and (outline.key_starts or features.left_bound),
         rows=max(8, 1 << (rows - 1).bit_length()),
-        warps=_warps(features.head_dim, features.value_dim, key, value),
-        step_keys=32 if (narrow and key_bytes <= 128 and rows <= 8) or rows > WARP_ROWS else 16,
+        warps=_warps(*stored),
+        step_keys=32 if (_is_small(*stored, 128) and rows <= 8) or rows > WARP_ROWS else 16,
         run=PAGE_RUN if outline.paged else 64,
     )
     return with_stages(variant)
@@ -117,8 +125,10 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
 def with_stages(variant: Decode) -> Decode:
     wanted = ceil_div(BYTES_IN_FLIGHT, variant.steps * variant.step_bytes)
     if variant.step_keys == 32:
-        # Copies of coefficients pass through L1, which has only what shared memory leaves. But a stage has at most
-        # one producer warp, and pages need all four.
+        # Long steps need few stages, which leaves L1 the room that copies of coefficients need. But a stage has at
+        # most one producer warp, and pages need all four.
         wanted = 4 if variant.paged else 3
+    elif variant.key.row_bytes(variant.features.head_dim) % _LINE_BYTES:
+        wanted = 3  # neighbouring heads share lines, and with more stages their blocks drift too far apart for L2
     deeper = (dataclasses.replace(variant, stages=stages) for stages in range(max(wanted, 3), 2, -1))
     return next((each for each in deeper if each.shared_bytes <= SHARED_LIMIT), variant)

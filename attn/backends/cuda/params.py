@@ -115,12 +115,12 @@ def scales(coefficients: Coefficients | None) -> Fields | None:
     return None if coefficients is None else strided(coefficients.scale)
 
 
-def operand(tensor: Tensor, box_rows: int, box_columns: int = CHUNK, whole_lines: bool = True) -> Fields:
+def operand(tensor: Tensor, box_rows: int, box_columns: int = CHUNK) -> Fields:
     """With no `box_rows` it gets no map."""
     if not box_rows:
         return {"tensor": strided(tensor)}
     anchor, columns = _anchor(tensor.device.index), tensor.shape[-1] * tensor.itemsize // 2
-    opaque = later(_tensor_map, anchor, columns, byte_strides(tensor)[1], box_columns, box_rows, whole_lines)
+    opaque = later(_tensor_map, anchor, columns, byte_strides(tensor)[1], box_columns, box_rows)
     return {"map": {"opaque": opaque}, "tensor": strided(tensor), "anchor": anchor}
 
 
@@ -131,13 +131,11 @@ def _anchor(device: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_map(
-    anchor: int, columns: int, row_stride: int, box_columns: int, box_rows: int, whole_lines: bool
-) -> bytes:
+def _tensor_map(anchor: int, columns: int, row_stride: int, box_columns: int, box_rows: int) -> bytes:
     """It holds no tensor's address and no length, so a model has a few of them in all."""
     sizes = (columns, MAX_LENGTH, _SLIDE_STEPS, _SLIDE_STEPS)
     strides = (row_stride, _SLIDE_UNIT, _SLIDE_UNIT * _SLIDE_STEPS)
-    return driver.tensor_map(anchor, sizes, strides, (box_columns, box_rows, 1, 1), whole_lines)
+    return driver.tensor_map(anchor, sizes, strides, (box_columns, box_rows, 1, 1))
 
 
 def bias_operand(problem: Problem, features: Features, box_rows: int) -> Fields | None:
@@ -173,7 +171,13 @@ def mask(problem: Problem) -> Fields:
 
 
 def schedule(
-    problem: Problem, counters: int, head_step: int, streamed_bytes: int, lists: Fields | None = None, splits: int = 1
+    problem: Problem,
+    counters: int,
+    head_step: int,
+    streamed_bytes: int,
+    lists: Fields | None = None,
+    splits: int = 1,
+    cluster_size: int = 1,
 ) -> Fields:
     """`streamed_bytes` is what all the tiles of one head read again and again."""
     batches, _, groups, heads, _ = problem.query.shape
@@ -191,7 +195,7 @@ def schedule(
     if shared_bias or uneven:
         section = later(max, 1, smallest(fitting, batches if shared_bias else tiled_heads * batches))
     if uneven and not shared_bias:
-        tail = int((_TAIL_WAVES if head_step <= HEADS_IN_STEP else 1) * card.multi_processor_count)
+        tail = int((_TAIL_WAVES if head_step <= HEADS_IN_STEP else 1) * card.multi_processor_count) // cluster_size
     return {
         "counters": counters,
         "heads": divisor(tiled_heads),

@@ -174,5 +174,4 @@ def forward(problem: Problem, outputs: Outputs) -> None:
 
 
 def _cache(rows: torch.Tensor, coefficients: Coefficients | None, run: int) -> params.Fields:
-    """Whole lines would bring parts of the neighbouring heads, which another block reads at another time."""
-    return {"rows": params.operand(rows, run, whole_lines=False), "scale": params.scales(coefficients)}
+    return {"rows": params.operand(rows, run), "scale": params.scales(coefficients)}

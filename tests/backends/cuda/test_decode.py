@@ -32,7 +32,9 @@ VARIANTS = {
     "plain": variant(),
     "wide": variant(rows=16, width=256),
     "narrow_with_scores": variant(rows=16, width=64, softcap=True, alibi=True),
+    "rolled": variant(rows=16, width=240),
     "int8_fp8": variant(INT8, FP8),
+    "rolled_codes": variant(INT8, FP8, rows=16, width=96),
     "fp8_by_token": variant(*[FP8._replace(groups=1)] * 2, rows=16),
     "int4": variant(INT4, INT4),
     "32_rows": variant(INT8, FP8, rows=32),
@@ -50,7 +52,8 @@ def test_compiles_cleanly(nvrtc, name):
 
 def test_every_choice_fits_shared_memory():
     codings = PLAIN, INT8, INT4, INT8._replace(groups=1), INT4._replace(groups=2)
-    for key, value, head_dim, value_dim in itertools.product(codings, codings, *[decode_tiles.WIDTHS] * 2):
+    sides = [(coding, width) for coding in codings for width in decode_tiles.widths(coding)]
+    for (key, head_dim), (value, value_dim) in itertools.product(sides, sides):
         features = Features(head_dim=head_dim, value_dim=value_dim)
         for rows in range(8, decode_tiles.most_rows(head_dim, value_dim, key, value) + 1, 8):
             assert decode_tiles.choose(features, key, value, rows, Outline()).shared_bytes <= SHARED_LIMIT
@@ -101,6 +104,12 @@ CASES = {
     "gappy_window": PAGED.but(cache="paged_gappy", left=500),
     "sixteen_rows": PAGED.but(queries=(4, 3, 0, 1, 1, 2), alibi=True, softcap=3.0, sinks=True, left=1200),
     "wide": PAGED.but(head_dim=256, dtype=torch.float16),
+    "head_dims_144_and_80": PAGED.but(head_dim=144, value_dim=80, left=300),
+    "head_dim_96_on_too_many_keys_for_the_wide_kernel": DENSE.but(
+        batch=1, kv_heads=1, keys=33000, head_dim=96, dtype=torch.float16
+    ),
+    "head_dims_16_and_48": DENSE.but(head_dim=16, value_dim=48),
+    "head_dims_192_and_160": DENSE.but(head_dim=192, value_dim=160, queries=4, keys=700),
     "narrow_values_in_float32": DENSE.but(value_dim=64, output_dtype=torch.float32),
 }
 
@@ -153,6 +162,9 @@ RECIPES = {
     "32_dense_rows": (DENSE.but(queries=8, right=0), by("int8"), by("fp8_e4m3")),
     "64_rows": (DRAFTS.but(queries=(16, 9, 0, 1, 4, 13), cache="paged_gappy"), by("int8"), by("fp8_e4m3")),
     "int4_in_64_rows": (DENSE.but(batch=1, queries=15, head_dim=64), by("int4"), by("int4")),
+    "head_dims_96_and_160": (GAPPY.but(head_dim=96, value_dim=160), by("int8"), by("fp8_e4m3")),
+    "head_dims_32_and_96_in_32_rows": (DRAFTS.but(head_dim=32, value_dim=96), by("fp8_e4m3"), by("int8", "head")),
+    "int4_at_head_dim_192": (PAGED.but(head_dim=192), by("int4", groups=2), by("int4")),
     "int4_values_alone": (PAGED.but(head_dim=64), as_is, by("int4", groups=2)),
 }
 

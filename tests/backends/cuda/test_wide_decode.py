@@ -52,6 +52,8 @@ CASES = {
     "many_heads": DENSE.but(heads=96, kv_heads=1),
     "groups": DENSE.but(heads=128, kv_heads=4, layout="BMGHK"),
     "head_dim_96_in_float32": DENSE.but(head_dim=96, value_dim=80, output_dtype=torch.float32),
+    "head_dims_240_and_48": DRAFTS.but(head_dim=240, value_dim=48),
+    "head_dims_32_and_160": DRAFTS.but(head_dim=32, value_dim=160),
     "hundreds_of_sequences": DRAFTS.but(queries=(3,) * 400, keys=tuple(n * 29 % 70 for n in range(400))),
 }
 

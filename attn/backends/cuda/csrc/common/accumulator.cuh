@@ -15,6 +15,10 @@ template <int COLUMNS_> struct Accumulator {
   DEV float& operator[](int i) { return x[i]; }
   DEV float operator[](int i) const { return x[i]; }
   DEV void scale_rows(const float (&factor)[2]) { UNROLL for (int i = 0; i < SIZE; i++) x[i] *= factor[half(i)]; }
+  DEV void roll_right(int columns) {  // by a constant multiple of 8, which only renames registers
+    const Accumulator before = *this;
+    UNROLL for (int i = 0; i < SIZE; i++) x[(i + columns / 2) % SIZE] = before[i];
+  }
   DEV void pin() { UNROLL for (int i = 0; i < SIZE; i++) ptx::pin(x[i]); }
 };
 DEV int row_in_warp(int half) { return lane() / 4 + 8 * half; }

@@ -62,18 +62,21 @@ template <int KEYS, int WIDTH, Dtype FORMAT, int GROUPS, Dtype COEFFICIENT> stru
   static DEV constexpr int group(int octet) { return GROUPS > 1 ? octet * GROUPS / OCTETS : 0; }
   static DEV constexpr int feature(int octet, int n) { return (octet / PLANES * 8 + n) * PLANES + octet % PLANES; }
 
-  // As a SharedTile, but rows may be shorter than a chunk.
+  // As a SharedTile, but short rows have narrower chunks. They are loaded by `Slice::load_rolled`.
   struct alignas(1024) Rows {
-    static constexpr int COLUMNS = ROW_BYTES / 2, PITCH = ROW_BYTES < CHUNK_BYTES ? ROW_BYTES : CHUNK_BYTES;
-    char bytes[KEYS * ROW_BYTES];
+    static constexpr int COLUMNS = ROW_BYTES / 2, BOX = COLUMNS >= CHUNK ? CHUNK : COLUMNS >= 32 ? 32 : 16;
+    static constexpr int ROLL = COLUMNS % BOX, PITCH = 2 * BOX, LOADED_ROW_BYTES = ceil_div(COLUMNS, BOX) * PITCH;
+    char bytes[KEYS * LOADED_ROW_BYTES];
 
-    static DEV u32 offset(int row, int column) { return (column / CHUNK * KEYS + row) * PITCH + column % CHUNK * 2; }
+    static DEV u32 offset(int row, int column) { return (column / BOX * KEYS + row) * PITCH + column % BOX * 2; }
+    DEV void load(const Slice& from, u32 barrier, int row) { from.load_rolled<ROLL, BOX>(*this, barrier, row); }
     // A lane's address for `ldmatrix`, in the 16 x 16 square from `first` and `column`, which are multiples of 16.
     // The chunk is added last, so that all chunks share the few swizzled offsets.
     DEV u32 swizzled(int first, int column) const {
+      const int rolled = (column + COLUMNS - ROLL) % COLUMNS;
       const u32 swizzle = (lane() % 16 * PITCH / CHUNK_BYTES) % (PITCH / 16) * 16;
-      const u32 in_chunk = (lane() % 16 * PITCH + column % CHUNK * 2 + lane() / 16 * 16) ^ swizzle;
-      return address(*this) + in_chunk + offset(first, column / CHUNK * CHUNK);
+      const u32 in_chunk = (lane() % 16 * PITCH + rolled % BOX * 2 + lane() / 16 * 16) ^ swizzle;
+      return address(*this) + in_chunk + offset(first, rolled / BOX * BOX);
     }
   };
   struct alignas(COEFFICIENT_BYTES < 4 ? 4 : COEFFICIENT_BYTES) Coefficients {

@@ -69,11 +69,11 @@ DEV void load_stage(const Params& p, Shared& shared, const Split& split, int key
   const u32 stage = shared.pipeline.reserve(step), barrier = shared.pipeline.barrier(step);
   if (lane() == 0) {
     if constexpr (PAGED) shared.missing_page[stage] = missing;
-    shared.pipeline.expect(step, keys * (KStages::ROW_BYTES + VStages::ROW_BYTES));
+    shared.pipeline.expect(step, keys * (KStages::Rows::LOADED_ROW_BYTES + VStages::Rows::LOADED_ROW_BYTES));
   }
   if (own < keys) {
-    p.k.rows.slice(head, row, present).load(shared.k.rows[stage], barrier, 0, 0, own);
-    p.v.rows.slice(head, row, present).load(shared.v.rows[stage], barrier, 0, 0, own);
+    shared.k.rows[stage].load(p.k.rows.slice(head, row, present), barrier, own);
+    shared.v.rows[stage].load(p.v.rows.slice(head, row, present), barrier, own);
   }
   __syncwarp();
   if constexpr (COEFFICIENTS) {
@@ -95,7 +95,7 @@ DEV void load(const Params& p, Shared& shared, const Keys& range, int producer) 
   u32 step = 0;
   range.for_each_split([&](const Split& split) {
     if (step > 0 && producer == 0)
-      for (int line = lane(); line < ROWS * HEAD_DIM / 64; line += LANES) {
+      for (int line = lane(); line < ROWS * ceil_div(HEAD_DIM, 64); line += LANES) {
         const Row row(p, split, line % ROWS);
         ptx::prefetch(p.q.at(row.head, row.in_tensor) + line / ROWS * 128);
       }

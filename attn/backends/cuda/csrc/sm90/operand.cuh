@@ -24,10 +24,13 @@ struct Slice {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK)
       ptx::tma_load(map, box(row, column + c), address(tile) + Tile::offset(to_row, c), barrier, once);
   }
-  // The same for some of the columns.
-  template <class Tile> DEV void load_columns(Tile& tile, u32 barrier, int first, int end, int to_row) const {
-    UNROLL for (int c = first; c < end; c += CHUNK)
-      ptx::tma_load(map, box(0, c), address(tile) + Tile::offset(to_row, c), barrier, once);
+  // The same for the tile's columns from `first` to `end`, in boxes of BOX columns. A box that reaches past its rows'
+  // ends costs a fifth of memory's bandwidth. So rows that are not whole boxes are rolled left by what is left over:
+  // the tile starts with their column ROLL, and its last box starts again from their first.
+  template <int ROLL, int BOX = CHUNK, class Tile>
+  DEV void load_rolled(Tile& tile, u32 barrier, int to_row, int first = 0, int end = Tile::COLUMNS) const {
+    UNROLL for (int c = first; c < end; c += BOX)
+      ptx::tma_load(map, box(0, (c + ROLL) % Tile::COLUMNS), address(tile) + Tile::offset(to_row, c), barrier, once);
   }
   template <class Tile> DEV void prefetch(int row, int column = 0) const {
     UNROLL for (int c = 0; c < Tile::COLUMNS; c += CHUNK) ptx::tma_prefetch(map, box(row, column + c), once);

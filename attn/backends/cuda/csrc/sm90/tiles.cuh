@@ -78,15 +78,17 @@ DEV void multiply_transposed(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b
 }
 
 // c = a b^T, for a `b` that arrives in pieces of WIDTH columns, the last first. `await_piece(n)` waits for the nth.
-template <int WIDTH, int N, class A, class B, class Await>
+// The columns of `b` are rolled left by ROLL.
+template <int WIDTH, int ROLL, int N, class A, class B, class Await>
 DEV void multiply_by_pieces(Accumulator<N>& c, Descriptor<A> a, Descriptor<B> b, Await await_piece) {
   constexpr int LAST = (A::COLUMNS - 1) / WIDTH * WIDTH;
   UNROLL for (int first = LAST; first >= 0; first -= WIDTH) {
     await_piece(first / WIDTH);
     ptx::mma_fence();
     UNROLL for (int k = first; k < min(first + WIDTH, A::COLUMNS); k += 16) {
-      if (k == LAST) Wgmma<N>::template assign<0, 0>(c.x, a.at(0, k), b.at(0, k));
-      else Wgmma<N>::template add<0, 0>(c.x, a.at(0, k), b.at(0, k));
+      const u64 left = a.at(0, (k + ROLL) % A::COLUMNS);
+      if (k == LAST) Wgmma<N>::template assign<0, 0>(c.x, left, b.at(0, k));
+      else Wgmma<N>::template add<0, 0>(c.x, left, b.at(0, k));
     }
     ptx::mma_commit();
   }

@@ -19,6 +19,8 @@
 constexpr int ROWS = GROUP_ROWS, OWN_COLUMNS = VALUE_DIM / GROUPS, CONSUMER_THREADS = 4 * LANES * GROUPS;
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;  // with two groups
 constexpr int PIECES = ceil_div(HEAD_DIM, PIECE_COLUMNS);
+constexpr bool ROLLS = RUN > 0 && !VALUE_IN_KEY;  // see Slice::load_rolled
+constexpr int KEY_ROLL = ROLLS ? HEAD_DIM % CHUNK : 0, VALUE_ROLL = ROLLS ? VALUE_DIM % CHUNK : 0;
 constexpr int COMBINING_THREADS = 256;
 static_assert(PIECES == 1 || VALUE_IN_KEY && RUN > 0 && PIECE_COLUMNS == OWN_COLUMNS, "one group frees each");
 
@@ -186,8 +188,8 @@ DEV void fill_block(Shared& shared, Runs& runs, u32 step) {
     for (int run = 0; run * RUN < BLOCK_KEYS; run++) {
       const Slice keys = k.of_lane(run), values = VALUE_IN_KEY ? v : v.of_lane(run);
       if (ptx::elect_one()) {
-        keys.load_columns(shared.k[stage], barrier, first, end, run * RUN);
-        if constexpr (!VALUE_IN_KEY) values.load_columns(shared.v[stage], barrier, 0, VALUE_DIM, run * RUN);
+        keys.load_rolled<KEY_ROLL>(shared.k[stage], barrier, run * RUN, first, end);
+        if constexpr (!VALUE_IN_KEY) values.load_rolled<VALUE_ROLL>(shared.v[stage], barrier, run * RUN);
       }
     }
   }
@@ -290,7 +292,7 @@ template <int GROUP> struct Consumer {
     Scores scores;
     // Looked up each time, or Q's many descriptors are worked out once and spilled.
     const Descriptor queries((&shared.q)[uniform(0)]);
-    multiply_by_pieces<PIECE_COLUMNS>(scores, queries, Descriptor(shared.k[stage]), [&](int piece) {
+    multiply_by_pieces<PIECE_COLUMNS, KEY_ROLL>(scores, queries, Descriptor(shared.k[stage]), [&](int piece) {
       shared.kv_pipelines[piece].acquire(own_step);
       if constexpr (RUN == 0) ptx::fence_async();
     });
@@ -410,6 +412,7 @@ template <int GROUP> struct Consumer {
         ptx::store(writes && !whole, &partials[own_row(half)].max, softmax.max[half], softmax.whole_sum(half));
       }
     }
+    out.roll_right(VALUE_ROLL);
     constexpr int OUT_BYTES = OUT_TYPE == FLOAT32 ? 4 : 2;
     if (whole)
       store_rows<OUT_TYPE>(out, factor, exists, [&](int half) {
