@@ -47,7 +47,7 @@ def _launch(
     divided: Division,
 ) -> None:
     query, key, value = problem[:3]
-    features, dbias, (head_step, splits, shared_keys) = params.features_of(problem), gradients.dbias, divided
+    features, dbias, (head_step, splits, shared_keys) = tiles.features, gradients.dbias, divided
     ordered, rounds = turns.choose(problem, tiles, head_step, deterministic)
     variant = backward_tiles.choose(features, saved.out.dtype, shared_keys, dbias is not None, ordered, rounds)
     variant = timeline.instrumented(variant)
@@ -57,14 +57,7 @@ def _launch(
     streamed_bytes = divided.streamed_bytes(problem)
     takes_turns = ordered and (most(problem.key_capacity) > variant.tile_keys or (deterministic and shared_keys))
     counters = launch.tile_counters(problem, always=features.listed or takes_turns)
-    schedule = params.schedule(problem, counters, head_step, streamed_bytes, lists, splits)
-    schedule["tail"] //= variant.cluster_size
-    clusters = launch.multiprocessors(problem) // variant.cluster_size
-    if takes_turns and problem.mask.banded:
-        schedule["tail"] = clusters  # the short tiles come first, so more of them would even nothing out
-    elif takes_turns:
-        steps = head_step * ceil_div(division.mean_queries(problem), variant.block_queries)
-        schedule["section"] = later(turns.heads_abreast, steps, clusters)
+    schedule = params.schedule(problem, counters, head_step, streamed_bytes, lists, splits, variant.cluster_size)
     fields = {
         "q": params.operand(query, variant.block_queries),
         "k": params.operand(key, variant.block_keys),
@@ -72,7 +65,7 @@ def _launch(
         "dout": params.operand(output_gradients.dout, variant.block_queries),
         "bias": params.bias_operand(problem, features, variant.block_queries),
         "block_mask": block_mask,
-        "schedule": schedule,
+        "schedule": schedule | turns.order(problem, variant, head_step) if takes_turns else schedule,
         "dq": params.strided(gradients.dq),
         "dk": params.operand(gradients.dk, 0 if shared_keys else variant.block_queries),
         "dv": params.operand(gradients.dv, 0 if shared_keys else variant.block_queries),

@@ -22,6 +22,10 @@ def multiprocessors(problem: Problem) -> int:
     return max(1, multiprocessors_of(problem.query.device) - problem.spare_sms)
 
 
+def clusters(problem: Problem, variant: Variant) -> int:
+    return max(1, multiprocessors(problem) // variant.cluster_size)
+
+
 def stream_of(problem: Problem) -> int:
     return at_launch(torch_private.current_stream, problem.query.device.index)
 
@@ -60,7 +64,7 @@ def launch(
 
 def launch_persistent(variant: Variant, name: str, problem: Problem, tiles: int, fields: Fields) -> None:
     cluster = variant.cluster_size
-    blocks = cluster * smallest(tiles, max(1, multiprocessors(problem) // cluster) * variant.resident_blocks)
+    blocks = cluster * smallest(tiles, clusters(problem, variant) * variant.resident_blocks)
     params = variant.struct("Params").pack(fields)
     launch(variant, name, problem, blocks, variant.threads, variant.shared_bytes, params, cluster=cluster)
 

@@ -14,6 +14,9 @@ from attn.core.problem import Problem
 FORMAT_CONSTANTS = {
     name: getattr(blockscaled, name)
     for name in ("BLOCK", "CENTRE_SAMPLES", "SIGN_HASH", "SMALLEST_SCALE", "WIDEST_ROTATION")
+} | {
+    "LARGEST_INT8": blockscaled.LARGEST_CODE[torch.int8],
+    "LARGEST_E4M3": blockscaled.LARGEST_CODE[torch.float8_e4m3fn],
 }
 
 

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from attn.backends.cuda import params
+from attn.backends.cuda import division, launch, params
 from attn.backends.cuda.backward_tiles import Backward
 from attn.core.arithmetic import ceil_div
-from attn.core.bound import most
+from attn.core.bound import later, most
 from attn.core.problem import Problem
 
 # Each tile in a chain delays the kernel's end by about as long as a pass over so many bytes of dQ's sums takes.
@@ -22,7 +22,7 @@ class Turns(NamedTuple):
 
 def choose(problem: Problem, tiles: Backward, head_step: int, deterministic: bool) -> Turns:
     """Unless the order is asked for, it must spare more in passes over the sums than it costs in waiting."""
-    if params.features_of(problem).listed:
+    if tiles.features.listed:
         return Turns(False, False)
     # The tiles that add to one query. A window may lie across one more.
     keys = tiles.tile_keys
@@ -34,7 +34,16 @@ def choose(problem: Problem, tiles: Backward, head_step: int, deterministic: boo
     return Turns(ordered, ordered and rounds)
 
 
-def heads_abreast(steps: int, clusters: int) -> int:
+def order(problem: Problem, variant: Backward, head_step: int) -> params.Fields:
+    """The fields of `Schedule` that differ for tiles that take turns."""
+    clusters = launch.clusters(problem, variant)
+    if problem.mask.banded:
+        return {"tail": clusters}  # the short tiles come first, so more of them would even nothing out
+    steps = head_step * ceil_div(division.mean_queries(problem), variant.block_queries)
+    return {"section": later(_heads_abreast, steps, clusters)}
+
+
+def _heads_abreast(steps: int, clusters: int) -> int:
     """How many heads to interleave where there is no band, for tiles of so many steps.
 
     A tile runs some steps behind the one before it in its head. Unless other heads' tiles fill that time, it waits.

@@ -22,7 +22,7 @@ template <int OVER_LANES> DEV float largest_of_lanes(float own) {
   return own;
 }
 template <Dtype CODES> DEV float scale_for(float largest) {
-  return larger(largest * (CODES == INT8 ? 1.f / 127 : 1.f / 448), SMALLEST_SCALE);
+  return larger(largest * (1.f / (CODES == INT8 ? LARGEST_INT8 : LARGEST_E4M3)), SMALLEST_SCALE);
 }
 
 // Rounds `number(i) * factor` to the nearest code, for four i from `first`.
