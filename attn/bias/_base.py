@@ -37,7 +37,6 @@ class AttentionBias:
 
     # Whether the class decides which keys a query sees. A combined bias has at most one such part.
     _is_mask: ClassVar[bool] = True
-    _by_blocks: ClassVar[bool] = False  # whether it is laid over such a mask to hide more
     # torch.autograd.gradcheck asks these of any argument with a `__torch_function__`.
     requires_grad = False
     layout = torch.strided
@@ -91,8 +90,7 @@ class AttentionBias:
     def __and__(self, other: "AttentionBias | Tensor") -> "AttentionBias":
         if isinstance(other, Tensor) and other.dtype != torch.bool:
             raise MaskError(f"& takes a bool tensor, got {other.dtype}; use + for a float tensor")
-        by_blocks = isinstance(other, AttentionBias) and any(map(_has_blocks, (self, other)))
-        return _combine(self, other) if by_blocks or isinstance(other, Tensor) else NotImplemented
+        return _combine(self, other) if isinstance(other, AttentionBias | Tensor) else NotImplemented
 
     __radd__ = __add__
     __rand__ = __and__
@@ -223,10 +221,6 @@ def check_sized(bias: Any, spec: MaskSpec, batch: int, heads: Sequence[int]) -> 
                 f"the rule of attn_bias's FunctionMask reads `{index}`, but was evaluated for {index} = 0 alone: "
                 f"make it with {keyword}={count}, or with {keyword}=1 if all are to share that pattern"
             )
-
-
-def _has_blocks(bias: AttentionBias) -> bool:
-    return any(isinstance(term, AttentionBias) and term._by_blocks for term in terms_of(bias))
 
 
 def _with_term(terms: list[AttentionBias | Tensor], new: AttentionBias | Tensor) -> list[AttentionBias | Tensor]:

@@ -32,7 +32,6 @@ class FunctionMask(AttentionBias):
     """
 
     _is_mask: ClassVar[bool] = False
-    _by_blocks: ClassVar[bool] = True
     _unsized = ""  # which of "b" and "h" the rule has read although it was not told how many there are
 
     def __init__(
@@ -126,7 +125,6 @@ class BlockSparseMask(AttentionBias):
     block_size: int | tuple[int, int]
 
     _is_mask: ClassVar[bool] = False
-    _by_blocks: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._spec(0, 0, 0, None)

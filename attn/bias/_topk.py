@@ -23,7 +23,6 @@ class TopKMask(AttentionBias):
     indices: Tensor
 
     _is_mask: ClassVar[bool] = False
-    _by_blocks: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         indices = self.indices

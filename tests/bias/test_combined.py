@@ -81,6 +81,7 @@ def test_a_bias_may_be_an_argument_of_gradcheck():
         (lambda mask: mask + torch.ones(1, dtype=torch.bool), ValueError, "use & for a bool tensor"),
         (lambda mask: torch.ones(1) & mask, ValueError, r"use \+ for a float tensor"),
         (lambda mask: (mask + torch.ones(1)) + mask, ValueError, "cannot combine two masks"),
+        (lambda mask: mask & bias.SequenceMask(causal=True), ValueError, "cannot combine two masks"),
         (lambda mask: lower(mask + torch.ones(2) + torch.ones(3), 1, 2, 2, CPU), ValueError, "do not combine"),
         (lambda mask: (mask + torch.ones(3)).materialize((2, 2)), ValueError, "does not broadcast"),
         (lambda mask: bias.ALiBi(torch.ones(3)).materialize((1, 2, 2, 2)), ValueError, "the 3 heads"),
