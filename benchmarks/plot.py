@@ -42,7 +42,12 @@ def draw(bars: Sequence[Bar], loss: float, title: str, path: Path) -> None:
         axes.set(xlim=limits, ylim=(height - 0.4, -0.6), axisbelow=True)
         axes.grid(alpha=0.25)
         axes.axvline(1, color="black", linewidth=0.8)
-    meanings = {LOSS: f"attn is slower (under {loss})", TIE: "about level", WIN: "attn is faster", APART: "in no mean"}
+    meanings = {
+        LOSS: f"attn is slower (under {loss})",
+        TIE: "about level",
+        WIN: "attn is faster",
+        APART: "not counted in the table",
+    }
     patches = [Patch(color=each, label=text) for each, text in meanings.items() if each in map(color, bars)]
     figure.legend(handles=patches, loc="outside lower center", ncols=len(patches), frameon=False)
     figure.savefig(path, dpi=100)
