@@ -228,6 +228,8 @@ FAMILIES = {
         paged=DECODE_PAGED,
         drafts=DECODE_PAGED.but(queries=(5, 16, 0, 1, 7), heads=8, page_size=1),
         gappy=DECODE_PAGED.but(cache="gappy"),
+        head_dims_96_and_80=DECODE_PAGED.but(head_dim=96, value_dim=80),
+        head_dims_160_and_48=DECODE_PAGED.but(head_dim=160, value_dim=48),
         every_feature=DECODE_PAGED.but(
             queries=(2, 3, 0, 1, 1), heads=6, kv_heads=2, bias="hqk", keep="qk", alibi=True, softcap=3.0, sinks=True
         ),
