@@ -11,7 +11,6 @@ from attn.core.arithmetic import ceil_div
 
 PAGE_RUN = 16  # pages must be a multiple of this
 BYTES_IN_FLIGHT = 128 << 10  # for each block
-_LINE_BYTES = 128
 
 
 class Outline(NamedTuple):
@@ -123,12 +122,13 @@ def choose(features: Features, key: Coding, value: Coding, rows: int, outline: O
 
 
 def with_stages(variant: Decode) -> Decode:
+    head_dim = variant.features.head_dim
     wanted = ceil_div(BYTES_IN_FLIGHT, variant.steps * variant.step_bytes)
     if variant.step_keys == 32:
         # Long steps need few stages, which leaves L1 the room that copies of coefficients need. But a stage has at
         # most one producer warp, and pages need all four.
         wanted = 4 if variant.paged else 3
-    elif variant.key.row_bytes(variant.features.head_dim) % _LINE_BYTES:
-        wanted = 3  # neighbouring heads share lines, and with more stages their blocks drift too far apart for L2
+    elif variant.key.row_bytes(head_dim) % (2 * variant.key.box_columns(head_dim)):
+        wanted = 3  # rolled rows share lines with the next head, whose block more stages would leave too far behind
     deeper = (dataclasses.replace(variant, stages=stages) for stages in range(max(wanted, 3), 2, -1))
     return next((each for each in deeper if each.shared_bytes <= SHARED_LIMIT), variant)
