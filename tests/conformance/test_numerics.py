@@ -200,10 +200,16 @@ def test_decoding_in_many_pieces(case, backend):
     check(case, backend)
 
 
-@pytest.mark.parametrize("softcap", [1e-50, 1e9, 3e38])
+@pytest.mark.parametrize("softcap", [1e9, 3e38])
 @on_backends(Case(queries=4, keys=70, heads=1))
-def test_softcaps_at_the_ends_of_float32(case, backend, softcap):
-    check(case.but(softcap=softcap), backend)
+def test_a_huge_softcap_is_as_none(case, backend, softcap):
+    inputs = make_inputs(case)
+    assert_accurate(run(case.but(softcap=softcap), backend, inputs), route(case, backend).case, inputs)
+
+
+@on_backends(Case(queries=4, keys=70, heads=1, softcap=1e-50))
+def test_a_softcap_below_float32(case, backend):
+    check(case, backend)
 
 
 @on_backends(Case(queries=16, keys=1, batch=2, heads=4, dtype=torch.float16, softcap=50.0, scale=1.0, gradients=()))
