@@ -111,7 +111,7 @@ def on_a_pretended_gpu(target, layer):
     preparing._check_tables_on_a_cpu = lambda problem: None
     schedule.multiprocessors_of = lambda device: 132
     warmed, served = warmed_and_served(layer, "cpu", lambda *arguments: None)
-    assert len(served) >= 2
+    assert len(served) == 2 if layer.value_dim else len(served) > 2  # MLA has one kernel, and its combining one
     assert [name for name, _ in served - warmed] == []
     return []  # of launches for `compile_for`, which lends its process
 

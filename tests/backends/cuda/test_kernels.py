@@ -44,6 +44,7 @@ CASES = {
     "head_dim_392": CAUSAL.but(head_dim=392, heads=2),
     "head_dim_512_bias": CAUSAL.but(head_dim=512, heads=2, bias="qk"),
     "paged_window_bias": PAGED.but(left=200, bias="qk"),
+    "huge_softcap": CAUSAL.but(softcap=1e9),
     "softcap_of_which_few_scores_reach_half": CAUSAL.but(softcap=7.0),
     "dropout": CAUSAL.but(p=0.1, dtype=torch.float16),
     "heads_summed_in_registers": CAUSAL.but(heads=32, kv_heads=16),
