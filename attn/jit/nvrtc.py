@@ -42,8 +42,6 @@ def load() -> Nvrtc:
         try:
             found = supplier()
             _load_builtins()
-        except ModuleNotFoundError:
-            faults.append(f"{name} is not installed")
         except Exception as error:  # each release has its own way of saying that a library is missing
             faults.append(f"{name} cannot load NVRTC: {(str(error).strip() or repr(error)).splitlines()[0]}")
         else:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from attn.jit.nvrtc import OLDEST
+from attn.jit.nvrtc import OLDEST, Unavailable, load
 from tests.test_structure import run
 
 COMPILE = """
@@ -55,11 +55,23 @@ def test_cupy_alone_with_a_home_that_cannot_be_written(nvrtc, monkeypatch, tmp_p
     (tmp_path / "home").write_text("a file, where the folder should be")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    # Only the other supplier's own module is hidden, because CuPy 14.3 imports the rest of cuda-bindings.
     program = """
 import sys
-sys.modules["cuda.bindings"] = None
+sys.modules["cuda.bindings.nvrtc"] = None
 from attn.jit import compiler, nvrtc
 assert compiler.cubin_of(compiler.Source("k.cu", {"k.cu": "__global__ void k() {}"}, "sm_90a"))
 assert nvrtc.load().supplier == "CuPy"
 """
     run(program, tmp_path)
+
+
+def test_the_error_names_the_module_that_a_supplier_lacks(monkeypatch, tmp_path):
+    (tmp_path / "cupy_backends.py").write_text("import a_dependency_of_cupy")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path))
+    for name in [name for name in sys.modules if name.startswith("cupy_backends")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    with pytest.raises(Unavailable, match=r"CuPy .* 'a_dependency_of_cupy'; cuda-bindings .* cuda\.bindings\.nvrtc"):
+        load.__wrapped__()
