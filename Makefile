@@ -105,8 +105,8 @@ ifeq ($(NVIDIA_GPU)$(AMD_GPU),)
 	$(INSTALL) --editable ".[cuda13]" "nvidia-cuda-nvrtc==13.0.*"
 	$(BIN)/python -c 'from attn.jit import nvrtc; nvrtc.load()'
 # And through cuda-bindings alone, with the oldest and the newest NVRTC.
-	$(INSTALL) --upgrade --target $(VENV)/nvrtc/oldest "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.1.*"
-	$(INSTALL) --upgrade --target $(VENV)/nvrtc/newest "cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"
+	$(INSTALL) --no-warn-conflicts --upgrade --target $(VENV)/nvrtc/oldest "cuda-bindings==12.9.*" "nvidia-cuda-nvrtc-cu12==12.1.*"
+	$(INSTALL) --no-warn-conflicts --upgrade --target $(VENV)/nvrtc/newest "cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"
 endif
 endif
 	@touch $@
