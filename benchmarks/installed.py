@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import site
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -26,9 +27,16 @@ def open_folder() -> None:
         ctypes.CDLL(str(runtime))
 
 
-def installed(module: str) -> ModuleType:
+def installed(module: str, without: tuple[str, ...] = ()) -> ModuleType:
+    """While it loads, the packages in `without` seem not to be installed."""
     open_folder()
+    loaded = {name: sys.modules[name] for name in without if name in sys.modules}
+    sys.modules.update(dict.fromkeys(without))
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise Refused(f"{NOT_INSTALLED}: {error}") from error
+    finally:
+        for name in without:
+            del sys.modules[name]
+        sys.modules.update(loaded)

@@ -28,7 +28,8 @@ def flux(side: int = 64, words: int = 512, heads: int = 24) -> Model:
 
     All are single-stream. The other kind's gradients have other strides, and with both, cuDNN faults in torch 2.11.
     """
-    build = installed("diffusers").FluxTransformer2DModel
+    # It would import these two from among the peers, where they clash.
+    build = installed("diffusers", without=("xformers", "flash_attn")).FluxTransformer2DModel
     model = build(num_layers=0, num_single_layers=3, num_attention_heads=heads).bfloat16()
     normal = functools.partial(torch.randn, dtype=torch.bfloat16)
     inputs = {

@@ -1,7 +1,6 @@
 """xformers: its choice between FlashAttention-2 and its CUTLASS kernel, and its Triton split-K kernel."""
 
 import functools
-import sys
 from functools import partial
 from types import ModuleType
 
@@ -16,13 +15,7 @@ from benchmarks.workload import Inputs
 @functools.cache
 def package() -> ModuleType:
     # It would take FlashAttention-4's `flash_attn` for FlashAttention-2's, and fail. Without, it uses torch's.
-    hidden, sys.modules["flash_attn"] = sys.modules.get("flash_attn"), None
-    try:
-        fmha = installed("xformers.ops.fmha")
-    finally:
-        del sys.modules["flash_attn"]
-        if hidden is not None:
-            sys.modules["flash_attn"] = hidden
+    fmha = installed("xformers.ops.fmha", without=("flash_attn",))
     fmha._set_use_fa3(False)  # or this column would become FA3 wherever that happens to be installed
     return fmha
 

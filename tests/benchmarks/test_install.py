@@ -1,5 +1,6 @@
 import importlib.util
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def test_the_folder_gets_packages_a_library_and_inputs(folder, monkeypatch):
     monkeypatch.setattr(installed, "open_folder", installed.open_folder.__wrapped__)
     assert installed.installed("a_peer_for_this_test").ANSWER == 42
     assert importlib.util.find_spec("flash_attn_3") is None  # xformers imports it if it can find it
+
+
+def test_a_package_can_be_kept_from_one_that_loads(folder, monkeypatch):
+    looks = "import importlib.util\nSEES = [name for name in ('zipfile', 'a_clash') if importlib.util.find_spec(name)]"
+    (folder / "a_curious_package.py").write_text(looks)
+    (folder / "a_clash.py").touch()
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(installed, "open_folder", lambda: None)
+    assert installed.installed("a_curious_package", without=("zipfile", "a_clash")).SEES == []
+    assert sys.modules["zipfile"] is zipfile and importlib.util.find_spec("a_clash")
 
 
 def test_a_failure_of_pip_is_reported(folder, monkeypatch, capsys):
