@@ -8,6 +8,7 @@ import torch
 import transformers
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
 from vllm.v1.sample.ops import topk_topp_sampler
 
 import attn.integrations.vllm
@@ -50,6 +51,7 @@ def prompts(*lengths):
 @contextlib.contextmanager
 def new_engine():
     gc.collect()  # an earlier engine shuts down when it is collected
+    type(current_platform)._global_graph_pool = None  # 0.26 keeps it, although it died with that engine's graphs
     # vLLM would spend most of the time collecting garbage, and importing itself anew to look at each kind of model.
     in_process = mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
     with in_process, mock.patch("gc.collect"):

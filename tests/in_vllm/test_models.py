@@ -137,6 +137,7 @@ def test_an_encoder_with_windows(tmp_path):
         pooler_config=PoolerConfig(task="token_embed"),
         skip_tokenizer_init=False,
         max_num_batched_tokens=128,
+        enforce_eager=True,  # vLLM has only piecewise graphs for such a model, and they need its compiler
     ) as llm:
         batch = [{"prompt_token_ids": prompt} for prompt in FIRST]
         results = llm.encode(batch, pooling_task="token_embed", use_tqdm=False)
